@@ -1,0 +1,3 @@
+from fedpersonal.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""The client side: message handlers, and each method's local half."""

@@ -1,0 +1,40 @@
+"""AFML's client: a noisy, shifted encoder under a classifier that adapts."""
+
+from collections.abc import Iterator
+
+import torch
+
+from fedpersonal.clients.method import ClientMethod
+from fedpersonal.config.methods import AFMLSettings
+from fedpersonal.learning.afml import AFMLObjective, shift_encoder
+from fedpersonal.learning.examples import Examples, TrainRows
+from fedpersonal.learning.learner import Tensors, as_leaves, gradient
+from fedpersonal.learning.maml import InnerLoop, head_only_epochs
+from fedpersonal.learning.sgd import SGD, Outcome
+
+
+class AFML(ClientMethod[AFMLSettings]):
+    def update(self, weights: Tensors, rows: TrainRows, generator: torch.Generator) -> Outcome:
+        settings, learner = self.settings, self.learner
+        names = [name for name in weights if name not in learner.buffers]
+        shifted = shift_encoder(learner, weights, (rows.support, rows.query), settings.shift_rate)
+        # The shift is a constant, so the gradient at mu_c is the gradient for mu.
+        shifted = as_leaves(shifted, names)
+        sgd = SGD(settings.inner_rate, settings.batch_size, "exact")
+        objective = AFMLObjective(
+            InnerLoop(sgd, settings.loss_after_epochs),
+            settings.latent_kl_weight,
+            settings.weight_kl_weight,
+            settings.kl_reduction,
+            settings.noise,
+        )
+        total, query_loss = objective(learner, shifted, rows, generator)
+        return Outcome(gradient(total, shifted, names), query_loss)
+
+    def personalize(
+        self, weights: Tensors, examples: Examples, generator: torch.Generator
+    ) -> Iterator[Tensors]:
+        settings = self.settings
+        shifted = shift_encoder(self.learner, weights, [examples], settings.shift_rate)
+        sgd = SGD(settings.inner_rate, settings.batch_size)
+        return head_only_epochs(sgd, self.learner, shifted, examples, generator)

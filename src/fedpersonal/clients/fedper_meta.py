@@ -1,0 +1,38 @@
+"""FedPer-Meta's client: several of Per-FedAvg's meta-steps, and back come the weights."""
+
+from collections.abc import Iterator
+
+import torch
+
+from fedpersonal.clients.method import ClientMethod
+from fedpersonal.config.methods import FedPerMetaSettings
+from fedpersonal.learning.aggregation import clipped
+from fedpersonal.learning.examples import Examples, TrainRows
+from fedpersonal.learning.learner import Tensors, as_leaves, descend
+from fedpersonal.learning.per_fedavg import PerFedAvg
+from fedpersonal.learning.sgd import SGD, Outcome
+
+
+class FedPerMeta(ClientMethod[FedPerMetaSettings]):
+    @property
+    def _inner(self) -> SGD:
+        return SGD(self.settings.inner_rate, self.settings.batch_size)
+
+    def update(self, weights: Tensors, rows: TrainRows, generator: torch.Generator) -> Outcome:
+        settings, losses = self.settings, []
+        rule = PerFedAvg(self._inner, settings.order, settings.probe_distance or 0)
+        for _ in range(settings.local_steps):
+            slope, loss = rule.meta_gradient(self.learner, weights, rows, generator)
+            moved = descend(weights, clipped(slope, settings.clip_norm), settings.outer_rate)
+            weights = as_leaves(moved, slope)
+            losses.append(loss)
+        return Outcome(weights, torch.stack(losses).mean())
+
+    def personalize(
+        self, weights: Tensors, examples: Examples, generator: torch.Generator
+    ) -> Iterator[Tensors]:
+        return self._inner.epochs(self.learner, weights, examples, generator)
+
+    def rows_per_pass(self, rows: TrainRows) -> tuple[int, int]:
+        size = self.settings.batch_size
+        return min(len(rows.support), size), min(len(rows.query), size)

@@ -1,0 +1,45 @@
+"""What a method's client half provides."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import ClassVar, Generic, Self, TypeVar
+
+import torch
+
+from fedpersonal.config.methods import MethodSettings
+from fedpersonal.learning.examples import Examples, TrainRows
+from fedpersonal.learning.learner import Learner, Tensors
+from fedpersonal.learning.sgd import Outcome
+
+S = TypeVar("S", bound=MethodSettings)
+
+
+class ClientMethod(ABC, Generic[S]):
+    """One round's view of a method. `weights` is always a working copy, for one user alone."""
+
+    needs_query: ClassVar[bool] = True
+
+    def __init__(self, settings: S, learner: Learner, server_round: int) -> None:
+        self.settings, self.learner, self.round = settings, learner, server_round
+
+    @abstractmethod
+    def update(self, weights: Tensors, rows: TrainRows, generator: torch.Generator) -> Outcome:
+        """What the user sends for each trained tensor: its new value or its gradient."""
+
+    @abstractmethod
+    def personalize(
+        self, weights: Tensors, examples: Examples, generator: torch.Generator
+    ) -> Iterator[Tensors]:
+        """The user's own weights after each further epoch."""
+
+    def weight(self, rows: TrainRows) -> float:
+        """The user's weight in the server's mean."""
+        return 1.0
+
+    def rows_per_pass(self, rows: TrainRows) -> tuple[int, int]:
+        """How many support and query rows `update` works on. Its FLOPs are linear in both."""
+        return len(rows.support), len(rows.query)
+
+    def with_batch_size(self, batch_size: int) -> Self:
+        settings = self.settings.model_copy(update={"batch_size": batch_size})
+        return type(self)(settings, self.learner, self.round)

@@ -1,0 +1,1 @@
+"""The settings' one schema, for YAML, `--set`, Flower's run config and strategy arguments."""

@@ -1,0 +1,3 @@
+dataset: {name: digits}
+methods: [fedavg-ft, fedmaml, fedper-meta, afml, local]
+rounds: 100

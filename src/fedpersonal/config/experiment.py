@@ -1,0 +1,189 @@
+"""An experiment's settings, and the cells that its methods, seeds and sweep spell out."""
+
+import copy
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, SerializeAsAny, field_validator, model_validator
+
+from fedpersonal.config.base import Count, Natural, Positive, Settings, Several
+from fedpersonal.config.datasets import DatasetSettings, parse_dataset
+from fedpersonal.config.keys import assign, method_label
+from fedpersonal.config.methods import MethodSettings, parse_method
+from fedpersonal.config.models import ModelSettings
+from fedpersonal.errors import BadInputError
+
+Population = Literal["unseen", "seen"]
+Device = Literal["auto", "cpu", "cuda"]
+AnyDataset = Annotated[SerializeAsAny[DatasetSettings], BeforeValidator(parse_dataset)]
+AnyMethod = Annotated[SerializeAsAny[MethodSettings], BeforeValidator(parse_method)]
+
+SWEEPABLE = ("dataset.", "model.", "methods.", "rounds", "users_per_round")
+
+
+class EvaluationSettings(Settings):
+    every: Count = 20
+    epochs: Several[Natural] = [0, 1, 5]
+    populations: list[Population] = ["unseen", "seen"]
+
+
+class RuntimeSettings(Settings):
+    """Where a run executes. These change its results by rounding at most."""
+
+    engine: Literal["ray", "inline"] = "ray"
+    workers: Count | None = None
+    threads: Count | None = None
+    nodes: Count | None = None
+    device: Device = "auto"
+    gpus_per_worker: Annotated[float, Field(gt=0, le=1)] | None = None
+    timeout: Positive = 3600.0
+
+
+class Job(Settings):
+    """What a node must know to find its users and build the network."""
+
+    dataset: AnyDataset
+    model: ModelSettings
+    seed: int
+    device: Device
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One method with one seed at one point of the sweep."""
+
+    method: MethodSettings
+    seed: int
+    point: dict[str, Any]
+    settings: "Experiment"
+
+    @property
+    def rounds(self) -> int:
+        return self.settings.rounds if self.method.federated else 0
+
+    @property
+    def job(self) -> Job:
+        settings = self.settings
+        return Job(
+            dataset=settings.dataset,
+            model=settings.model,
+            seed=self.seed,
+            device=settings.runtime.device,
+        )
+
+
+class Experiment(Settings):
+    dataset: AnyDataset
+    model: ModelSettings
+    methods: Several[AnyMethod]
+    rounds: Count = 100
+    users_per_round: Count = 10
+    seeds: Several[Natural] = [0]
+    sweep: dict[str, Several[Any]] = {}
+    evaluation: EvaluationSettings = EvaluationSettings()
+    save_personal_models: list[Population] = []
+    runtime: RuntimeSettings = RuntimeSettings()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _default_network(cls, given: Any) -> Any:
+        if not isinstance(given, dict) or "dataset" not in given:
+            return given
+        model = given.get("model", {})
+        if isinstance(model, str):
+            model = {"name": model}
+        if isinstance(model, dict):
+            model = {"name": parse_dataset(given["dataset"]).networks[0]} | model
+        return given | {"model": model}
+
+    @field_validator("sweep")
+    @classmethod
+    def _check_swept_keys(cls, sweep: dict[str, list[Any]]) -> dict[str, list[Any]]:
+        for key in sweep:
+            if not key.startswith(SWEEPABLE) or (
+                key.startswith("methods.") and key.endswith((".label", ".name"))
+            ):
+                raise ValueError(
+                    f"cannot sweep `{key}`; sweep dataset.KEY, model.KEY, methods.LABEL.KEY, "
+                    "rounds or users_per_round, and list seeds and methods under their own keys"
+                )
+        return sweep
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        dataset = self.dataset
+        if self.model.name not in dataset.networks:
+            raise ValueError(
+                f"model.name: `{self.model.name}` cannot read {dataset.name}; "
+                f"use {' or '.join(dataset.networks)}"
+            )
+        if self.users_per_round > dataset.training_users:
+            raise ValueError(
+                f"users_per_round: {self.users_per_round} is more than "
+                f"dataset.training_users, which is {dataset.training_users}"
+            )
+        labels = [method.label for method in self.methods]
+        for method in self.methods:
+            if labels.count(method.label) > 1:
+                raise ValueError(f"methods: two are called `{method.label}`; give each a `label`")
+            try:
+                method.check_rounds(self.rounds)
+            except ValueError as error:
+                raise ValueError(f"methods.{method.label}: {error}") from None
+        return self
+
+    @cached_property
+    def cells(self) -> list[Cell]:
+        """In the order of running: cells that share their users follow each other."""
+        given = self.model_dump(exclude_unset=True, exclude={"sweep"})
+        if self.model.name == self.dataset.networks[0] and "dataset.name" in self.sweep:
+            del given["model"]["name"]
+        labels = [method.label for method in self.methods]
+        for key in self.sweep:  # refuses a label that no method has
+            assign(copy.deepcopy(given), key, None)
+        return [
+            self._cell(given, position, seed, shared | own)
+            for shared in self._points(None)
+            for seed in self.seeds
+            for position, label in enumerate(labels)
+            for own in self._points(label)
+        ]
+
+    def _points(self, label: str | None) -> Iterator[dict[str, Any]]:
+        keys = [key for key in self.sweep if method_label(key) == label]
+        for values in itertools.product(*(self.sweep[key] for key in keys)):
+            yield dict(zip(keys, values, strict=True))
+
+    @staticmethod
+    def _cell(given: dict[str, Any], position: int, seed: int, point: dict[str, Any]) -> Cell:
+        keys = copy.deepcopy(given)
+        for key, value in point.items():
+            assign(keys, key, value)
+        try:
+            settings = Experiment.parse(keys)
+        except BadInputError as error:
+            raise BadInputError(f"sweep at {point}: {error}") from None
+        return Cell(settings.methods[position], seed, point, settings)
+
+    def resolved(self) -> dict[str, Any]:
+        """Every setting that all cells share, defaults included. Parsing it gives these cells."""
+        resolved = self.model_dump()
+        for section in ("dataset", "model"):
+            variants = [getattr(cell.settings, section).model_dump() for cell in self.cells]
+            _drop_varying_defaults(resolved[section], getattr(self, section), variants)
+        for keys, method in zip(resolved["methods"], self.methods, strict=True):
+            own = [cell.method for cell in self.cells if cell.method.label == method.label]
+            _drop_varying_defaults(keys, method, [variant.model_dump() for variant in own])
+        return resolved
+
+
+def _drop_varying_defaults(
+    keys: dict[str, Any], settings: Settings, variants: list[dict[str, Any]]
+) -> None:
+    """A default can follow a swept key, as widths follow `size`; writing it down would pin it."""
+    for key in keys.keys() - settings.model_fields_set:
+        if any(key not in variant or variant[key] != keys[key] for variant in variants):
+            del keys[key]

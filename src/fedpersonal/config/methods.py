@@ -1,0 +1,163 @@
+"""Each method's settings, and the registry that finds its two halves."""
+
+import pkgutil
+from typing import Any, ClassVar, Literal, NamedTuple, Self
+
+from pydantic import field_validator, model_validator
+
+from fedpersonal.config.base import (
+    Count,
+    Natural,
+    NonNegative,
+    Positive,
+    Settings,
+    Several,
+    parse_named,
+)
+
+LONGEST_LABEL = 60
+
+
+class MethodSettings(Settings):
+    # False for a method without rounds, which is scored from the initial weights.
+    federated: ClassVar[bool] = True
+
+    name: str
+    label: str = ""
+    batch_size: Count = 20
+
+    @field_validator("label")
+    @classmethod
+    def _check_label(cls, label: str) -> str:
+        # A spreadsheet would run a label that starts with = + - or @.
+        if not (label[:1].isalnum() and label.isprintable() and len(label) <= LONGEST_LABEL):
+            raise ValueError(
+                f"must be one line of at most {LONGEST_LABEL} characters "
+                f"that starts with a letter or digit, but it is {label!r:.80}"
+            )
+        return label
+
+    @model_validator(mode="after")
+    def _label_by_name(self) -> Self:
+        self.__dict__["label"] = self.label or self.name
+        return self
+
+    def judged_epochs(self, asked: list[int]) -> list[int]:
+        """The personalization epochs whose mean score on validation users judges this method."""
+        return [epochs for epochs in asked if epochs > 0] or asked
+
+    def phase(self, server_round: int) -> str:
+        """Rounds of one phase have the same update rule."""
+        return self.name
+
+    def check_rounds(self, rounds: int) -> None:
+        """Raise ValueError if these settings do not fit a run of this length."""
+
+
+class LocalSettings(MethodSettings):
+    federated: ClassVar[bool] = False
+
+    name: Literal["local"] = "local"
+    rate: Positive = 0.03
+    epochs: Count = 50
+
+    def judged_epochs(self, asked: list[int]) -> list[int]:
+        return [self.epochs]
+
+
+class FedAvgFTSettings(MethodSettings):
+    name: Literal["fedavg-ft"] = "fedavg-ft"
+    local_epochs: Count = 3
+    local_rate: Positive = 0.03
+    server_rate: Positive = 1.0
+    finetune_rate: Positive = 0.05
+    reptile_after: Natural | None = None
+    reptile_steps: Count | None = None
+    reptile_rate: Positive | None = None
+
+    @model_validator(mode="after")
+    def _resolve(self) -> Self:
+        reptile = self.reptile_after is not None
+        self._only_when(reptile, "`reptile_after`", reptile_steps=5, reptile_rate=1e-3)
+        return self
+
+    def phase(self, server_round: int) -> Literal["fedavg", "reptile"]:
+        closing = self.reptile_after is not None and server_round > self.reptile_after
+        return "reptile" if closing else "fedavg"
+
+    def check_rounds(self, rounds: int) -> None:
+        if self.reptile_after is not None and self.reptile_after >= rounds:
+            raise ValueError(f"`reptile_after` must be less than `rounds`, which is {rounds}")
+
+
+class FedPerMetaSettings(MethodSettings):
+    """`inner_rate` and `outer_rate` are Per-FedAvg's alpha and beta."""
+
+    name: Literal["fedper-meta"] = "fedper-meta"
+    order: Literal["hessian-free", "first-order", "exact"] = "hessian-free"
+    local_steps: Count = 5
+    inner_rate: NonNegative = 0.03
+    outer_rate: Positive = 0.05
+    clip_norm: Positive | None = 5.0
+    probe_distance: Positive | None = None
+
+    @model_validator(mode="after")
+    def _resolve(self) -> Self:
+        self._only_when(self.order == "hessian-free", "`order: hessian-free`", probe_distance=0.1)
+        return self
+
+
+class MetaGradientSettings(MethodSettings):
+    inner_rate: NonNegative = 0.03
+    loss_after_epochs: Several[Count] = [1, 5]
+    server_optimizer: Literal["adam", "sgd"] = "adam"
+    server_rate: Positive = 2e-3
+    clip_norm: Positive | None = 5.0
+
+
+class FedMAMLSettings(MetaGradientSettings):
+    name: Literal["fedmaml"] = "fedmaml"
+    order: Literal["exact", "first-order"] = "exact"
+    adapt: Literal["all", "head"] = "all"
+    learn_rates: bool = False
+
+
+class AFMLSettings(MetaGradientSettings):
+    """The paper's alpha, beta and gamma: `latent_kl_weight`, `weight_kl_weight`, `shift_rate`."""
+
+    name: Literal["afml"] = "afml"
+    latent_kl_weight: NonNegative = 0.05
+    weight_kl_weight: NonNegative = 0.01
+    shift_rate: NonNegative = 1e-4
+    kl_reduction: Literal["mean", "sum"] = "mean"
+    noise: bool = True
+    initial_weight_scale: Positive = 1e-3
+    initial_latent_scale: Positive = 0.05
+
+
+class Method(NamedTuple):
+    """The halves are named, not imported: a server never loads client code, nor the reverse."""
+
+    settings: type[MethodSettings]
+    module: str
+    class_name: str
+
+    def load(self, side: Literal["strategies", "clients"]) -> Any:
+        return pkgutil.resolve_name(f"fedpersonal.{side}.{self.module}:{self.class_name}")
+
+
+METHODS = {
+    "fedavg-ft": Method(FedAvgFTSettings, "fedavg_ft", "FedAvgFT"),
+    "fedmaml": Method(FedMAMLSettings, "fedmaml", "FedMAML"),
+    "fedper-meta": Method(FedPerMetaSettings, "fedper_meta", "FedPerMeta"),
+    "afml": Method(AFMLSettings, "afml", "AFML"),
+    "local": Method(LocalSettings, "local", "Local"),
+}
+
+
+def parse_method(given: Any) -> MethodSettings:
+    if isinstance(given, MethodSettings):
+        return given
+    kinds = {name: method.settings for name, method in METHODS.items()}
+    kind, keys = parse_named(given, kinds, "methods")
+    return kind.parse(keys, f"methods.{keys.get('label') or keys['name']}")

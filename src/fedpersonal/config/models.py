@@ -1,0 +1,39 @@
+"""The built-in networks' settings."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from fedpersonal.config.base import Count, Settings
+
+WIDTHS: dict[str, dict[str, dict[str, Any]]] = {
+    "vgg": {
+        "small": {"channels": [16, 32, 64], "convolutions": 1, "latent": 128, "hidden": 128},
+        "full": {"channels": [64, 128, 256], "convolutions": 2, "latent": 512, "hidden": 512},
+    },
+    "lstm": {"small": {"latent": 32, "hidden": 64}, "full": {"latent": 100, "hidden": 100}},
+    "mlp": {"small": {"latent": 32, "hidden": 64}, "full": {"latent": 128, "hidden": 512}},
+}
+
+
+class ModelSettings(Settings):
+    """`size` gives the widths that are not set."""
+
+    name: Literal["vgg", "lstm", "mlp"]
+    size: Literal["small", "full"] = "small"
+    latent: Count | None = None
+    hidden: Count | None = None
+    channels: Annotated[list[Count], Field(min_length=1)] | None = None
+    convolutions: Count | None = None
+
+    @model_validator(mode="after")
+    def _resolve(self) -> Self:
+        widths = WIDTHS[self.name][self.size]
+        for key in WIDTHS["vgg"][self.size]:
+            self._only_when(key in widths, "`name: vgg`", **{key: widths.get(key)})
+        return self
+
+    @property
+    def network(self) -> dict[str, Any]:
+        """The arguments of `build_network`."""
+        return self.model_dump(exclude={"size"}, exclude_none=True)

@@ -1,0 +1,1 @@
+"""Running experiments, and the folders and reports that they leave."""

@@ -1,0 +1,210 @@
+"""The run folder, from the side that writes it."""
+
+import csv
+import fcntl
+import io
+import json
+import os
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import datetime
+from importlib import metadata
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from fedpersonal.config.experiment import Experiment
+from fedpersonal.config.reading import read_experiment
+from fedpersonal.errors import BadInputError, RunFailedError
+from fedpersonal.experiments import records
+from fedpersonal.experiments.records import CellRecord, Manifest, RoundRecord, Status
+from fedpersonal.experiments.storage import PARTIAL, replace_file
+
+PACKAGES = ("fedpersonal", "flwr", "ray", "torch", "numpy")
+
+
+def new_folder() -> Path:
+    stamp = datetime.now().strftime("%Y-%m-%d_%H-%M-%S")
+    for attempt in count(1):
+        path = Path("runs", stamp if attempt == 1 else f"{stamp}_{attempt}").absolute()
+        with _creating(path), suppress(FileExistsError):
+            path.mkdir(parents=True)
+            break
+    return path
+
+
+class RunFolder:
+    def __init__(self, path: Path, experiment: Experiment) -> None:
+        """Reads and checks what is there, and writes nothing."""
+        self.path, self._experiment = path, experiment
+        self.is_new = _is_unused(path)
+        if self.is_new:
+            started = datetime.now().astimezone().isoformat(timespec="seconds")
+            self.manifest = Manifest(started=started, planned_cells=len(experiment.cells))
+            return
+        if not (path / records.MANIFEST).exists():
+            raise BadInputError(f"{path} holds files that are not a run; choose another folder")
+        self.manifest = records.read_manifest(path)
+        stored = read_experiment(path / records.CONFIG)
+        if difference := _difference(_results_depend_on(stored), _results_depend_on(experiment)):
+            raise BadInputError(
+                f"{path} holds a run with other settings: {difference}; "
+                "choose another folder, or give the same settings to resume it"
+            )
+
+    @classmethod
+    @contextmanager
+    def open(cls, path: Path, experiment: Experiment) -> Iterator["RunFolder"]:
+        cls(path, experiment)  # refuse before even a lock file lands in someone's folder
+        with locked(path):
+            yield cls(path, experiment)
+
+    @property
+    def finished(self) -> bool:
+        return self.manifest.status == "finished"
+
+    def check_data(self, dataset: str, data_hash: str) -> None:
+        if self.manifest.data_hashes.setdefault(dataset, data_hash) != data_hash:
+            raise BadInputError(
+                f"{self.path} was begun on another copy of {dataset}; "
+                "restore that copy, or choose another folder"
+            )
+
+    @contextmanager
+    def running(self, layout: dict[str, Any]) -> Iterator[None]:
+        """Keeps the status true, however the block ends."""
+        self.manifest.layout = layout
+        self.manifest.packages = {name: _version(name) for name in PACKAGES}
+        self._user_rows: list[dict[str, Any]] = []
+        if rows := sum(cell.user_rows for cell in self.manifest.cells):
+            self._user_rows += records.read_users(self.path, rows)
+        settings = yaml.safe_dump(self._experiment.resolved(), sort_keys=False, allow_unicode=True)
+        replace_file(self.path / records.CONFIG, settings)
+        self._set_status("running")
+        (self.path / records.ERROR).unlink(missing_ok=True)
+        try:
+            yield
+        except Exception as error:
+            with suppress(OSError):  # a full disk must not hide the error that it caused
+                _write_error(self.path, error)
+                self._set_status("failed", str(error) or type(error).__name__)
+            raise
+        except BaseException:
+            self._set_status("interrupted")
+            raise
+        self._set_status("finished")
+
+    def _set_status(self, status: Status, error: str | None = None) -> None:
+        self.manifest.status, self.manifest.error = status, error
+        self.save_manifest()
+
+    def save_manifest(self) -> None:
+        replace_file(self.path / records.MANIFEST, self.manifest.model_dump_json(indent=2) + "\n")
+
+    def rewind_history(self, own_lines: int) -> None:
+        """Forget the rounds of the current cell that came after its checkpoint."""
+        lines = own_lines + sum(cell.history_lines for cell in self.manifest.cells)
+        kept = records.read_history(self.path, lines) if lines else []
+        replace_file(self.path / records.HISTORY, "".join(map(_line, kept)))
+
+    def log_round(self, record: RoundRecord, *, durably: bool) -> None:
+        with (self.path / records.HISTORY).open("a", encoding="utf-8") as file:
+            file.write(_line(record))
+            if durably:
+                file.flush()
+                os.fsync(file.fileno())
+
+    def finish_cell(self, cell: CellRecord, rows: list[dict[str, Any]]) -> None:
+        point = {key: sweep_text(value) for key, value in cell.sweep.items()}
+        self._user_rows += [row | point for row in rows]
+        table = io.StringIO()
+        columns = [*records.USER_COLUMNS, *self._experiment.sweep]
+        writer = csv.DictWriter(table, columns, lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(self._user_rows)
+        replace_file(self.path / records.USERS, table.getvalue())
+        self.manifest.cells.append(cell)
+        self.save_manifest()
+
+
+def sweep_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """The system drops the lock with its process, so a killed run never blocks the next."""
+    with _creating(path):
+        path.mkdir(parents=True, exist_ok=True)
+        lock = (path / records.LOCK).open("a")
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise BadInputError(f"another run is writing {path}; choose another folder") from None
+        yield
+
+
+def note_refusal(path: Path, error: BadInputError) -> None:
+    """Say why a run never began, unless the folder is in other use."""
+    with suppress(BadInputError):
+        if _is_unused(path):
+            with locked(path):
+                _write_error(path, error)
+
+
+def _write_error(path: Path, error: Exception) -> None:
+    explained = isinstance(error, BadInputError | RunFailedError)
+    text = f"{error}\n" if explained else "".join(traceback.format_exception(error))
+    replace_file(path / records.ERROR, text)
+
+
+def _is_unused(path: Path) -> bool:
+    """Empty, but for what a run that never began can leave."""
+    with _creating(path):
+        names = {child.name for child in path.iterdir()} if path.exists() else set()
+    left_over = {records.LOCK, records.ERROR, records.CONFIG}
+    left_over |= {name + PARTIAL for name in (records.CONFIG, records.MANIFEST, records.ERROR)}
+    return not names or (records.LOCK in names and names <= left_over)
+
+
+@contextmanager
+def _creating(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise BadInputError(f"cannot use {path} as a run folder: {error.strerror}") from None
+
+
+def _results_depend_on(experiment: Experiment) -> dict[str, Any]:
+    settings = experiment.resolved()
+    del settings["runtime"]
+    methods = {method["label"]: method for method in settings["methods"]}
+    # The order of methods and of swept keys decides the order of cells.
+    order = {"methods": list(methods), "swept keys": list(settings["sweep"])}
+    return {"order": order} | settings | {"methods": methods}
+
+
+def _difference(there: Any, here: Any, key: str = "") -> str | None:
+    if not (isinstance(there, dict) and isinstance(here, dict)):
+        name = key.removeprefix("order.")
+        return None if there == here else f"{name} is {there} there and {here} here"
+    found = (
+        _difference(there.get(part), here.get(part), f"{key}.{part}".lstrip("."))
+        for part in there | here
+    )
+    return next(filter(None, found), None)
+
+
+def _line(record: RoundRecord) -> str:
+    return record.model_dump_json() + "\n"
+
+
+def _version(package: str) -> str:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:  # `flwr run` can run the app without installing it
+        return "not installed"

@@ -1,0 +1,60 @@
+"""A run on this machine: check everything, start an engine, run the cells."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from pkgutil import resolve_name
+
+import torch
+from flwr.serverapp import Grid
+
+from fedpersonal.config.experiment import Experiment
+from fedpersonal.datasets import load_population
+from fedpersonal.datasets.files import data_folder
+from fedpersonal.experiments.folder import RunFolder, new_folder
+from fedpersonal.experiments.runner import run_cells
+from fedpersonal.experiments.terminal import announce
+from fedpersonal.runtime.inline import InlineGrid
+from fedpersonal.runtime.layout import Layout, plan_layout
+from fedpersonal.runtime.local_ray import local_ray
+
+CLIENT_APP = "fedpersonal.client_app:app"
+
+
+def launch(experiment: Experiment, out: Path | None, client_app: str = CLIENT_APP) -> Path:
+    """Returns the finished run's folder. Bad input is refused before anything is written."""
+    if out is not None and RunFolder(out := out.expanduser().absolute(), experiment).finished:
+        return out
+    cohort = max(cell.settings.users_per_round for cell in experiment.cells)
+    layout = plan_layout(experiment.runtime, cohort)
+    data_hashes = _check_data(experiment)
+    with RunFolder.open(out or new_folder(), experiment) as folder:
+        for dataset, data_hash in data_hashes.items():
+            folder.check_data(dataset, data_hash)
+        announce(experiment, folder, str(layout))
+        with folder.running(asdict(layout)), _engine(layout, client_app) as grid:
+            run_cells(experiment, folder, grid)
+    return folder.path
+
+
+def _check_data(experiment: Experiment) -> dict[str, str]:
+    """Download, verify and partition now what any cell would stumble over later."""
+    jobs = {(cell.job.dataset.model_dump_json(), cell.seed): cell.job for cell in experiment.cells}
+    return {
+        job.dataset.name: load_population(job.dataset, job.seed).data_hash for job in jobs.values()
+    }
+
+
+@contextmanager
+def _engine(layout: Layout, client_app: str) -> Iterator[Grid]:
+    torch.set_num_threads(layout.threads)
+    if layout.engine == "inline":
+        yield InlineGrid(resolve_name(client_app), layout.nodes)
+        return
+    gpus = torch.cuda.device_count() if layout.gpus_per_worker else 0
+    # Named outright, because the workers get another HOME.
+    with local_ray(layout, gpus, {"FEDPERSONAL_DATA": str(data_folder())}):
+        from fedpersonal.runtime.ray_grid import RayGrid
+
+        yield RayGrid(client_app, layout)

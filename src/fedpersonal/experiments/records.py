@@ -1,0 +1,117 @@
+"""The records that a run folder holds, and reading them back."""
+
+import csv
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import islice
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, ValidationError
+
+from fedpersonal.errors import BadInputError
+from fedpersonal.experiments.storage import FORMAT_VERSION, check_format
+
+CONFIG, MANIFEST, HISTORY, USERS = "config.yaml", "run.json", "history.jsonl", "users.csv"
+REPORT, ERROR, LOCK = "report.html", "error.txt", ".lock"
+
+USER_COLUMNS = ["method", "seed", "user", "population", "epochs", "examples", "metric", "value"]
+
+Status = Literal["running", "finished", "failed", "interrupted"]
+
+
+class RoundRecord(BaseModel):
+    """A line of history.jsonl."""
+
+    method: str
+    seed: int
+    sweep: dict[str, Any]
+    round: int
+    train_loss: float | None = None
+    validation: float | None = None
+    validation_by_epochs: dict[int, float] = {}
+    users: int = 0
+    bytes_down: int = 0
+    bytes_up: int = 0
+    message_bytes_down: int = 0
+    message_bytes_up: int = 0
+    flops: int = 0
+    seconds: float
+    failed: dict[str, str] = {}
+    skipped: dict[str, str] = {}
+
+
+class CellRecord(BaseModel):
+    """A finished cell. Its lines and rows follow those of the cell before it."""
+
+    method: str
+    seed: int
+    sweep: dict[str, Any]
+    metric: str
+    chosen_round: int
+    judged_epochs: list[int]
+    models: str
+    history_lines: int
+    user_rows: int
+    unscored: dict[str, str]
+
+
+class Manifest(BaseModel):
+    """run.json."""
+
+    format: int = FORMAT_VERSION
+    status: Status = "running"
+    error: str | None = None
+    started: str
+    packages: dict[str, str] = {}
+    layout: dict[str, Any] = {}
+    data_hashes: dict[str, str] = {}
+    planned_cells: int
+    cells: list[CellRecord] = []
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST
+    if not path.is_file():
+        hint = f"; see {folder / ERROR}" if (folder / ERROR).is_file() else ""
+        raise BadInputError(f"{folder} is not a run folder: it has no {MANIFEST}{hint}")
+    with _reading(path):
+        keys = dict(json.loads(path.read_bytes()))
+        check_format(keys, path)
+        return Manifest.model_validate(keys)
+
+
+def read_history(folder: Path, lines: int) -> list[RoundRecord]:
+    """The first `lines`. Any after them belong to rounds that no checkpoint holds."""
+    path = folder / HISTORY
+    with _reading(path), path.open("rb") as file:
+        return _exactly(lines, [RoundRecord.model_validate_json(x) for x in islice(file, lines)])
+
+
+def read_users(folder: Path, rows: int) -> list[dict[str, str]]:
+    path = folder / USERS
+    with _reading(path), path.open(encoding="utf-8-sig", newline="") as file:
+        found = _exactly(rows, list(islice(csv.DictReader(file), rows)))
+        for row in found:
+            _ = int(row["epochs"]), float(row["value"]), row["population"]
+        return found
+
+
+def _exactly(count: int, found: list[Any]) -> list[Any]:
+    if len(found) != count:
+        raise ValueError(f"it has {len(found)} of its {count} records")
+    return found
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except BadInputError:
+        raise
+    except (OSError, ValueError, TypeError, KeyError, csv.Error) as error:
+        cause = error.errors()[0]["msg"] if isinstance(error, ValidationError) else error
+        raise BadInputError(
+            f"{path} is missing or was changed ({cause}); restore it, or run in a new folder"
+        ) from None

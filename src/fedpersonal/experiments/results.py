@@ -1,0 +1,87 @@
+"""A run's finished cells, read from its folder alone."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from fedpersonal.config.keys import method_label
+from fedpersonal.experiments import records
+from fedpersonal.experiments.folder import sweep_text
+from fedpersonal.experiments.records import CellRecord, Manifest, RoundRecord
+
+
+@dataclass(frozen=True)
+class CellResult:
+    record: CellRecord
+    history: list[RoundRecord]
+    # Every user's value, by population and personalization epochs.
+    scores: dict[tuple[str, int], list[float]]
+
+
+@dataclass(frozen=True)
+class Row:
+    """One method at one point of the sweep, with a cell for each seed."""
+
+    method: str
+    point: dict[str, Any]
+    cells: list[CellResult]
+
+    @property
+    def name(self) -> str:
+        return row_name(self.method, self.point)
+
+    @property
+    def variant(self) -> str:
+        """The name without the swept keys that all methods share."""
+        return row_name(self.method, {k: v for k, v in self.point.items() if method_label(k)})
+
+    @property
+    def setting(self) -> str:
+        """The swept keys that all methods share."""
+        return _point_text({k: v for k, v in self.point.items() if not method_label(k)})
+
+
+@dataclass(frozen=True)
+class Results:
+    folder: Path
+    manifest: Manifest
+    rows: list[Row]
+
+    @property
+    def metric(self) -> str:
+        return self.manifest.cells[0].metric
+
+    @property
+    def populations(self) -> list[str]:
+        scored = (key for row in self.rows for cell in row.cells for key in cell.scores)
+        return list(dict.fromkeys(population for population, _ in scored))
+
+
+def read_results(folder: Path) -> Results:
+    manifest = records.read_manifest(folder)
+    cells, rows = manifest.cells, {}
+    if not cells:
+        return Results(folder, manifest, [])
+    lines = iter(records.read_history(folder, sum(cell.history_lines for cell in cells)))
+    users = iter(records.read_users(folder, sum(cell.user_rows for cell in cells)))
+    for cell in cells:
+        scores = defaultdict(list)
+        for user in islice(users, cell.user_rows):
+            scores[user["population"], int(user["epochs"])].append(float(user["value"]))
+        key = cell.method, sweep_text(cell.sweep)
+        if key not in rows:
+            rows[key] = Row(cell.method, cell.sweep, [])
+        rows[key].cells.append(
+            CellResult(cell, list(islice(lines, cell.history_lines)), dict(scores))
+        )
+    return Results(folder, manifest, list(rows.values()))
+
+
+def row_name(method: str, point: dict[str, Any]) -> str:
+    return f"{method} ({_point_text(point)})" if point else method
+
+
+def _point_text(point: dict[str, Any]) -> str:
+    return ", ".join(f"{key.rpartition('.')[2]} {sweep_text(v)}" for key, v in point.items())

@@ -1,0 +1,76 @@
+"""Running an experiment's cells on any Grid. This side never sees data."""
+
+from pathlib import Path
+from typing import Any
+
+from flwr.serverapp import Grid
+
+from fedpersonal.config.experiment import Cell, Experiment
+from fedpersonal.experiments.folder import RunFolder
+from fedpersonal.experiments.records import CellRecord
+from fedpersonal.experiments.report import write_report
+from fedpersonal.experiments.results import read_results, row_name
+from fedpersonal.experiments.scoring import ROLES, Scoring
+from fedpersonal.experiments.storage import file_name
+from fedpersonal.experiments.terminal import Advance, progress
+from fedpersonal.experiments.training import Training
+
+
+def run_cells(experiment: Experiment, folder: RunFolder, grid: Grid) -> None:
+    """Run the cells that the folder does not hold yet, and write the report."""
+    cells, first = experiment.cells, len(folder.manifest.cells)
+    work = [_work(cell) for cell in cells]
+    with progress(total=sum(work), done=sum(work[:first])) as advance:
+        for number in range(first, len(cells)):
+            _run_cell(number, cells[number], folder, grid, advance, resuming=number == first)
+    write_report(read_results(folder.path))
+
+
+def _run_cell(
+    number: int, cell: Cell, folder: RunFolder, grid: Grid, advance: Advance, *, resuming: bool
+) -> None:
+    name, title = file_name(number, cell.method.label), _title(cell)
+    advance(0, f"{title}: starting")
+    training = Training(cell, grid, folder.path / "checkpoints" / f"{name}.safetensors")
+    folder.check_data(cell.settings.dataset.name, training.roster.data_hash)
+    folder.manifest.layout["nodes"] = len(training.roster.nodes)
+    folder.save_manifest()
+    if resuming:
+        folder.rewind_history(training.done)
+        advance(training.done, title, earlier=True)
+    for record in training.run(folder):
+        advance(1, f"{title}: round {record.round}/{cell.rounds}" if cell.rounds else title)
+
+    scoring, models = Scoring(training), Path("models", name)
+    advance(0, f"{title}: scoring users")
+    for users in scoring.score_users():
+        advance(users / cell.settings.users_per_round, f"{title}: scoring users")
+    scoring.save_models(folder.path / models)
+    record_of_cell = CellRecord(
+        method=cell.method.label,
+        seed=cell.seed,
+        sweep=cell.point,
+        metric=training.roster.schema.task.metric,
+        chosen_round=training.chosen_round,
+        judged_epochs=training.judged_epochs,
+        models=models.as_posix(),
+        history_lines=len(training.rounds),
+        user_rows=len(scoring.rows),
+        unscored=scoring.unscored,
+    )
+    folder.finish_cell(record_of_cell, scoring.rows)
+
+
+def _work(cell: Cell) -> float:
+    """In rounds, taking the scoring of a cohort's worth of users as one."""
+    settings = cell.settings
+    scored = sum(
+        settings.dataset.user_counts[ROLES[population]]
+        for population in set(settings.evaluation.populations)
+    )
+    return max(cell.rounds, 1) + scored / settings.users_per_round
+
+
+def _title(cell: Cell) -> str:
+    seed: dict[str, Any] = {"seed": cell.seed} if len(cell.settings.seeds) > 1 else {}
+    return row_name(cell.method.label, cell.point | seed)

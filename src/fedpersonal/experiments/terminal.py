@@ -1,0 +1,101 @@
+"""What a run shows while it goes and when it ends."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Protocol
+
+import rich.table
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+
+from fedpersonal.config.experiment import Experiment
+from fedpersonal.experiments import records
+from fedpersonal.experiments.folder import RunFolder
+from fedpersonal.experiments.results import Results
+from fedpersonal.experiments.tables import Table, problems, score_table, training_table
+
+SECONDS_BETWEEN_LINES = 10
+
+
+class Advance(Protocol):
+    def __call__(self, work: float, doing: str, earlier: bool = False) -> None:
+        """`earlier` work was done before a resume, and says nothing of the pace."""
+
+
+def _console() -> Console:
+    # Labels and paths are text, never markup.
+    return Console(markup=False, highlight=False, emoji=False)
+
+
+def announce(experiment: Experiment, folder: RunFolder, layout: str) -> None:
+    dataset = experiment.dataset
+    users = ", ".join(f"{count} {role}" for role, count in dataset.user_counts.items())
+    print(f"Data:   {dataset.name}, with {users} users")
+    print(f"Layout: {layout}")
+    print(f"Folder: {folder.path}{'' if folder.is_new else ' (resuming)'}", flush=True)
+
+
+@contextmanager
+def progress(total: float, done: float) -> Iterator[Advance]:
+    """A bar in a terminal, and a line now and then in a log."""
+    console = _console()
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()
+    bar = Progress(
+        *columns,
+        TextColumn("{task.fields[left]}"),
+        console=console,
+        transient=True,
+        disable=not console.is_terminal,
+        refresh_per_second=4,
+    )
+    task = bar.add_task("starting", total=total, completed=done, left="")
+    started: float | None = None
+    printed, timed = time.monotonic(), 0.0
+
+    def advance(work: float, doing: str, earlier: bool = False) -> None:
+        nonlocal done, started, printed, timed
+        now, done = time.monotonic(), done + work
+        if started is not None:
+            timed += work
+        elif work and not earlier:
+            started = now  # the first round also pays for starting up
+        # The pace of the whole run so far: methods differ too much for a recent one to serve.
+        seconds = (now - started) / timed * max(total - done, 0) if started and timed else None
+        left = "" if seconds is None else f"{timedelta(seconds=round(seconds))} left"
+        bar.update(task, completed=done, description=doing, left=left)
+        if not console.is_terminal and now - printed >= SECONDS_BETWEEN_LINES:
+            print(f"{done / total:4.0%}  {doing}  {left}", flush=True)
+            printed = now
+
+    with bar:
+        yield advance
+
+
+def show_results(results: Results) -> None:
+    console = _console()
+    if results.rows:
+        for population in results.populations[:1]:
+            _show_table(console, score_table(results, population))
+        _show_table(console, training_table(results))
+    print()
+    for note in problems(results):
+        print(note)
+    print(f"Report: {results.folder / records.REPORT}")
+    print(f"Files:  {results.folder}", flush=True)
+
+
+def _show_table(console: Console, table: Table) -> None:
+    shown = rich.table.Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1))
+    shown.add_column(table.columns[0], overflow="fold")
+    for column in table.columns[1:]:
+        shown.add_column(column, justify="right", no_wrap=True)
+    for row in table.rows:
+        shown.add_row(*row)
+    console.print()
+    console.print(table.title, style="bold")
+    # A log has no width to respect.
+    (console if console.is_terminal else Console(markup=False, emoji=False, width=250)).print(shown)
+    console.print(table.caption, style="dim")

@@ -1,0 +1,86 @@
+"""The arithmetic of combining users' updates."""
+
+from typing import Literal
+
+import torch
+from torch.optim.adam import adam
+
+from fedpersonal.learning.learner import Tensors, descend, norm
+
+
+class WeightedMean:
+    """A running mean. Integer tensors are counters, not quantities: they take the maximum."""
+
+    def __init__(self) -> None:
+        self.weight = 0.0
+        self._sums: Tensors = {}
+        self._dtypes: dict[str, torch.dtype] = {}
+
+    def add(self, tensors: Tensors, weight: float) -> None:
+        self.weight += weight
+        for name, tensor in tensors.items():
+            tensor = tensor.detach()
+            self._dtypes[name] = tensor.dtype
+            if not tensor.is_floating_point():
+                self._sums[name] = torch.maximum(self._sums.get(name, tensor), tensor)
+            elif name in self._sums:
+                self._sums[name].add_(tensor, alpha=weight)
+            else:
+                self._sums[name] = tensor.double() * weight
+
+    def result(self) -> Tensors:
+        return {
+            name: (total / self.weight).to(self._dtypes[name])
+            if total.is_floating_point()
+            else total
+            for name, total in self._sums.items()
+        }
+
+
+class ServerOptimizer:
+    """SGD or Adam on named tensors. Its whole state is `state`, ready for a checkpoint."""
+
+    def __init__(
+        self, kind: Literal["sgd", "adam"], rate: float, clip_norm: float | None = None
+    ) -> None:
+        self.kind, self.rate, self.clip_norm = kind, rate, clip_norm
+        self.state: Tensors = {}
+
+    def step(self, weights: Tensors, slope: Tensors) -> Tensors:
+        slope = clipped(slope, self.clip_norm)
+        if self.kind == "sgd":
+            return descend(weights, slope, self.rate)
+        moved = {name: weights[name].clone() for name in slope}
+        first, second = (
+            [self._kept(f"{moment}/{name}", tensor) for name, tensor in moved.items()]
+            for moment in ("first", "second")
+        )
+        steps = [self._kept(f"steps/{name}", torch.empty(())) for name in moved]
+        adam(
+            list(moved.values()),
+            list(slope.values()),
+            first,
+            second,
+            [],
+            steps,
+            amsgrad=False,
+            beta1=0.9,
+            beta2=0.999,
+            lr=self.rate,
+            weight_decay=0,
+            eps=1e-8,
+            maximize=False,
+        )
+        return weights | moved
+
+    def _kept(self, key: str, like: torch.Tensor) -> torch.Tensor:
+        if key not in self.state:
+            self.state[key] = torch.zeros_like(like)
+        return self.state[key]
+
+
+def clipped(slope: Tensors, limit: float | None) -> Tensors:
+    if limit is None:
+        return slope
+    factor = (limit / norm(slope)).clamp(max=1)
+    return {name: part * factor for name, part in slope.items()}

@@ -1,0 +1,65 @@
+"""Per-FedAvg's local step (Fallah et al. 2020).
+
+w <- w - b * (I - a * H(w; B'')) * grad L(w - a * grad L(w; B); B')
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+from fedpersonal.learning.examples import Examples, TrainRows
+from fedpersonal.learning.learner import Learner, Tensors, as_leaves, descend, gradient, norm
+from fedpersonal.learning.sgd import SGD, Outcome
+
+
+@dataclass(frozen=True)
+class PerFedAvg:
+    inner: SGD
+    order: Literal["hessian-free", "first-order", "exact"]
+    probe_distance: float
+
+    def meta_gradient(
+        self, learner: Learner, weights: Tensors, rows: TrainRows, generator: torch.Generator
+    ) -> Outcome:
+        adapt_on, test_on, curvature_on = (
+            examples.sample(self.inner.batch_size, generator)
+            for examples in (rows.support, rows.query, rows.support)
+        )
+        adapted, _ = self.inner.step(learner, weights, adapt_on)
+        loss = learner.loss(adapted, test_on)
+        slope = gradient(loss, adapted, learner.trainable)
+        if self.order == "first-order":
+            return Outcome(slope, loss.detach())
+        if self.order == "exact":
+            bend = hessian_product(learner, weights, curvature_on, slope)
+        else:
+            bend = hessian_free_product(learner, weights, curvature_on, slope, self.probe_distance)
+        return Outcome(descend(slope, bend, self.inner.rate), loss.detach())
+
+
+def hessian_product(
+    learner: Learner, weights: Tensors, batch: Examples, vector: Tensors
+) -> Tensors:
+    with learner.twice_differentiable():
+        loss = learner.loss(weights, batch)
+    slope = gradient(loss, weights, vector, create_graph=True)
+    along = torch.stack([(slope[name] * part).sum() for name, part in vector.items()]).sum()
+    return gradient(along, weights, vector)
+
+
+def hessian_free_product(
+    learner: Learner, weights: Tensors, batch: Examples, vector: Tensors, distance: float
+) -> Tensors:
+    """A central difference of gradients, `distance` away whatever the vector's length."""
+    length = float(norm(vector))
+    if length == 0:
+        return vector
+    step = distance / length
+
+    def slope_at(offset: float) -> Tensors:
+        moved = as_leaves(descend(weights, vector, -offset), vector)
+        return gradient(learner.loss(moved, batch), moved, vector)
+
+    ahead, behind = slope_at(step), slope_at(-step)
+    return {name: (ahead[name] - behind[name]) / (2 * step) for name in vector}

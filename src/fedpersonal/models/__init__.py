@@ -1,0 +1,1 @@
+"""The built-in networks: each an `encoder` followed by a `classifier`."""

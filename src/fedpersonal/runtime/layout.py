@@ -1,0 +1,63 @@
+"""How a run is laid out on this machine's processors."""
+
+import math
+from dataclasses import dataclass
+
+import joblib
+import torch
+
+from fedpersonal.config.experiment import RuntimeSettings
+from fedpersonal.errors import BadInputError
+from fedpersonal.learning.devices import choose_device
+
+
+@dataclass(frozen=True)
+class Layout:
+    engine: str
+    workers: int
+    threads: int
+    nodes: int
+    device: str
+    gpus_per_worker: float
+
+    def __str__(self) -> str:
+        workers = _counted(self.workers, "Ray worker") if self.engine == "ray" else "this process"
+        share = f" ({self.gpus_per_worker:g} GPU each)" if self.gpus_per_worker else ""
+        threads, nodes = _counted(self.threads, "thread"), _counted(self.nodes, "node")
+        return f"{nodes} on {workers} with {threads}, on {self.device}{share}"
+
+
+def plan_layout(runtime: RuntimeSettings, users_per_round: int) -> Layout:
+    cpus = joblib.cpu_count()  # respects CPU affinity and container quotas
+    on_ray = runtime.engine == "ray"
+    if not on_ray and ((runtime.workers or 1) > 1 or runtime.gpus_per_worker):
+        raise BadInputError(
+            "runtime: `engine: inline` has no workers; remove `workers` and `gpus_per_worker`"
+        )
+    device = choose_device(runtime.device).type
+    gpus = torch.cuda.device_count() if on_ray and device == "cuda" else 0
+    if runtime.gpus_per_worker and not gpus:
+        raise BadInputError("runtime.gpus_per_worker: this run is not on a GPU; remove it")
+    room = gpus * int(1 / runtime.gpus_per_worker) if runtime.gpus_per_worker else cpus
+
+    useful = min(users_per_round, runtime.nodes or cpus, room) if on_ray else 1
+    workers = runtime.workers or max(1, min(useful, cpus // (runtime.threads or 1)))
+    threads = runtime.threads or 1
+    if workers * threads > cpus:
+        raise BadInputError(
+            f"runtime: {workers} `workers` with {threads} `threads` each need more than "
+            f"the {cpus} CPUs that this process may use; lower one of them"
+        )
+    if workers > room:
+        raise BadInputError(
+            f"runtime.gpus_per_worker: the GPUs here have room for {room} such workers, "
+            f"not {workers}; lower it, or `workers`"
+        )
+    # Rounded down, or Ray would find that the last worker's share does not fit.
+    even_share = math.floor(100 / math.ceil(workers / gpus)) / 100 if gpus else 0
+    share = runtime.gpus_per_worker or even_share
+    return Layout(runtime.engine, workers, threads, runtime.nodes or workers, device, share)
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"

@@ -1,0 +1,10 @@
+"""Every random draw is seeded from what it is for, never from what was drawn before."""
+
+import hashlib
+import json
+
+
+def derive_seed(seed: int, purpose: str, *keys: int | str) -> int:
+    """A 63-bit seed that is the same in every process, for instance per round and user."""
+    digest = hashlib.sha256(json.dumps([seed, purpose, *keys]).encode()).digest()
+    return int.from_bytes(digest[:8]) >> 1

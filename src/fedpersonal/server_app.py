@@ -1,0 +1,38 @@
+"""The one ServerApp. Nodes import this module too, so the heavy imports wait until it runs."""
+
+from pathlib import Path
+
+from flwr.app import Context
+from flwr.serverapp import Grid, ServerApp
+
+from fedpersonal.errors import BadInputError
+
+# Flower unpacks the app with its own layout, and does not run it from there.
+APP_ROOT = Path(__file__).parents[2]
+
+app = ServerApp()
+
+
+@app.main()
+def main(grid: Grid, context: Context) -> None:
+    from fedpersonal.config.reading import read_experiment, split_overrides
+    from fedpersonal.experiments.folder import RunFolder, new_folder, note_refusal
+    from fedpersonal.experiments.results import read_results
+    from fedpersonal.experiments.runner import run_cells
+    from fedpersonal.experiments.terminal import announce, show_results
+
+    file, overrides, out = (
+        str(context.run_config.get(key, "")) for key in ("experiment", "set", "out")
+    )
+    path = Path(out).expanduser().absolute() if out else new_folder()
+    try:
+        experiment = read_experiment(APP_ROOT / file if file else None, split_overrides(overrides))
+    except BadInputError as error:
+        note_refusal(path, error)
+        raise
+    with RunFolder.open(path, experiment) as folder:
+        if not folder.finished:
+            announce(experiment, folder, "Flower's own nodes")
+            with folder.running({"engine": "flower"}):
+                run_cells(experiment, folder, grid)
+    show_results(read_results(path))

@@ -1,0 +1,23 @@
+"""The server of every method whose users reply with a meta-gradient."""
+
+from typing import TypeVar
+
+from fedpersonal.config.methods import MetaGradientSettings
+from fedpersonal.learning.aggregation import ServerOptimizer
+from fedpersonal.learning.learner import Tensors
+from fedpersonal.strategies.base import PersonalizedStrategy
+
+S = TypeVar("S", bound=MetaGradientSettings)
+
+
+class MetaGradientStrategy(PersonalizedStrategy[S]):
+    """One step of SGD or Adam on the unweighted mean of the users' gradients."""
+
+    optimizer: ServerOptimizer
+
+    def make_optimizer(self) -> ServerOptimizer:
+        settings = self.settings
+        return ServerOptimizer(settings.server_optimizer, settings.server_rate, settings.clip_norm)
+
+    def step(self, server_round: int, current: Tensors, mean: Tensors) -> Tensors:
+        return self.optimizer.step(current, mean)
