@@ -8,7 +8,7 @@ from fedpersonal.clients.method import ClientMethod
 from fedpersonal.config.methods import AFMLSettings
 from fedpersonal.learning.afml import AFMLObjective, shift_encoder
 from fedpersonal.learning.examples import Examples, TrainRows
-from fedpersonal.learning.learner import Tensors, as_leaves, gradient
+from fedpersonal.learning.learner import Tensors, as_leaves, clipped, gradient
 from fedpersonal.learning.maml import InnerLoop, head_only_epochs
 from fedpersonal.learning.sgd import SGD, Outcome
 
@@ -29,7 +29,7 @@ class AFML(ClientMethod[AFMLSettings]):
             settings.noise,
         )
         total, query_loss = objective(learner, shifted, rows, generator)
-        return Outcome(gradient(total, shifted, names), query_loss)
+        return Outcome(clipped(gradient(total, shifted, names), settings.clip_norm), query_loss)
 
     def personalize(
         self, weights: Tensors, examples: Examples, generator: torch.Generator

@@ -7,7 +7,7 @@ import torch
 from fedpersonal.clients.method import ClientMethod
 from fedpersonal.config.methods import FedMAMLSettings
 from fedpersonal.learning.examples import Examples, TrainRows
-from fedpersonal.learning.learner import Tensors, as_leaves, gradient, under_prefix
+from fedpersonal.learning.learner import Tensors, as_leaves, clipped, gradient, under_prefix
 from fedpersonal.learning.maml import LEARNED_RATE, InnerLoop, head_only_epochs
 from fedpersonal.learning.sgd import SGD, Order, Outcome
 
@@ -19,7 +19,8 @@ class FedMAML(ClientMethod[FedMAMLSettings]):
         inner = InnerLoop(self._sgd(weights, self.settings.order), self.settings.loss_after_epochs)
         objective = inner.head_only_loss if self.settings.adapt == "head" else inner.loss
         loss = objective(self.learner, weights, rows, generator)
-        return Outcome(gradient(loss, weights, [*self.learner.trainable, *rates]), loss.detach())
+        slope = gradient(loss, weights, [*self.learner.trainable, *rates])
+        return Outcome(clipped(slope, self.settings.clip_norm), loss.detach())
 
     def personalize(
         self, weights: Tensors, examples: Examples, generator: torch.Generator

@@ -6,9 +6,8 @@ import torch
 
 from fedpersonal.clients.method import ClientMethod
 from fedpersonal.config.methods import FedPerMetaSettings
-from fedpersonal.learning.aggregation import clipped
 from fedpersonal.learning.examples import Examples, TrainRows
-from fedpersonal.learning.learner import Tensors, as_leaves, descend
+from fedpersonal.learning.learner import Tensors, as_leaves, clipped, descend
 from fedpersonal.learning.per_fedavg import PerFedAvg
 from fedpersonal.learning.sgd import SGD, Outcome
 

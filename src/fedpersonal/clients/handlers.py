@@ -71,7 +71,9 @@ def train(node: Node, content: RecordDict) -> RecordDict:
         if not len(rows.all) or (method.needs_query and not 0 < rows.support_size < len(rows.all)):
             raise _SkipError("too few train rows")
         weights = learner.working_copy(work.shared)
-        update, loss = method.update(weights, rows, work.generator("train", work.request.round, name))
+        update, loss = method.update(
+            weights, rows, work.generator("train", work.request.round, name)
+        )
         update |= {buffer: weights[buffer] for buffer in learner.buffers}
         if not all_finite(update | {"the loss": loss}):
             raise FloatingPointError("its update is not finite; try a lower rate")

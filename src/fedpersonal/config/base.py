@@ -94,7 +94,9 @@ def _describe(error: ValidationError, where: str) -> str:
     return f"{path}: {text}" if path else text
 
 
-def parse_named(given: Any, kinds: dict[str, type[T]], where: str) -> tuple[type[T], dict[str, Any]]:
+def parse_named(
+    given: Any, kinds: dict[str, type[T]], where: str
+) -> tuple[type[T], dict[str, Any]]:
     """Resolve a name, or a mapping with a `name`, to its class of settings and its keys."""
     keys = {"name": given} if isinstance(given, str) else given
     if not isinstance(keys, dict) or "name" not in keys:

@@ -88,7 +88,7 @@ class Cifar100Settings(ImageSettings):
 
     name: Literal["cifar100"] = "cifar100"
     training_users: Count = 500
-    validation_users: Natural = 50
+    validation_users: Natural = 100
     unseen_users: Natural = 100
 
 

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, SerializeAsAny, field_validator, model_validator
 
-from fedpersonal.config.base import Count, Natural, Positive, Settings, Several
+from fedpersonal.config.base import Count, Natural, Positive, Settings, Several, listed
 from fedpersonal.config.datasets import DatasetSettings, parse_dataset
 from fedpersonal.config.keys import assign, method_label
 from fedpersonal.config.methods import MethodSettings, parse_method
@@ -78,7 +78,7 @@ class Cell:
 class Experiment(Settings):
     dataset: AnyDataset
     model: ModelSettings
-    methods: Several[AnyMethod]
+    methods: Annotated[list[AnyMethod], BeforeValidator(listed), Field(min_length=1)]
     rounds: Count = 100
     users_per_round: Count = 10
     seeds: Several[Natural] = [0]
@@ -103,12 +103,11 @@ class Experiment(Settings):
     @classmethod
     def _check_swept_keys(cls, sweep: dict[str, list[Any]]) -> dict[str, list[Any]]:
         for key in sweep:
-            if not key.startswith(SWEEPABLE) or (
-                key.startswith("methods.") and key.endswith((".label", ".name"))
-            ):
+            renames = key.endswith((".label", ".name")) and key != "model.name"
+            if renames or not key.startswith(SWEEPABLE):
                 raise ValueError(
-                    f"cannot sweep `{key}`; sweep dataset.KEY, model.KEY, methods.LABEL.KEY, "
-                    "rounds or users_per_round, and list seeds and methods under their own keys"
+                    f"cannot sweep `{key}`; sweep rounds, users_per_round, model.KEY, "
+                    "or dataset.KEY and methods.LABEL.KEY other than names"
                 )
         return sweep
 
@@ -139,8 +138,6 @@ class Experiment(Settings):
     def cells(self) -> list[Cell]:
         """In the order of running: cells that share their users follow each other."""
         given = self.model_dump(exclude_unset=True, exclude={"sweep"})
-        if self.model.name == self.dataset.networks[0] and "dataset.name" in self.sweep:
-            del given["model"]["name"]
         labels = [method.label for method in self.methods]
         for key in self.sweep:  # refuses a label that no method has
             assign(copy.deepcopy(given), key, None)

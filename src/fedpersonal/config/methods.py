@@ -98,7 +98,7 @@ class FedPerMetaSettings(MethodSettings):
     local_steps: Count = 5
     inner_rate: NonNegative = 0.03
     outer_rate: Positive = 0.05
-    clip_norm: Positive | None = 5.0
+    clip_norm: Positive | None = 1.0
     probe_distance: Positive | None = None
 
     @model_validator(mode="after")
@@ -108,11 +108,13 @@ class FedPerMetaSettings(MethodSettings):
 
 
 class MetaGradientSettings(MethodSettings):
-    inner_rate: NonNegative = 0.03
+    """`clip_norm` bounds each user's gradient, or the few largest would decide every round."""
+
+    inner_rate: NonNegative = 0.3
     loss_after_epochs: Several[Count] = [1, 5]
     server_optimizer: Literal["adam", "sgd"] = "adam"
-    server_rate: Positive = 2e-3
-    clip_norm: Positive | None = 5.0
+    server_rate: Positive = 3e-3
+    clip_norm: Positive | None = 1.0
 
 
 class FedMAMLSettings(MetaGradientSettings):

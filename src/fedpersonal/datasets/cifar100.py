@@ -14,7 +14,10 @@ from fedpersonal.datasets.images import ImagePopulation, ImageSet
 URL = "https://www.cs.toronto.edu/~kriz/cifar-100-binary.tar.gz"
 ARCHIVE_SHA256 = "58a81ae192c23a4be8b1804d68e518ed807d710a4eb253b1f2a199162a40d8ec"
 # Of the records in sorted order, so that a copy in another order is as good.
-RECORDS_SHA256 = {"train.bin": "e087818905fce27ff63616d8f344858809aab7e66060ba0e155a3bb18453ec1e", "test.bin": "b8278c7d1bf36d32ce3e9f2a02eb2c80c9458dcf9a15571d082434cc68f5f5ce"}
+RECORDS_SHA256 = {
+    "train.bin": "e087818905fce27ff63616d8f344858809aab7e66060ba0e155a3bb18453ec1e",
+    "test.bin": "b8278c7d1bf36d32ce3e9f2a02eb2c80c9458dcf9a15571d082434cc68f5f5ce",
+}
 UNPACKED = "cifar-100-binary"
 RECORD_BYTES = 2 + 3 * 32 * 32
 

@@ -134,7 +134,9 @@ class ImagePopulation:
         labels = images.labels[rows].astype(np.int64)
         if self._exclusive[user.role][index - self._first[user.role]]:
             if settings.augment:
-                pixels = Augmentation.draw(images, random_for(self._seed, "camera", user.id))(pixels)
+                pixels = Augmentation.draw(images, random_for(self._seed, "camera", user.id))(
+                    pixels
+                )
             labels = self._label_map(labels, random_for(self._seed, "labels", user.id))[labels]
         examples = Examples(torch.from_numpy((pixels - 0.5) * 4), torch.from_numpy(labels))
         return User(TrainRows(examples[: len(train)], support), examples[len(train) :])

@@ -49,7 +49,9 @@ class Deal:
     def of(
         cls, pool: np.ndarray, labels: np.ndarray, counts: np.ndarray, random: np.random.Generator
     ) -> "Deal":
-        decks = [random.permutation(pool[labels[pool] == label]) for label in range(counts.shape[1])]
+        decks = [
+            random.permutation(pool[labels[pool] == label]) for label in range(counts.shape[1])
+        ]
         return cls(decks, counts, counts.cumsum(0) - counts)
 
     def shortage(self) -> str | None:

@@ -9,6 +9,7 @@ from itertools import pairwise
 
 # Fixed, not taken from the text: it must not depend on anyone's test rows.
 ALPHABET = " !\"&'(),-.:;?" + string.ascii_letters
+CLOSING_LINE = "*** END OF"
 
 _NAME = r"(?:\d )?[A-ZÇÉ][A-ZÇÉ’'\-]+(?:(?:,? | and | & )[A-ZÇÉ][A-ZÇÉ’'\-]*)*"
 _SPEAKER = re.compile(rf" ?({_NAME})(?:\.\s|\.?\n)")
@@ -30,7 +31,7 @@ _FOREIGN = re.compile(f"[^{re.escape(ALPHABET)}\\s]")
 def speeches_by_role(text: str) -> dict[str, str]:
     """All that each `PLAY / SPEAKER` says, in order, in the characters of ALPHABET."""
     roles: dict[str, list[str]] = defaultdict(list)
-    for title, work in _works(text.replace("\r\n", "\n")):
+    for title, work in _works(text.replace("\r\n", "\n").partition(CLOSING_LINE)[0]):
         for speaker, speech in _speeches(work):
             roles[f"{title} / {speaker}"].append(speech)
     return {role: _plain(" ".join(speeches)) for role, speeches in roles.items()}

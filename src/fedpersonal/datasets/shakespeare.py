@@ -9,7 +9,7 @@ import torch
 
 from fedpersonal.config.datasets import ShakespeareSettings
 from fedpersonal.datasets.files import damaged, data_folder, download, preparing
-from fedpersonal.datasets.plays import ALPHABET, speeches_by_role
+from fedpersonal.datasets.plays import ALPHABET, CLOSING_LINE, speeches_by_role
 from fedpersonal.datasets.users import User, choose_exclusive, random_for, support_size
 from fedpersonal.errors import BadInputError
 from fedpersonal.learning.examples import Examples, TrainRows
@@ -39,7 +39,7 @@ def read(path: Path) -> tuple[dict[str, str], str]:
         text = content.decode("utf-8-sig")
     except (OSError, UnicodeDecodeError):
         raise damaged(path, "it cannot be read as UTF-8 text") from None
-    if "*** END OF" not in text:
+    if CLOSING_LINE not in text:
         raise damaged(path, "Project Gutenberg's closing line is missing, so it is cut short")
     if not (speeches := speeches_by_role(text)):
         raise damaged(path, "it holds no plays")

@@ -43,7 +43,11 @@ class RunFolder:
         self.is_new = _is_unused(path)
         if self.is_new:
             started = datetime.now().astimezone().isoformat(timespec="seconds")
-            self.manifest = Manifest(started=started, planned_cells=len(experiment.cells))
+            self.manifest = Manifest(
+                started=started,
+                dataset=experiment.dataset.name,
+                planned_cells=len(experiment.cells),
+            )
             return
         if not (path / records.MANIFEST).exists():
             raise BadInputError(f"{path} holds files that are not a run; choose another folder")
@@ -66,12 +70,13 @@ class RunFolder:
     def finished(self) -> bool:
         return self.manifest.status == "finished"
 
-    def check_data(self, dataset: str, data_hash: str) -> None:
-        if self.manifest.data_hashes.setdefault(dataset, data_hash) != data_hash:
+    def check_data(self, data_hash: str) -> None:
+        if self.manifest.data_hash not in (None, data_hash):
             raise BadInputError(
-                f"{self.path} was begun on another copy of {dataset}; "
+                f"{self.path} was begun on another copy of {self.manifest.dataset}; "
                 "restore that copy, or choose another folder"
             )
+        self.manifest.data_hash = data_hash
 
     @contextmanager
     def running(self, layout: dict[str, Any]) -> Iterator[None]:

@@ -28,22 +28,20 @@ def launch(experiment: Experiment, out: Path | None, client_app: str = CLIENT_AP
         return out
     cohort = max(cell.settings.users_per_round for cell in experiment.cells)
     layout = plan_layout(experiment.runtime, cohort)
-    data_hashes = _check_data(experiment)
+    data_hash = _check_data(experiment)
     with RunFolder.open(out or new_folder(), experiment) as folder:
-        for dataset, data_hash in data_hashes.items():
-            folder.check_data(dataset, data_hash)
+        folder.check_data(data_hash)
         announce(experiment, folder, str(layout))
         with folder.running(asdict(layout)), _engine(layout, client_app) as grid:
             run_cells(experiment, folder, grid)
     return folder.path
 
 
-def _check_data(experiment: Experiment) -> dict[str, str]:
+def _check_data(experiment: Experiment) -> str:
     """Download, verify and partition now what any cell would stumble over later."""
     jobs = {(cell.job.dataset.model_dump_json(), cell.seed): cell.job for cell in experiment.cells}
-    return {
-        job.dataset.name: load_population(job.dataset, job.seed).data_hash for job in jobs.values()
-    }
+    (data_hash,) = {load_population(job.dataset, job.seed).data_hash for job in jobs.values()}
+    return data_hash
 
 
 @contextmanager

@@ -66,7 +66,8 @@ class Manifest(BaseModel):
     started: str
     packages: dict[str, str] = {}
     layout: dict[str, Any] = {}
-    data_hashes: dict[str, str] = {}
+    dataset: str
+    data_hash: str | None = None
     planned_cells: int
     cells: list[CellRecord] = []
 

@@ -22,7 +22,11 @@ def write_report(results: Results) -> Path:
         for setting, rows in by_setting.items()
     ]
     distributions = [
-        (setting, population, _data_url(figures.user_distribution(rows, population, results.metric)))
+        (
+            setting,
+            population,
+            _data_url(figures.user_distribution(rows, population, results.metric)),
+        )
         for setting, rows in by_setting.items()
         for population in results.populations
     ]

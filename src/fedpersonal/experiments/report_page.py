@@ -29,7 +29,7 @@ PAGE = """\
 </head>
 <body>
 <h1>{{ name }}</h1>
-<p class="note">A fedpersonal run on {{ manifest.data_hashes | join(", ") or "no data yet" }},
+<p class="note">A fedpersonal run on {{ manifest.dataset }},
 begun {{ manifest.started | replace("T", " ") }}. Seen users took part in training; unseen users
 did not. users.csv holds every user's score.</p>
 {% for problem in problems %}<p class="problem">{{ problem }}</p>{% endfor %}
@@ -71,7 +71,7 @@ reach the 10th and 90th percentiles.</p>
 <p class="note">
 {% for package, version in manifest.packages.items() %}{{ package }} {{ version }} · {% endfor %}
 {% for key, value in manifest.layout.items() if value %}{{ key }} {{ value }} · {% endfor %}
-{% for data, digest in manifest.data_hashes.items() %}{{ data }} {{ digest[:12] }} {% endfor %}
+data {{ (manifest.data_hash or "not read")[:12] }}
 </p>
 <details><summary>Settings</summary><pre>{{ settings }}</pre></details>
 </body>

@@ -32,7 +32,7 @@ def _run_cell(
     name, title = file_name(number, cell.method.label), _title(cell)
     advance(0, f"{title}: starting")
     training = Training(cell, grid, folder.path / "checkpoints" / f"{name}.safetensors")
-    folder.check_data(cell.settings.dataset.name, training.roster.data_hash)
+    folder.check_data(training.roster.data_hash)
     folder.manifest.layout["nodes"] = len(training.roster.nodes)
     folder.save_manifest()
     if resuming:

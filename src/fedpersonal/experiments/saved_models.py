@@ -10,12 +10,14 @@ from fedpersonal.experiments.storage import load_tensors
 from fedpersonal.models.networks import build_network
 from fedpersonal.schema import Schema, Task
 
+REMEDY = "name a .safetensors file under a run's models/ folder"
+
 
 def load_model(path: str | os.PathLike[str]) -> nn.Module:
     """A file from a run's `models/` as a plain network, ready to predict."""
-    tensors, notes = load_tensors(Path(path))
+    tensors, notes = load_tensors(Path(path), REMEDY)
     if "network" not in notes:
-        raise BadInputError(f"{path} is not a model; those are in the run's models/ folder")
+        raise BadInputError(f"{path} is not a model; {REMEDY}")
     stored = notes["schema"]
     schema = Schema(Task(stored["task"]), tuple(stored["input_shape"]), stored["outputs"])
     network = build_network(schema, 0, **notes["network"])

@@ -37,13 +37,13 @@ def save_tensors(path: Path, tensors: Tensors, notes: dict[str, Any]) -> None:
     replace_file(path, safetensors.torch.save(copies, metadata))
 
 
-def load_tensors(path: Path) -> tuple[Tensors, dict[str, Any]]:
+def load_tensors(path: Path, remedy: str) -> tuple[Tensors, dict[str, Any]]:
     try:
         with safetensors.safe_open(path, "pt") as file:
             notes = json.loads((file.metadata() or {})["fedpersonal"])
             tensors = {name: file.get_tensor(name).clone() for name in sorted(file.keys())}
     except (OSError, KeyError, ValueError, safetensors.SafetensorError) as error:
-        raise BadInputError(f"{path} is missing, damaged or not ours: {error}") from None
+        raise BadInputError(f"{path} is missing, damaged or not ours ({error}); {remedy}") from None
     check_format(notes, path)
     return tensors, notes
 

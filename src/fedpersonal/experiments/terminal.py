@@ -51,7 +51,7 @@ def progress(total: float, done: float) -> Iterator[Advance]:
         disable=not console.is_terminal,
         refresh_per_second=4,
     )
-    task = bar.add_task("starting", total=total, completed=done, left="")
+    task = bar.add_task("starting", total=total, left="")
     started: float | None = None
     printed, timed = time.monotonic(), 0.0
 

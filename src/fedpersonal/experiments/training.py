@@ -117,8 +117,12 @@ class Training:
         save_tensors(self._checkpoint, tensors, notes)
 
     def _restore(self) -> None:
-        tensors, notes = load_tensors(self._checkpoint)
+        tensors, notes = load_tensors(self._checkpoint, "delete it to train that method afresh")
         self._arrays = ArrayRecord(under_prefix("model:", tensors))
         self.strategy.load_state(under_prefix("server:", tensors))
         self.chosen = under_prefix("chosen:", tensors)
-        self.done, self.chosen_round, self._best = notes["done"], notes["chosen_round"], notes["best"]
+        self.done, self.chosen_round, self._best = (
+            notes["done"],
+            notes["chosen_round"],
+            notes["best"],
+        )

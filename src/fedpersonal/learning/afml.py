@@ -78,10 +78,9 @@ class AFMLObjective:
             [_kl_to_standard_normal(shifted[name], sigma[name]).flatten() for name in names]
         )
         reduce = torch.mean if self.kl_reduction == "mean" else torch.sum
-        penalty = (
-            self.latent_kl_weight * reduce(latent_kl, dim=1).mean()
-            + self.weight_kl_weight * reduce(weight_kl)
-        )
+        penalty = self.latent_kl_weight * reduce(
+            latent_kl, dim=1
+        ).mean() + self.weight_kl_weight * reduce(weight_kl)
         return fit + penalty, fit.detach()
 
     def _draw(self, mean: Tensor, scale: Tensor, generator: torch.Generator) -> Tensor:

@@ -5,7 +5,7 @@ from typing import Literal
 import torch
 from torch.optim.adam import adam
 
-from fedpersonal.learning.learner import Tensors, descend, norm
+from fedpersonal.learning.learner import Tensors, descend
 
 
 class WeightedMean:
@@ -40,14 +40,11 @@ class WeightedMean:
 class ServerOptimizer:
     """SGD or Adam on named tensors. Its whole state is `state`, ready for a checkpoint."""
 
-    def __init__(
-        self, kind: Literal["sgd", "adam"], rate: float, clip_norm: float | None = None
-    ) -> None:
-        self.kind, self.rate, self.clip_norm = kind, rate, clip_norm
+    def __init__(self, kind: Literal["sgd", "adam"], rate: float) -> None:
+        self.kind, self.rate = kind, rate
         self.state: Tensors = {}
 
     def step(self, weights: Tensors, slope: Tensors) -> Tensors:
-        slope = clipped(slope, self.clip_norm)
         if self.kind == "sgd":
             return descend(weights, slope, self.rate)
         moved = {name: weights[name].clone() for name in slope}
@@ -77,10 +74,3 @@ class ServerOptimizer:
         if key not in self.state:
             self.state[key] = torch.zeros_like(like)
         return self.state[key]
-
-
-def clipped(slope: Tensors, limit: float | None) -> Tensors:
-    if limit is None:
-        return slope
-    factor = (limit / norm(slope)).clamp(max=1)
-    return {name: part * factor for name, part in slope.items()}

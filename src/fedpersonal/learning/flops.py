@@ -1,6 +1,7 @@
 """Counting floating-point operations."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch.utils.flop_counter import FlopCounterMode
@@ -11,7 +12,7 @@ def count_flops(work: Callable[[], object]) -> int:
 
     Torch's counter cannot see into fused recurrent kernels, so they are off while it counts.
     """
-    backends = (torch.backends.mkldnn, torch.backends.cudnn)
+    backends: tuple[Any, ...] = (torch.backends.mkldnn, torch.backends.cudnn)
     enabled = [backend.enabled for backend in backends]
     try:
         for backend in backends:
@@ -21,4 +22,4 @@ def count_flops(work: Callable[[], object]) -> int:
     finally:
         for backend, was_enabled in zip(backends, enabled, strict=True):
             backend.enabled = was_enabled
-    return counter.get_total_flops()
+    return int(counter.get_total_flops())

@@ -23,6 +23,10 @@ class Learner:
     """Reads the tensors of its own module from `weights`, and ignores any others."""
 
     def __init__(self, module: nn.Module, task: Task, prefix: str = "") -> None:
+        if len(list(module.parameters())) < len(
+            list(module.named_parameters(remove_duplicate=False))
+        ):
+            raise ValueError(f"{type(module).__name__} has tied weights, which are not supported")
         self.module = module.train()
         self.task = task
         self._local_names = {prefix + name: name for name in module.state_dict()}
@@ -131,6 +135,13 @@ def under_prefix(prefix: str, tensors: Tensors) -> Tensors:
 def norm(tensors: Tensors) -> Tensor:
     total: Tensor = torch.nn.utils.get_total_norm(list(tensors.values()))
     return total
+
+
+def clipped(slope: Tensors, limit: float | None) -> Tensors:
+    if limit is None:
+        return slope
+    factor = (limit / norm(slope)).clamp(max=1)
+    return {name: part * factor for name, part in slope.items()}
 
 
 def all_finite(tensors: Tensors) -> bool:

@@ -11,6 +11,10 @@ from torch import Tensor, nn
 from fedpersonal.schema import Schema
 
 NORM_GROUPS = 4
+RELU_GAIN = math.sqrt(2)
+# This layer sums a thousand positive inputs, so a few steps of Adam on small weights add one
+# large constant to every image's latent, and all images look alike. Large weights resist that.
+LATENT_GAIN = 5.0
 
 
 def vgg(
@@ -21,26 +25,27 @@ def vgg(
     layers: list[nn.Module] = [_ChannelsLast()]
     for block_depth in channels:
         for convolution in range(1, convolutions + 1):
-            layers.append(nn.Conv2d(depth, block_depth, 3, padding=1))
+            layers.append(_with_gain(nn.Conv2d(depth, block_depth, 3, padding=1), RELU_GAIN))
             depth = block_depth
             if convolution == convolutions:
                 # Pooling first leaves a quarter of the values to normalize.
                 layers.append(nn.MaxPool2d(2, ceil_mode=True))
             layers += [nn.GroupNorm(math.gcd(NORM_GROUPS, depth), depth), nn.ReLU()]
         height, width = math.ceil(height / 2), math.ceil(width / 2)
-    encoder = nn.Sequential(*layers, nn.Flatten(), nn.Linear(depth * height * width, latent))
-    return _network(encoder, _dense_classifier([latent, hidden, hidden], schema.outputs))
+    dense = _with_gain(nn.Linear(depth * height * width, latent), LATENT_GAIN)
+    encoder = nn.Sequential(*layers, nn.Flatten(), dense)
+    return _network(encoder, _dense_classifier(latent, hidden, schema.outputs))
 
 
 def mlp(schema: Schema, *, latent: int, hidden: int) -> nn.Module:
-    """Two dense layers, then two more."""
+    """Two dense layers, then three more."""
     encoder = nn.Sequential(
         nn.Flatten(),
         nn.Linear(math.prod(schema.input_shape), hidden),
         nn.ReLU(),
         nn.Linear(hidden, latent),
     )
-    return _network(encoder, _dense_classifier([latent, hidden], schema.outputs))
+    return _network(encoder, _dense_classifier(latent, hidden, schema.outputs))
 
 
 def lstm(schema: Schema, *, latent: int, hidden: int) -> nn.Module:
@@ -51,7 +56,8 @@ def lstm(schema: Schema, *, latent: int, hidden: int) -> nn.Module:
     )
     classifier = nn.Sequential(
         _EveryPosition(latent, hidden, num_layers=2, batch_first=True),
-        *_dense_classifier([hidden, hidden], schema.outputs),
+        nn.Linear(hidden, hidden),
+        *_output_layers(hidden, schema.outputs),
     )
     return _network(encoder, classifier)
 
@@ -69,12 +75,32 @@ def _network(encoder: nn.Module, classifier: nn.Module) -> nn.Module:
     return nn.Sequential(OrderedDict(encoder=encoder, classifier=classifier))
 
 
-def _dense_classifier(widths: Sequence[int], outputs: int) -> nn.Sequential:
-    layers: list[nn.Module] = []
-    for before, after in zip(widths, widths[1:], strict=False):
-        layers += [nn.Linear(before, after), nn.ReLU()]
-    # Features of a fixed size keep one inner rate right for the whole of training.
-    return nn.Sequential(*layers, nn.LayerNorm(widths[-1]), nn.Linear(widths[-1], outputs))
+def _dense_classifier(latent: int, hidden: int, outputs: int) -> nn.Sequential:
+    around = _Residual(nn.Linear(latent, hidden), nn.ReLU(), nn.Linear(hidden, latent))
+    return nn.Sequential(around, *_output_layers(latent, outputs))
+
+
+def _output_layers(features: int, outputs: int) -> list[nn.Module]:
+    """Features of a fixed size keep one inner rate right throughout training.
+
+    From zero, a user's first step writes its classes' mean features into the last layer.
+    """
+    return [nn.LayerNorm(features), _with_gain(nn.Linear(features, outputs), 0)]
+
+
+def _with_gain(layer: nn.Linear | nn.Conv2d, gain: float) -> nn.Module:
+    assert layer.bias is not None
+    nn.init.normal_(layer.weight, std=gain / math.sqrt(layer.weight[0].numel()))
+    nn.init.zeros_(layer.bias)
+    return layer
+
+
+class _Residual(nn.Sequential):
+    """A path around the layers, without which a few steps on a few rows learn far less."""
+
+    def forward(self, features: Tensor) -> Tensor:
+        change: Tensor = super().forward(features)
+        return features + change
 
 
 class _ChannelsLast(nn.Module):

@@ -66,7 +66,9 @@ def local_ray(layout: Layout, gpus: int, environment: Mapping[str, str]) -> Iter
 
 def _object_store_bytes() -> int | None:
     """Only messages in flight go there, so Ray's third of the memory is usually far too much."""
-    return OBJECT_STORE_BYTES if psutil.virtual_memory().available > 4 * OBJECT_STORE_BYTES else None
+    return (
+        OBJECT_STORE_BYTES if psutil.virtual_memory().available > 4 * OBJECT_STORE_BYTES else None
+    )
 
 
 def _end(processes: set[psutil.Process]) -> None:

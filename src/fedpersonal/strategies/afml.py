@@ -15,7 +15,9 @@ class AFML(MetaGradientStrategy[AFMLSettings]):
     def initial_extras(self, trainable: Tensors, latent_width: int | None) -> Tensors:
         encoder = {name: w for name, w in trainable.items() if name.startswith("encoder.")}
         if not encoder or latent_width is None:
-            raise BadInputError("AFML needs a network with a trainable `encoder` and a `classifier`")
+            raise BadInputError(
+                "AFML needs a network with a trainable `encoder` and a `classifier`"
+            )
         settings = self.settings
         return noise_parameters(
             encoder, latent_width, settings.initial_weight_scale, settings.initial_latent_scale

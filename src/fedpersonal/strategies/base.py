@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from logging import INFO, WARNING, getLogger
+from logging import getLogger
 from statistics import fmean
 from typing import Any, ClassVar, Generic, TypeVar, cast
 
@@ -23,7 +23,7 @@ from fedpersonal.strategies.roster import Roster
 
 S = TypeVar("S", bound=MethodSettings)
 
-log = getLogger("flwr").log
+logger = getLogger("fedpersonal")
 
 _EXTRA, _OPTIMIZER = "extra:", "optimizer:"
 
@@ -118,7 +118,9 @@ class PersonalizedStrategy(Strategy, Generic[S]):
         update = mean.result()
         metrics = self._train_metrics(update)
         if not update:
-            log(WARNING, "Round %s changes nothing: no sampled user has rows to train", server_round)
+            logger.warning(
+                "Round %s changes nothing: no sampled user has rows to train", server_round
+            )
             return None, metrics
         return ArrayRecord(self._apply(server_round, update)), metrics
 
@@ -139,7 +141,8 @@ class PersonalizedStrategy(Strategy, Generic[S]):
                 "users": len(trained),
                 "flops": sum(user.flops for user in trained),
                 # As if each user had a device of its own, so that layouts compare.
-                "bytes_down": len(exchange.request.users) * protocol.tensor_bytes(self._round.shared),
+                "bytes_down": len(exchange.request.users)
+                * protocol.tensor_bytes(self._round.shared),
                 "bytes_up": len(trained) * protocol.tensor_bytes(update),
                 "message_bytes_down": exchange.sent_bytes,
                 "message_bytes_up": exchange.received_bytes,
@@ -177,11 +180,11 @@ class PersonalizedStrategy(Strategy, Generic[S]):
     def _note(self, server_round: int, report: Report) -> None:
         self.last_report = report
         for user, reason in report.failed.items():
-            log(WARNING, "Round %s: left out %s: %s", server_round, user, reason)
+            logger.warning("Round %s: left out %s: %s", server_round, user, reason)
 
     def summary(self) -> None:
         for key, value in [*self.schedule, *self.settings]:
-            log(INFO, "\t├──> %s: %s", key, value)
+            getLogger("flwr").info("\t├──> %s: %s", key, value)
 
     def state(self) -> Tensors:
         """All that the server remembers between rounds, apart from the model."""

@@ -16,8 +16,7 @@ class MetaGradientStrategy(PersonalizedStrategy[S]):
     optimizer: ServerOptimizer
 
     def make_optimizer(self) -> ServerOptimizer:
-        settings = self.settings
-        return ServerOptimizer(settings.server_optimizer, settings.server_rate, settings.clip_norm)
+        return ServerOptimizer(self.settings.server_optimizer, self.settings.server_rate)
 
     def step(self, server_round: int, current: Tensors, mean: Tensors) -> Tensors:
         return self.optimizer.step(current, mean)

@@ -33,7 +33,9 @@ class Roster:
                     "the nodes must agree on `num-partitions`, and have each `partition-id` once"
                 )
             if (greeting.data_schema, greeting.data_hash) != (self.schema, self.data_hash):
-                raise BadInputError(f"partitions 0 and {position} have different copies of the data")
+                raise BadInputError(
+                    f"partitions 0 and {position} have different copies of the data"
+                )
             for user in greeting.users:
                 if user.id in self._hosts:
                     raise BadInputError(f"two users are called {user.id!r}")

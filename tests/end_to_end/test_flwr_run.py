@@ -1,0 +1,67 @@
+"""The app under `flwr run`, on a real SuperLink and Flower's own simulation."""
+
+import socket
+import subprocess
+from pathlib import Path
+
+import pytest
+from helpers import TINY, assert_same, manifest, run, saved_tensors, user_rows
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def flwr_run(processes, tmp_path_factory):
+    home = tmp_path_factory.mktemp("home")
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    (home / "data/shakespeare").mkdir(parents=True)
+    (home / "data/shakespeare/pg100.txt").write_text("cut sho")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    environment = processes.environment | {
+        "HOME": str(home),
+        "FEDPERSONAL_DATA": str(home / "data"),
+        "FLWR_HOME": str(home / ".flwr"),
+        "FLWR_LOCAL_SUPERLINK_HTTP_API_PORT": str(port),
+        "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    }
+
+    def start(out, overrides, *flags, experiment=""):
+        config = f'experiment="{experiment}" set="{" ".join(overrides)}" out="{out}"'
+        app = Path(__file__).parents[2]
+        command = ["flwr", "run", app, "--stream", "--run-config", config, *flags]
+        done = subprocess.run(
+            command, env=environment, cwd=home, capture_output=True, text=True, timeout=240
+        )
+        assert done.returncode == 0, done.stderr
+        return done.stdout + done.stderr
+
+    return start
+
+
+@pytest.mark.parametrize("nodes", [2, 24])
+def test_any_number_of_supernodes_gives_the_inline_result(flwr_run, tmp_path, nodes):
+    size = f"num-supernodes={nodes} client-resources-num-cpus=1"  # 24 is more than the users
+    output = flwr_run(tmp_path / "flower", TINY, *(["--federation-config", size] * (nodes != 2)))
+    about = manifest(tmp_path / "flower")
+    assert (about["status"], about["layout"]["nodes"]) == ("finished", nodes), output
+    assert "Pers.1" in output
+    inline = run(tmp_path / "inline")
+    assert_same(saved_tensors(tmp_path / "flower"), saved_tensors(inline), 1e-4)
+    assert [row["user"] for row in user_rows(tmp_path / "flower")] == [
+        row["user"] for row in user_rows(inline)
+    ]
+
+
+def test_a_failed_run_shows_in_its_folder_although_flower_exits_0(flwr_run, tmp_path):
+    flwr_run(tmp_path, [], experiment="experiments/shakespeare-quick.yaml")
+    assert manifest(tmp_path)["status"] == "failed"
+    assert "pg100.txt is damaged" in (tmp_path / "error.txt").read_text()
+
+
+def test_so_does_a_run_that_never_began(flwr_run, tmp_path):
+    flwr_run(tmp_path, ["ronds=3"])
+    assert "did you mean `rounds`" in (tmp_path / "error.txt").read_text()
+    assert manifest(run(tmp_path, "methods=[local]"))["status"] == "finished"

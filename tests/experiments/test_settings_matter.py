@@ -1,0 +1,139 @@
+"""No documented setting is ignored, and no setting is undocumented."""
+
+from functools import cache
+from pathlib import Path
+
+import pytest
+from helpers import history, run, saved_tensors, user_rows
+
+from fedpersonal.config.datasets import DATASETS
+from fedpersonal.config.experiment import EvaluationSettings, Experiment, RuntimeSettings
+from fedpersonal.config.methods import METHODS
+from fedpersonal.config.models import ModelSettings
+from fedpersonal.experiments import runner
+
+META = {
+    "batch_size": 2,
+    "inner_rate": 0.011,
+    "loss_after_epochs": 2,
+    "server_optimizer": "sgd",
+    "server_rate": 0.05,
+    "clip_norm": 1e-7,
+}
+OF_METHODS = {
+    "local": {"batch_size": 2, "rate": 0.7, "epochs": 3},
+    "fedavg-ft": {
+        "batch_size": 2,
+        "local_epochs": 1,
+        "local_rate": 0.011,
+        "server_rate": 0.5,
+        "finetune_rate": 0.0011,
+        "reptile_after": 0,
+        "reptile_steps": 1,
+        "reptile_rate": 0.1,
+    },
+    "fedper-meta": {
+        "batch_size": 2,
+        "order": "exact",
+        "local_steps": 1,
+        "inner_rate": 0.011,
+        "outer_rate": 0.011,
+        "clip_norm": 0.01,
+        "probe_distance": 0.7,
+    },
+    "fedmaml": META | {"order": "first-order", "adapt": "head", "learn_rates": True},
+    "afml": META
+    | {
+        "latent_kl_weight": 1,
+        "weight_kl_weight": 1,
+        "shift_rate": 0.1,
+        "kl_reduction": "sum",
+        "noise": False,
+        "initial_weight_scale": 0.1,
+        "initial_latent_scale": 1,
+    },
+}
+OF_THE_REST = {
+    "dataset.partition": "iid",
+    "dataset.zeta": 1,
+    "dataset.support": 0.6,
+    "dataset.training_users": 7,
+    "dataset.validation_users": 0,
+    "dataset.unseen_users": 2,
+    "dataset.examples_per_user": 30,
+    "dataset.seen_test_examples": 9,
+    "dataset.max_classes": 2,
+    "dataset.relabel": "permute",
+    "dataset.augment": False,
+    "dataset.concentration": 0.01,
+    "model.name": "vgg",
+    "model.size": "full",
+    "model.latent": 3,
+    "model.hidden": 3,
+    "model.channels": [4],
+    "model.convolutions": 2,
+    "rounds": 3,
+    "users_per_round": 2,
+    "seeds": 1,
+    "evaluation.every": 1,
+    "evaluation.epochs": 3,
+    "evaluation.populations": ["seen"],
+    "save_personal_models": ["unseen"],
+}
+NEEDS = {
+    "methods.fedavg-ft.reptile_steps": "methods.fedavg-ft.reptile_after=1",
+    "methods.fedavg-ft.reptile_rate": "methods.fedavg-ft.reptile_after=1",
+    "dataset.concentration": "dataset.partition=dirichlet",
+    "model.size": "model={}",
+    "model.channels": "model.name=vgg",
+    "model.convolutions": "model.name=vgg",
+}
+CHANGES = [
+    *(
+        (method, f"methods.{method}.{key}", value)
+        for method, changes in OF_METHODS.items()
+        for key, value in changes.items()
+    ),
+    *(("fedavg-ft", key, value) for key, value in OF_THE_REST.items()),
+]
+
+
+@pytest.fixture(scope="module")
+def outcome(tmp_path_factory):
+    @cache
+    def of(*overrides):
+        folder = run(tmp_path_factory.mktemp("run"), "rounds=2", *overrides)
+        return (
+            [(row["examples"], row["value"]) for row in user_rows(folder)],
+            [line["validation"] for line in history(folder)],
+            [tensor.numpy().tobytes() for tensor in saved_tensors(folder).values()],
+        )
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(runner, "write_report", lambda results: None)  # most of a tiny run's time
+        yield of
+
+
+@pytest.mark.parametrize(("method", "key", "value"), CHANGES, ids=[key for _, key, _ in CHANGES])
+def test_a_setting_changes_the_result(outcome, method, key, value):
+    base = [f"methods=[{{name: {method}}}]", *filter(None, [NEEDS.get(key)])]
+    assert outcome(*base, f"{key}={value}") != outcome(*base)
+
+
+def test_no_setting_is_left_out_above():
+    for name, method in METHODS.items():
+        assert {*OF_METHODS[name], "name", "label"} == set(method.settings.model_fields)
+    sections = {
+        "dataset": DATASETS["digits"],
+        "model": ModelSettings,
+        "evaluation": EvaluationSettings,
+    }
+    keys = {f"{section}.{key}" for section, kind in sections.items() for key in kind.model_fields}
+    assert keys - set(OF_THE_REST) == {"dataset.name"}
+
+
+def test_every_setting_is_documented():
+    page = (Path(__file__).parents[2] / "docs/settings.md").read_text()
+    kinds = [Experiment, EvaluationSettings, RuntimeSettings, ModelSettings, *DATASETS.values()]
+    kinds += [method.settings for method in METHODS.values()]
+    assert [key for kind in kinds for key in kind.model_fields if f"`{key}`" not in page] == []

@@ -1,0 +1,155 @@
+"""Small federations and experiments, made of the real parts."""
+
+import csv
+import json
+from collections import OrderedDict
+from dataclasses import replace
+
+import torch
+from flwr.app import ArrayRecord
+from flwr.clientapp import ClientApp
+from torch import nn
+
+from fedpersonal.clients.handlers import add_handlers
+from fedpersonal.clients.node import Node
+from fedpersonal.config.methods import METHODS
+from fedpersonal.config.reading import read_experiment
+from fedpersonal.datasets.users import User
+from fedpersonal.experiments.launch import launch
+from fedpersonal.experiments.storage import load_tensors
+from fedpersonal.learning.examples import Examples, TrainRows
+from fedpersonal.learning.learner import Learner
+from fedpersonal.models.networks import build_network
+from fedpersonal.runtime.inline import InlineGrid
+from fedpersonal.schema import Role, Schema, Task, UserInfo
+
+FEDERATED = [name for name, method in METHODS.items() if method.settings.federated]
+
+SCHEMAS = {
+    "mlp": Schema(Task.CLASSIFICATION, (4,), 3),
+    "vgg": Schema(Task.CLASSIFICATION, (1, 4, 4), 3),
+    "lstm": Schema(Task.NEXT_TOKEN, (5,), 6),
+}
+
+TINY = [
+    "dataset={name: digits, training_users: 12, validation_users: 4, unseen_users: 5,"
+    " examples_per_user: 20}",
+    "model={latent: 8, hidden: 12}",
+    "rounds=4",
+    "users_per_round=4",
+    "evaluation={every: 2, epochs: [0, 1, 2]}",
+    "runtime={engine: inline}",
+]
+
+
+def network(kind="mlp", dtype=torch.float64):
+    widths = {"channels": [4, 8], "convolutions": 1} if kind == "vgg" else {}
+    model = build_network(SCHEMAS[kind], 0, kind, latent=5, hidden=7, **widths).to(dtype)
+    # The last layer starts at zero, which would hide every gradient below it.
+    nn.init.normal_(
+        model.classifier[-1].weight, std=0.3, generator=torch.Generator().manual_seed(0)
+    )
+    return model
+
+
+def split_network(*encoder_layers):
+    """A network of the tests' own, for SCHEMAS["mlp"]."""
+    torch.manual_seed(0)
+    encoder = nn.Sequential(nn.Linear(4, 5), *encoder_layers, nn.Tanh())
+    return nn.Sequential(OrderedDict(encoder=encoder, classifier=nn.Linear(5, 3))).double()
+
+
+def examples(count, seed=0, kind="mlp", dtype=torch.float64):
+    schema, generator = SCHEMAS[kind], torch.Generator().manual_seed(seed)
+    shape = (count, *schema.input_shape)
+    if schema.task is Task.NEXT_TOKEN:
+        return Examples(*torch.randint(schema.outputs, (2, *shape), generator=generator))
+    inputs = torch.randn(shape, generator=generator, dtype=dtype)
+    return Examples(inputs, torch.randint(schema.outputs, (count,), generator=generator))
+
+
+def user(seed, rows=12, support=5, **kind):
+    return User(TrainRows(examples(rows, seed, **kind), support), examples(8, 1000 + seed, **kind))
+
+
+def with_other_held_out_rows(someone):
+    rows = someone.held_out
+    return replace(someone, held_out=Examples(-rows.inputs, (rows.targets + 1) % 3))
+
+
+class Federation:
+    """Users whose id starts with `v` are validation users, with `u` unseen, and others train."""
+
+    def __init__(self, users=None, model=None, nodes=2, schema=SCHEMAS["mlp"], device="cpu"):
+        self.users = users or {f"t{seed}": user(seed) for seed in range(4)} | {"v0": user(9)}
+        self.model = model or network()
+        self.initial = {name: tensor.clone() for name, tensor in self.model.state_dict().items()}
+        roles = {"v": Role.VALIDATION, "u": Role.UNSEEN}
+        infos = [UserInfo(name, roles.get(name[0], Role.TRAINING)) for name in self.users]
+        learner = Learner(self.model.to(device), schema.task)
+
+        def open_node(context, config):
+            at = context.node_config["partition-id"]
+            hosted = infos[at::nodes]
+            load = self.users.__getitem__
+            return Node(at, nodes, hosted, load, learner, schema, device=torch.device(device))
+
+        self.traffic = []
+        self.app = ClientApp(mods=[self._record])
+        add_handlers(self.app, open_node)
+        self.grid = InlineGrid(self.app, nodes)
+
+    def _record(self, message, context, call_next):
+        reply = call_next(message, context)
+        self.traffic.append((message, reply))
+        return reply
+
+    def start(self, method, rounds=1, evaluate_fn=None, **settings):
+        """Through Flower's own loop."""
+        self.strategy = METHODS[method].load("strategies")(**settings)
+        initial = ArrayRecord(self.initial)
+        self.result = self.strategy.start(self.grid, initial, rounds, evaluate_fn=evaluate_fn)
+        return dict(self.result.arrays.to_torch_state_dict())
+
+
+def assert_same(first, second, tolerance=0.0):
+    assert first.keys() == second.keys()
+    torch.testing.assert_close(first, second, rtol=0, atol=tolerance)
+
+
+def distance(first, second):
+    return max(float((first[name] - second[name]).abs().max()) for name in first)
+
+
+def run(out, *overrides, **arguments):
+    return launch(read_experiment(None, [*TINY, *overrides]), out, **arguments)
+
+
+def as_flags(overrides):
+    return [word for override in overrides for word in ("--set", override)]
+
+
+def user_rows(folder):
+    with (folder / "users.csv").open(encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+def history(folder, without=("seconds",)):
+    lines = map(json.loads, (folder / "history.jsonl").read_text().splitlines())
+    return [{key: value for key, value in line.items() if key not in without} for line in lines]
+
+
+def manifest(folder):
+    return json.loads((folder / "run.json").read_text())
+
+
+def saved_tensors(folder, part="models"):
+    return {
+        f"{path.relative_to(folder)}:{name}": tensor
+        for path in sorted((folder / part).rglob("*.safetensors"))
+        for name, tensor in load_tensors(path, "")[0].items()
+    }
+
+
+def snapshot(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}

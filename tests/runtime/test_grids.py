@@ -1,0 +1,66 @@
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
+from flwr.serverapp.strategy import FedAvg
+from runtime.plain_app import app
+
+from fedpersonal.runtime.inline import InlineGrid
+from fedpersonal.runtime.layout import Layout
+from fedpersonal.runtime.local_ray import local_ray
+
+LAYOUT = Layout("ray", workers=2, threads=1, nodes=3, device="cpu", gpus_per_worker=0)
+
+
+@pytest.fixture(scope="module")
+def ray_grid():
+    path = os.pathsep.join([str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")])
+    with local_ray(LAYOUT, 0, {"PYTHONPATH": path}):
+        from fedpersonal.runtime.ray_grid import RayGrid
+
+        yield RayGrid("runtime.plain_app:app", LAYOUT)
+
+
+@pytest.fixture(params=["inline", pytest.param("ray", marks=pytest.mark.slow)])
+def grid(request):
+    return InlineGrid(app, 3) if request.param == "inline" else request.getfixturevalue("ray_grid")
+
+
+def order(node, orders=None):
+    return Message(RecordDict({"orders": ConfigRecord(orders or {})}), node, "query")
+
+
+def test_flowers_own_fedavg_runs_on_it(grid):
+    result = FedAvg(fraction_evaluate=0).start(grid, ArrayRecord([np.zeros(2)]), num_rounds=2)
+    assert result.arrays.to_numpy_ndarrays()[0].tolist() == pytest.approx([2, 2])
+
+
+def test_each_node_keeps_its_own_state_and_replies_name_their_message(grid):
+    first, _, third = grid.get_node_ids()  # on Ray, these two share a worker
+    messages = [order(first), order(first), order(third), order(first)]
+    replies = grid.send_and_receive(iter(messages))
+    assert [reply.content["seen"]["messages"] for reply in replies] == [1, 2, 1, 3]
+    for message, reply in zip(messages, replies, strict=True):
+        assert reply.metadata.reply_to_message_id == message.metadata.message_id != ""
+        assert reply.metadata.src_node_id == message.metadata.dst_node_id
+
+
+def test_a_raising_client_gives_an_error_reply(grid):
+    (reply,) = grid.send_and_receive([order(grid.get_node_ids()[0], {"raise": True})])
+    assert (reply.error.code, reply.error.reason) == (2, "KeyError: 'as ordered'")
+
+
+@pytest.mark.slow
+def test_a_late_reply_is_left_out(ray_grid):
+    assert ray_grid.send_and_receive([order(3, {"sleep": 2})], timeout=0.1) == []
+    (reply,) = ray_grid.send_and_receive([order(3)])
+    assert reply.content["seen"]["messages"] == 2
+
+
+@pytest.mark.slow
+def test_a_dead_worker_is_replaced_and_its_work_redone(ray_grid, tmp_path):
+    (reply,) = ray_grid.send_and_receive([order(3, {"die once": str(tmp_path / "died")})])
+    assert (tmp_path / "died").exists()
+    assert reply.has_content()

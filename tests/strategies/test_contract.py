@@ -1,0 +1,337 @@
+"""What users of similar software report as broken, over every method and variant."""
+
+import gc
+import logging
+from dataclasses import replace
+
+import psutil
+import pytest
+import torch
+from flwr.app import ArrayRecord, ConfigRecord
+from flwr.serverapp.strategy import Result, Strategy
+from helpers import (
+    FEDERATED,
+    SCHEMAS,
+    Federation,
+    assert_same,
+    distance,
+    examples,
+    network,
+    split_network,
+    user,
+    with_other_held_out_rows,
+)
+from torch import nn
+
+from fedpersonal import protocol, strategies
+from fedpersonal.config.methods import METHODS, parse_method
+from fedpersonal.datasets.users import User
+from fedpersonal.errors import BadInputError, RunFailedError
+from fedpersonal.learning.examples import Examples, TrainRows
+from fedpersonal.learning.flops import count_flops
+from fedpersonal.learning.learner import Learner
+from fedpersonal.models.networks import build_network
+
+VARIANTS = [
+    *((name, {}) for name in FEDERATED),
+    ("fedavg-ft", {"reptile_after": 0}),
+    ("fedmaml", {"order": "first-order"}),
+    ("fedmaml", {"adapt": "head"}),
+    ("fedmaml", {"learn_rates": True}),
+    ("fedmaml", {"learn_rates": True, "adapt": "head"}),
+    ("fedper-meta", {"order": "exact"}),
+    ("fedper-meta", {"order": "first-order"}),
+]
+every_variant = pytest.mark.parametrize(("method", "variant"), VARIANTS, ids=str)
+every_method = pytest.mark.parametrize("method", FEDERATED)
+
+
+def training_traffic(federation):
+    return [pair for pair in federation.traffic if pair[0].metadata.message_type == protocol.TRAIN]
+
+
+def exported(federation, weights, name, epochs=2):
+    strategy = federation.strategy
+    exchange = strategy.exchange(1, [name], [epochs])
+    messages = exchange.messages(protocol.EXPORT, strategy.shared_tensors(weights), ConfigRecord())
+    (reply,) = federation.grid.send_and_receive(messages)
+    return {key[2:]: tensor for key, tensor in protocol.read_tensors(reply.content).items()}
+
+
+def test_the_public_strategies_are_flowers():
+    assert len(strategies.__all__) == len(FEDERATED)
+    assert all(issubclass(getattr(strategies, name), Strategy) for name in strategies.__all__)
+
+
+def test_a_misspelt_argument_is_refused():
+    with pytest.raises(BadInputError, match="did you mean `inner_rate`"):
+        strategies.FedMAML(iner_rate=0.1)
+
+
+@every_variant
+def test_flowers_own_loop_returns_the_models_state_dict(method, variant):
+    federation = Federation()
+    trained = federation.start(method, rounds=2, evaluate_every=2, **variant)
+    assert isinstance(federation.result, Result)
+    assert list(trained) == list(federation.initial)
+    assert distance(trained, federation.initial) > 0
+    assert list(federation.result.train_metrics_clientapp) == [1, 2]
+    assert list(federation.result.evaluate_metrics_clientapp) == [2]
+    assert_same(dict(federation.model.state_dict()), federation.initial)
+
+
+@every_variant
+def test_one_seed_gives_the_same_bits_whatever_the_order_of_replies(method, variant):
+    def trained(seed, reverse):
+        model = split_network(nn.Dropout(0.3)).float()
+        users = {f"t{n}": user(n, dtype=torch.float32) for n in range(6)}
+        federation = Federation(users, model, nodes=3)
+        torch.manual_seed(reverse)
+        if reverse:
+            send = federation.grid.send_and_receive
+            federation.grid.send_and_receive = lambda messages, timeout: send(messages[::-1])
+            federation.grid.get_node_ids = lambda: [4, 3, 2]
+        return federation.start(method, 3, seed=seed, users_per_round=4, batch_size=3, **variant)
+
+    assert_same(trained(0, reverse=False), trained(0, reverse=True))
+    assert distance(trained(0, reverse=False), trained(1, reverse=False)) > 0
+
+
+@every_variant
+def test_layouts_agree_to_rounding(method, variant):
+    users = {f"t{n}": user(n, rows=8 + n) for n in range(6)}
+    settings = {"rounds": 3, "users_per_round": 4, "batch_size": 3, **variant}
+    one, *others = (Federation(users, nodes=n).start(method, **settings) for n in (1, 2, 6, 9))
+    for other in others:
+        assert_same(one, other, 1e-9)
+
+
+def test_all_methods_see_the_same_cohorts():
+    def cohorts(method):
+        federation = Federation({f"t{n}": user(n) for n in range(9)}, nodes=1)
+        federation.start(method, rounds=3, users_per_round=3)
+        requests = (message.content for message, _ in training_traffic(federation))
+        return tuple(tuple(protocol.read_body(r, protocol.Request).users) for r in requests)
+
+    (shared,) = set(map(cohorts, FEDERATED))
+    assert len(set(shared)) == 3
+
+
+@pytest.mark.parametrize(("method", "variant"), [*VARIANTS, ("local", {})], ids=str)
+def test_test_rows_change_no_weight_and_a_new_user_is_served(method, variant):
+    users = {"t0": user(0), "t1": user(1), "unseen": user(2)}
+    changed = {name: with_other_held_out_rows(someone) for name, someone in users.items()}
+    outcomes = []
+    for federation in (Federation(users), Federation(changed)):
+        shared = federation.start(method, 2 * (method != "local"), **variant) or federation.initial
+        federation.strategy.greet(federation.grid, ConfigRecord())
+        outcomes.append((shared, exported(federation, shared, "unseen")))
+    (shared, personal), (other_shared, other_personal) = outcomes
+    assert_same(shared, other_shared)
+    assert_same(personal, other_personal)
+    assert distance(shared, personal) > 0
+
+
+@pytest.mark.parametrize(
+    ("method", "variant", "encoder_moves"),
+    [("fedmaml", {"adapt": "head"}, False), ("afml", {"shift_rate": 0}, False), ("afml", {}, True)],
+)
+def test_head_only_methods_move_the_encoder_by_gamma_alone(method, variant, encoder_moves):
+    federation = Federation()
+    shared = federation.start(method, **variant)
+    early, late = (exported(federation, shared, "v0", epochs) for epochs in (4, 5))
+    encoder = {name: w for name, w in late.items() if name.startswith("encoder.")}
+    assert (distance(encoder, shared) > 0) == encoder_moves
+    assert distance(encoder, early) == 0
+    assert distance(late, early) > 0
+
+
+@every_method
+def test_a_users_work_does_not_reach_the_next_user(method):
+    def score_of_second(first):
+        users = {"t": user(0), "v0": first, "v1": user(2)}
+        federation = Federation(users, split_network(nn.BatchNorm1d(5)), nodes=1)
+        shared = federation.start(method)
+        exported(federation, shared, "v0")
+        return exported(federation, shared, "v1")
+
+    assert_same(score_of_second(user(1)), score_of_second(user(7)))
+
+
+@every_variant
+def test_buffers_are_averaged_and_no_optimizer_touches_them(method, variant):
+    model = split_network(nn.BatchNorm1d(5))
+    model.register_buffer("flag", torch.tensor([True, False]))
+    model.classifier.bias.requires_grad_(False)
+    federation = Federation({"t0": user(0), "t1": user(1)}, model)
+    rates = {"server_rate": 5.0} if method != "fedper-meta" else {}
+    trained = federation.start(method, **rates, **variant)
+
+    first, second = (protocol.read_tensors(r.content) for _, r in training_traffic(federation))
+    for name in ("encoder.1.running_mean", "encoder.1.running_var"):
+        assert not torch.equal(first[name], second[name])
+        torch.testing.assert_close(trained[name], (first[name] + second[name]) / 2)
+    assert trained["encoder.1.num_batches_tracked"] == first["encoder.1.num_batches_tracked"] > 0
+    for name in ("flag", "classifier.bias"):
+        torch.testing.assert_close(trained[name], federation.initial[name], rtol=0, atol=1e-15)
+    for name, before in federation.initial.items():
+        assert (trained[name].shape, trained[name].dtype) == (before.shape, before.dtype)
+
+
+@every_variant
+def test_bytes_equal_the_payloads_and_only_shared_tensors_travel(method, variant):
+    federation = Federation(nodes=5)
+    trained = federation.start(method, **variant)
+    metrics = federation.result.train_metrics_clientapp[1]
+    shared = federation.strategy.shared_tensors(trained)
+    for side, messages in zip(
+        ("down", "up"), zip(*training_traffic(federation), strict=True), strict=True
+    ):
+        payloads = [protocol.read_tensors(message.content) for message in messages]
+        assert [payload.keys() for payload in payloads] == [shared.keys()] * 4
+        assert metrics[f"bytes_{side}"] == sum(t.numel() * 8 for p in payloads for t in p.values())
+        records = [record for message in messages for record in message.content.values()]
+        assert metrics[f"message_bytes_{side}"] == sum(r.count_bytes() for r in records)
+        assert sum(isinstance(record, ArrayRecord) and len(record) for record in records) == 4
+
+
+def flops_of(method, kind="mlp", model=None, **settings):
+    users = {"t0": user(0, kind=kind)}
+    federation = Federation(users, model or network(kind), schema=SCHEMAS[kind])
+    federation.start(method, **settings)
+    return federation, federation.result.train_metrics_clientapp[1]["flops"]
+
+
+def test_flops_match_a_hand_count():
+    # One dense layer of 4 x 3: each product costs 2 * 4 * 3 a row. Support 5 rows, query 7.
+    def count(method, **settings):
+        return flops_of(method, model=nn.Linear(4, 3).double(), **settings)[1] / 24
+
+    forward_and_back = 2
+    assert count("fedavg-ft", local_epochs=3) == 3 * 12 * forward_and_back
+    assert count("fedmaml", loss_after_epochs=1, order="first-order") == 12 * forward_and_back
+    # Going back through the inner step takes both of its products again.
+    assert count("fedmaml", loss_after_epochs=1) == (12 + 5) * forward_and_back
+    assert count("fedper-meta", local_steps=1) == (5 + 7 + 2 * 5) * forward_and_back
+
+
+def test_an_lstm_does_not_count_as_zero_flops():
+    model = network("lstm", torch.float32)
+    users = {"t0": user(0, kind="lstm")}
+    federation = Federation(users, model, schema=SCHEMAS["lstm"])
+    federation.start("fedavg-ft", local_epochs=1)
+    gates = 4 * 7
+    products = 5 * 5 + gates * (5 + 7) + gates * (7 + 7) + 7 * 7 + 7 * 6
+    # Forward, and back to both operands, but for the constant first state of each layer.
+    per_window = 2 * (3 * 5 * products - 2 * gates * 7)
+    assert federation.result.train_metrics_clientapp[1]["flops"] == 12 * per_window
+
+
+@every_variant
+@pytest.mark.parametrize("kind", SCHEMAS)
+def test_flops_equal_a_count_of_the_real_update(method, variant, kind):
+    federation, flops = flops_of(method, kind, batch_size=4, **variant)
+    learner = Learner(federation.model, SCHEMAS[kind].task)
+    settings = parse_method({"name": method, "batch_size": 4, **variant})
+    client = METHODS[method].load("clients")(settings, learner, 1)
+    weights = learner.working_copy(federation.strategy.shared_tensors(federation.initial))
+    rows = federation.users["t0"].train
+    assert flops == count_flops(lambda: client.update(weights, rows, torch.Generator()))
+
+
+EMPTY = User(TrainRows(examples(0), 0), examples(4))
+
+
+@every_method
+def test_an_empty_user_is_skipped_and_counted(method):
+    federation = Federation({"t0": user(0), "t1": EMPTY})
+    assert_same(federation.start(method), Federation({"t0": user(0)}).start(method))
+    assert federation.result.train_metrics_clientapp[1]["users"] == 1
+    report = protocol.read_body(training_traffic(federation)[1][1].content, protocol.Report)
+    assert report.skipped == {"t1": "too few train rows"}
+
+
+@every_method
+def test_an_empty_round_changes_nothing_and_says_why(method, caplog):
+    federation = Federation({"t0": EMPTY, "v0": EMPTY})
+    assert federation.start(method) == {}
+    assert "Round 1 changes nothing: no sampled user has rows" in caplog.text
+    shared_score = Learner(federation.model, SCHEMAS["mlp"].task).score(
+        federation.initial, EMPTY.held_out
+    )
+    assert set(federation.result.evaluate_metrics_clientapp[1].values()) == {shared_score}
+
+
+def poisoned(someone):
+    rows = someone.train.all
+    return replace(someone, train=TrainRows(Examples(rows.inputs * torch.nan, rows.targets), 5))
+
+
+@every_method
+def test_a_nan_update_is_refused_with_its_user_and_round(method, caplog):
+    with caplog.at_level(logging.WARNING):
+        trained = Federation({"t0": user(0), "t1": poisoned(user(1))}, nodes=1).start(method)
+    assert_same(trained, Federation({"t0": user(0)}).start(method))
+    assert "Round 1: left out t1: FloatingPointError: its update is not finite" in caplog.text
+
+
+@every_method
+def test_a_faulty_user_is_shown_and_the_run_ends_if_all_are(method, caplog):
+    faulty = replace(user(1), train=TrainRows(examples(12, kind="vgg"), 5))
+    Federation({"t0": user(0), "t1": faulty}, nodes=1).start(method)
+    assert "left out t1: RuntimeError: mat1 and mat2 shapes" in caplog.text
+    with pytest.raises(
+        RunFailedError, match=r"round 1: every user failed\. t0: FloatingPointError"
+    ):
+        Federation({"t0": poisoned(user(0))}).start(method, rounds=1000)
+
+
+@every_method
+def test_a_silent_node_is_left_out(method, caplog):
+    federation = Federation({"t0": user(0), "t1": user(1)})
+    send = federation.grid.send_and_receive
+
+    def lossy(messages, timeout):
+        replies = send(messages)
+        return replies[:1] if messages and messages[0].metadata.group_id else replies
+
+    federation.grid.send_and_receive = lossy
+    assert_same(federation.start(method), Federation({"t0": user(0)}).start(method))
+    assert "left out t1: its node did not answer in time" in caplog.text
+
+
+def live(kind):
+    gc.collect()
+    return sum(issubclass(type(thing), kind) for thing in gc.get_objects())
+
+
+@every_method
+def test_memory_does_not_climb_and_models_do_not_follow_users(method):
+    model = build_network(SCHEMAS["mlp"], 0, "mlp", latent=32, hidden=2000).double()
+    federation = Federation({f"t{n}": user(n) for n in range(100)}, model)
+    quick = {"fedavg-ft": {"local_epochs": 1}, "fedper-meta": {"local_steps": 1}}
+    measured = {}
+
+    def measure(server_round, arrays):
+        federation.traffic.clear()
+        if server_round in (20, 200):
+            resident = psutil.Process().memory_info().rss
+            measured[server_round] = resident, live(torch.Tensor), live(nn.Module)
+
+    settings = quick.get(method, {"loss_after_epochs": 1})
+    federation.start(method, 200, measure, users_per_round=1, **settings)
+    assert measured[200][0] < 1.1 * measured[20][0]
+    assert measured[200][1:] == measured[20][1:]
+
+
+@every_variant
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+def test_an_lstm_trains_on_cuda_as_on_the_cpu(method, variant):
+    users = {name: user(n, kind="lstm") for n, name in enumerate(["t0", "t1", "v0"])}
+    on_cpu, on_cuda = (
+        Federation(users, network("lstm"), schema=SCHEMAS["lstm"], device=device).start(
+            method, 2, **variant
+        )
+        for device in ("cpu", "cuda")
+    )
+    assert_same(on_cpu, on_cuda, 1e-6)
