@@ -19,11 +19,22 @@ from fedpersonal.experiments.launch import launch
 from fedpersonal.experiments.storage import load_tensors
 from fedpersonal.learning.examples import Examples, TrainRows
 from fedpersonal.learning.learner import Learner
+from fedpersonal.learning.stacking_rule import Stacking
 from fedpersonal.models.networks import build_network
 from fedpersonal.runtime.inline import InlineGrid
 from fedpersonal.schema import Role, Schema, Task, UserInfo
 
 FEDERATED = [name for name, method in METHODS.items() if method.settings.federated]
+VARIANTS = [
+    *((name, {}) for name in FEDERATED),
+    ("fedavg-ft", {"reptile_after": 0}),
+    ("fedmaml", {"order": "first-order"}),
+    ("fedmaml", {"adapt": "head"}),
+    ("fedmaml", {"learn_rates": True}),
+    ("fedmaml", {"learn_rates": True, "adapt": "head"}),
+    ("fedper-meta", {"order": "exact"}),
+    ("fedper-meta", {"order": "first-order"}),
+]
 
 SCHEMAS = {
     "mlp": Schema(Task.CLASSIFICATION, (4,), 3),
@@ -43,7 +54,7 @@ TINY = [
 
 
 def network(kind="mlp", dtype=torch.float64):
-    widths = {"channels": [4, 8], "convolutions": 1} if kind == "vgg" else {}
+    widths = {"channels": [4, 16], "convolutions": 1} if kind == "vgg" else {}
     model = build_network(SCHEMAS[kind], 0, kind, latent=5, hidden=7, **widths).to(dtype)
     # The last layer starts at zero, which would hide every gradient below it.
     nn.init.normal_(
@@ -80,19 +91,29 @@ def with_other_held_out_rows(someone):
 class Federation:
     """Users whose id starts with `v` are validation users, with `u` unseen, and others train."""
 
-    def __init__(self, users=None, model=None, nodes=2, schema=SCHEMAS["mlp"], device="cpu"):
+    def __init__(
+        self, users=None, model=None, nodes=2, schema=SCHEMAS["mlp"], device="cpu", stack=None
+    ):
         self.users = users or {f"t{seed}": user(seed) for seed in range(4)} | {"v0": user(9)}
         self.model = model or network()
         self.initial = {name: tensor.clone() for name, tensor in self.model.state_dict().items()}
         roles = {"v": Role.VALIDATION, "u": Role.UNSEEN}
-        infos = [UserInfo(name, roles.get(name[0], Role.TRAINING)) for name in self.users]
+        infos = [
+            UserInfo(name, roles.get(name[0], Role.TRAINING), len(someone.train.all))
+            for name, someone in self.users.items()
+        ]
         learner = Learner(self.model.to(device), schema.task)
+        self.stacking = Stacking.one_by_one("as the test asks")
+        if stack:  # the kind of device whose rule decides
+            inputs = next(iter(self.users.values())).train.all.inputs[:1].to(device)
+            self.stacking = Stacking.choose(learner, inputs, stack)
 
         def open_node(context, config):
             at = context.node_config["partition-id"]
-            hosted = infos[at::nodes]
-            load = self.users.__getitem__
-            return Node(at, nodes, hosted, load, learner, schema, device=torch.device(device))
+            users = lambda: infos[at::nodes], self.users.__getitem__
+            return Node(
+                at, nodes, *users, learner, self.stacking, schema, device=torch.device(device)
+            )
 
         self.traffic = []
         self.app = ClientApp(mods=[self._record])

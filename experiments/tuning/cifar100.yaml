@@ -1,6 +1,16 @@
-# Chooses the rates of cifar100-quick.yaml: four settings for each method, on validation users.
+# Chooses the rates of cifar100-quick.yaml on validation users: four settings for each method,
+# and more, further out, for each baseline whose best lay on the edge.
 dataset: {name: cifar100, zeta: 0.2, support: 0.2}
-methods: [afml, fedavg-ft, fedmaml, fedper-meta, local]
+methods:
+  - afml
+  - fedavg-ft
+  - fedmaml
+  - fedper-meta
+  - local
+  - {name: fedavg-ft, label: fedavg-ft further, finetune_rate: 0.1, local_rate: 0.1}
+  - {name: fedavg-ft, label: fedavg-ft furthest, finetune_rate: 0.1, local_rate: 0.3}
+  - {name: fedmaml, label: fedmaml further, inner_rate: 0.15, server_rate: 6e-3}
+  - {name: fedper-meta, label: fedper-meta further, inner_rate: 0.15, outer_rate: 1.5}
 rounds: 60
 evaluation: {every: 60, populations: []}
 sweep:

@@ -40,6 +40,8 @@ class Greeting(Body):
     data_hash: str
     trainable: list[str]
     latent_width: int | None
+    serves_anyone: bool = False
+    stacking: str = ""
 
 
 class Refusal(Body):

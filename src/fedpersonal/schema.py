@@ -29,5 +29,8 @@ class Schema:
 
 @dataclass(frozen=True)
 class UserInfo:
+    """`train_rows` measures the work that the user takes."""
+
     id: str
     role: Role
+    train_rows: int

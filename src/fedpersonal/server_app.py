@@ -6,6 +6,7 @@ from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
 from fedpersonal.errors import BadInputError
+from fedpersonal.runtime.prompt_grid import PromptGrid
 
 # Flower unpacks the app with its own layout, and does not run it from there.
 APP_ROOT = Path(__file__).parents[2]
@@ -34,5 +35,5 @@ def main(grid: Grid, context: Context) -> None:
         if not folder.finished:
             announce(experiment, folder, "Flower's own nodes")
             with folder.running({"engine": "flower"}):
-                run_cells(experiment, folder, grid)
+                run_cells(experiment, folder, PromptGrid(grid))
     show_results(read_results(path))

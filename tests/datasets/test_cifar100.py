@@ -42,18 +42,18 @@ def test_it_is_downloaded_once_and_then_read_offline(archive, data_folder):
     assert images.pixels.shape == (300, 3, 32, 32)
     assert images.is_test.tolist() == [False] * 200 + [True] * 100
     assert images.labels[200:].tolist() == list(range(100))
-    assert images.pixels[207, 1, 0, 1] == records(100, 1)[7, 2 + 1024 + 1]
+    assert images.pixels[np.array([3, 207])][1, 1, 0, 1] == records(100, 1)[7, 2 + 1024 + 1]
     archive.unlink()
     (data_folder / "cifar100" / archive.name).unlink()
     assert read(data_folder).data_hash == images.data_hash
 
 
 def test_a_copy_in_another_order_is_the_same_data(archive, data_folder):
-    first = read(data_folder)
+    first = read(data_folder).pixels[np.arange(300)]
     (data_folder / "cifar100/cifar-100-binary/train.bin").write_bytes(
         records(200, 0)[::-1].tobytes()
     )
-    assert np.array_equal(read(data_folder).pixels, first.pixels)
+    assert np.array_equal(read(data_folder).pixels[np.arange(300)], first)
 
 
 @pytest.mark.parametrize(

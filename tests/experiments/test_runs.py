@@ -174,7 +174,7 @@ class Killed(BaseException):
     pass
 
 
-@pytest.mark.parametrize("writes", range(0, 26, 2))
+@pytest.mark.parametrize("writes", range(0, 24, 2))
 def test_a_run_stopped_at_any_write_ends_as_an_unbroken_one(
     writes, tmp_path, monkeypatch, unbroken
 ):

@@ -68,6 +68,7 @@ OF_THE_REST = {
     "dataset.concentration": 0.01,
     "model.name": "vgg",
     "model.size": "full",
+    "model.shallow": True,
     "model.latent": 3,
     "model.hidden": 3,
     "model.channels": [4],
@@ -85,6 +86,7 @@ NEEDS = {
     "methods.fedavg-ft.reptile_rate": "methods.fedavg-ft.reptile_after=1",
     "dataset.concentration": "dataset.partition=dirichlet",
     "model.size": "model={}",
+    "model.shallow": "model={}",
     "model.channels": "model.name=vgg",
     "model.convolutions": "model.name=vgg",
 }

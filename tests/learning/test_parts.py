@@ -6,7 +6,7 @@ from torch import nn
 from fedpersonal.config.models import WIDTHS, ModelSettings
 from fedpersonal.learning.aggregation import ServerOptimizer, WeightedMean
 from fedpersonal.learning.examples import Examples
-from fedpersonal.learning.learner import Learner, clipped
+from fedpersonal.learning.learner import Learner
 from fedpersonal.learning.sgd import SGD
 from fedpersonal.models.networks import build_network
 from fedpersonal.schema import Schema, Task
@@ -34,7 +34,8 @@ def test_the_server_adam_keeps_its_state_as_torch_does():
 @pytest.mark.parametrize(("limit", "factor"), [(2.5, 0.5), (9.0, 1), (None, 1)])
 def test_clipping_scales_all_tensors_together(limit, factor):
     slope = {"a": torch.tensor([3.0]), "b": torch.tensor([4.0])}
-    assert_same(clipped(slope, limit), {name: part * factor for name, part in slope.items()})
+    clipped = Learner(network(), Task.CLASSIFICATION).clipped(slope, limit)
+    assert_same(clipped, {name: part * factor for name, part in slope.items()})
 
 
 def test_an_epoch_holds_every_row_once():
@@ -47,7 +48,7 @@ def test_an_epoch_holds_every_row_once():
 def test_a_diverged_model_gets_nothing_right():
     learner = Learner(network(), Task.CLASSIFICATION)
     weights = {name: w * torch.nan for name, w in learner.module.state_dict().items()}
-    assert learner.score(weights, Examples(examples(5).inputs, torch.zeros(5).long())) == 0
+    assert learner.scores(weights, Examples(examples(5).inputs, torch.zeros(5).long())) == [0]
 
 
 def test_tied_weights_are_refused_rather_than_untied():

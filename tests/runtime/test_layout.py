@@ -1,21 +1,12 @@
-import joblib
 import pytest
-import torch
 
 from fedpersonal.config.experiment import RuntimeSettings
 from fedpersonal.errors import BadInputError
-from fedpersonal.runtime.layout import plan_layout
+from fedpersonal.runtime.layout import Processors, plan_layout
 
 
-@pytest.fixture
-def plan(monkeypatch):
-    def on_machine(cpus=8, gpus=0, cohort=10, **runtime):
-        monkeypatch.setattr(joblib, "cpu_count", lambda: cpus)
-        monkeypatch.setattr(torch.cuda, "is_available", lambda: gpus > 0)
-        monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
-        return plan_layout(RuntimeSettings(**runtime), cohort)
-
-    return on_machine
+def plan(cpus=8, gpus=0, cohort=10, **runtime):
+    return plan_layout(RuntimeSettings.parse(runtime), cohort, Processors(cpus, gpus, "there are"))
 
 
 @pytest.mark.parametrize(
@@ -23,6 +14,7 @@ def plan(monkeypatch):
     [
         ({}, 8, 8, 0),
         ({"cpus": 64}, 10, 10, 0),
+        ({"cpus": 400, "cohort": 100}, 100, 100, 0),
         ({"threads": 3}, 2, 2, 0),
         ({"nodes": 3}, 3, 3, 0),
         ({"nodes": 200, "workers": 2}, 2, 200, 0),
@@ -32,12 +24,12 @@ def plan(monkeypatch):
         ({"gpus": 2, "device": "cpu"}, 8, 8, 0),
     ],
 )
-def test_workers_fit_the_machine_and_the_work(plan, given, workers, nodes, share):
+def test_workers_fit_the_machine_and_the_work(given, workers, nodes, share):
     layout = plan(**given)
     assert (layout.workers, layout.nodes, layout.gpus_per_worker) == (workers, nodes, share)
 
 
-def test_the_count_is_shown(plan):
+def test_the_count_is_shown():
     assert "8 Ray workers" in str(plan())
 
 
@@ -50,8 +42,10 @@ def test_the_count_is_shown(plan):
         ({"gpus_per_worker": 0.5}, "not on a GPU"),
         ({"gpus": 1, "gpus_per_worker": 0.5, "workers": 3}, "room for 2"),
         ({"engine": "inline", "workers": 2}, "has no workers"),
+        ({"engine": "inline", "address": "auto"}, "has no workers"),
+        ({"cpus": 0}, "the 0 CPUs"),
     ],
 )
-def test_what_does_not_fit_is_refused(plan, given, message):
+def test_what_does_not_fit_is_refused(given, message):
     with pytest.raises(BadInputError, match=message):
         plan(**given)

@@ -12,6 +12,7 @@ from flwr.serverapp.strategy import Result, Strategy
 from helpers import (
     FEDERATED,
     SCHEMAS,
+    VARIANTS,
     Federation,
     assert_same,
     distance,
@@ -32,16 +33,6 @@ from fedpersonal.learning.flops import count_flops
 from fedpersonal.learning.learner import Learner
 from fedpersonal.models.networks import build_network
 
-VARIANTS = [
-    *((name, {}) for name in FEDERATED),
-    ("fedavg-ft", {"reptile_after": 0}),
-    ("fedmaml", {"order": "first-order"}),
-    ("fedmaml", {"adapt": "head"}),
-    ("fedmaml", {"learn_rates": True}),
-    ("fedmaml", {"learn_rates": True, "adapt": "head"}),
-    ("fedper-meta", {"order": "exact"}),
-    ("fedper-meta", {"order": "first-order"}),
-]
 every_variant = pytest.mark.parametrize(("method", "variant"), VARIANTS, ids=str)
 every_method = pytest.mark.parametrize("method", FEDERATED)
 
@@ -256,7 +247,7 @@ def test_an_empty_round_changes_nothing_and_says_why(method, caplog):
     federation = Federation({"t0": EMPTY, "v0": EMPTY})
     assert federation.start(method) == {}
     assert "Round 1 changes nothing: no sampled user has rows" in caplog.text
-    shared_score = Learner(federation.model, SCHEMAS["mlp"].task).score(
+    (shared_score,) = Learner(federation.model, SCHEMAS["mlp"].task).scores(
         federation.initial, EMPTY.held_out
     )
     assert set(federation.result.evaluate_metrics_clientapp[1].values()) == {shared_score}

@@ -29,14 +29,14 @@ def test_the_server_does_not_wait_for_ever():
     [
         ({"partition": 0}, "each `partition-id` once"),
         ({"data_hash": "other"}, "different copies"),
-        ({"users": [UserInfo("a", Role.UNSEEN)]}, "two users are called 'a'"),
+        ({"users": [UserInfo("a", Role.UNSEEN, 1)]}, "two users are called 'a'"),
     ],
 )
 def test_nodes_that_contradict_each_other_are_refused(change, message):
     first = Greeting(
         partition=0,
         partitions=2,
-        users=[UserInfo("a", Role.TRAINING)],
+        users=[UserInfo("a", Role.TRAINING, 1)],
         data_schema=SCHEMAS["mlp"],
         data_hash="",
         trainable=[],
@@ -45,3 +45,22 @@ def test_nodes_that_contradict_each_other_are_refused(change, message):
     second = first.model_copy(update={"partition": 1, "users": []} | change)
     with pytest.raises(BadInputError, match=message):
         Roster({7: first, 8: second})
+
+
+def roster_of(sizes, nodes, serves_anyone=True):
+    users = [UserInfo(str(at), Role.TRAINING, size) for at, size in enumerate(sizes)]
+    same = {"data_schema": SCHEMAS["mlp"], "data_hash": "", "trainable": [], "latent_width": None}
+    same |= {"partitions": nodes, "serves_anyone": serves_anyone}
+    return Roster(
+        {at: Greeting(partition=at, users=users[at::nodes], **same) for at in range(nodes)}
+    )
+
+
+def test_simulated_nodes_share_the_work_by_rows():
+    sizes, cohort = [5, 0, 9, 0, 3, 0, 1, 0], ["0", "2", "4", "6"]
+    assert roster_of(sizes, 2).by_node(cohort) == {0: ["2"], 1: ["0", "4", "6"]}
+    assert roster_of(sizes, 2, serves_anyone=False).by_node(cohort) == {0: cohort}
+
+
+def test_a_user_with_a_node_of_its_own_stays_there():
+    assert roster_of([1, 9, 0, 4], 4).by_node(["1", "2", "3"]) == {1: ["1"], 2: ["2"], 3: ["3"]}

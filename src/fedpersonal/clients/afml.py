@@ -2,19 +2,17 @@
 
 from collections.abc import Iterator
 
-import torch
-
 from fedpersonal.clients.method import ClientMethod
 from fedpersonal.config.methods import AFMLSettings
 from fedpersonal.learning.afml import AFMLObjective, shift_encoder
-from fedpersonal.learning.examples import Examples, TrainRows
-from fedpersonal.learning.learner import Tensors, as_leaves, clipped, gradient
+from fedpersonal.learning.examples import Examples, Randomness, TrainRows
+from fedpersonal.learning.learner import Tensors, as_leaves, gradient
 from fedpersonal.learning.maml import InnerLoop, head_only_epochs
 from fedpersonal.learning.sgd import SGD, Outcome
 
 
 class AFML(ClientMethod[AFMLSettings]):
-    def update(self, weights: Tensors, rows: TrainRows, generator: torch.Generator) -> Outcome:
+    def update(self, weights: Tensors, rows: TrainRows, generator: Randomness) -> Outcome:
         settings, learner = self.settings, self.learner
         names = [name for name in weights if name not in learner.buffers]
         shifted = shift_encoder(learner, weights, (rows.support, rows.query), settings.shift_rate)
@@ -29,10 +27,11 @@ class AFML(ClientMethod[AFMLSettings]):
             settings.noise,
         )
         total, query_loss = objective(learner, shifted, rows, generator)
-        return Outcome(clipped(gradient(total, shifted, names), settings.clip_norm), query_loss)
+        slope = gradient(total, shifted, names)
+        return Outcome(learner.clipped(slope, settings.clip_norm), query_loss)
 
     def personalize(
-        self, weights: Tensors, examples: Examples, generator: torch.Generator
+        self, weights: Tensors, examples: Examples, generator: Randomness
     ) -> Iterator[Tensors]:
         settings = self.settings
         shifted = shift_encoder(self.learner, weights, [examples], settings.shift_rate)

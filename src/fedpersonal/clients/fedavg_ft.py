@@ -2,11 +2,9 @@
 
 from collections.abc import Iterator
 
-import torch
-
 from fedpersonal.clients.method import ClientMethod
 from fedpersonal.config.methods import FedAvgFTSettings
-from fedpersonal.learning.examples import Examples, TrainRows
+from fedpersonal.learning.examples import Examples, Randomness, TrainRows
 from fedpersonal.learning.learner import Tensors
 from fedpersonal.learning.sgd import SGD, Outcome
 
@@ -18,7 +16,7 @@ class FedAvgFT(ClientMethod[FedAvgFTSettings]):
     def _reptile_steps(self) -> int | None:
         return self.settings.reptile_steps if self.settings.phase(self.round) == "reptile" else None
 
-    def update(self, weights: Tensors, rows: TrainRows, generator: torch.Generator) -> Outcome:
+    def update(self, weights: Tensors, rows: TrainRows, generator: Randomness) -> Outcome:
         size = self.settings.batch_size
         if self._reptile_steps:
             batches = (rows.all.sample(size, generator) for _ in range(self._reptile_steps))
@@ -28,7 +26,7 @@ class FedAvgFT(ClientMethod[FedAvgFTSettings]):
         return SGD(self.settings.local_rate, size).steps(self.learner, weights, batches)
 
     def personalize(
-        self, weights: Tensors, examples: Examples, generator: torch.Generator
+        self, weights: Tensors, examples: Examples, generator: Randomness
     ) -> Iterator[Tensors]:
         sgd = SGD(self.settings.finetune_rate, self.settings.batch_size)
         return sgd.epochs(self.learner, weights, examples, generator)

@@ -6,8 +6,8 @@ import torch
 
 from fedpersonal.clients.method import ClientMethod
 from fedpersonal.config.methods import FedPerMetaSettings
-from fedpersonal.learning.examples import Examples, TrainRows
-from fedpersonal.learning.learner import Tensors, as_leaves, clipped, descend
+from fedpersonal.learning.examples import Examples, Randomness, TrainRows
+from fedpersonal.learning.learner import Tensors, as_leaves, descend
 from fedpersonal.learning.per_fedavg import PerFedAvg
 from fedpersonal.learning.sgd import SGD, Outcome
 
@@ -17,21 +17,22 @@ class FedPerMeta(ClientMethod[FedPerMetaSettings]):
     def _inner(self) -> SGD:
         return SGD(self.settings.inner_rate, self.settings.batch_size)
 
-    def update(self, weights: Tensors, rows: TrainRows, generator: torch.Generator) -> Outcome:
+    def update(self, weights: Tensors, rows: TrainRows, generator: Randomness) -> Outcome:
         settings, losses = self.settings, []
         rule = PerFedAvg(self._inner, settings.order, settings.probe_distance or 0)
         for _ in range(settings.local_steps):
             slope, loss = rule.meta_gradient(self.learner, weights, rows, generator)
-            moved = descend(weights, clipped(slope, settings.clip_norm), settings.outer_rate)
+            slope = self.learner.clipped(slope, settings.clip_norm)
+            moved = descend(weights, slope, settings.outer_rate)
             weights = as_leaves(moved, slope)
             losses.append(loss)
-        return Outcome(weights, torch.stack(losses).mean())
+        return Outcome(weights, torch.stack(losses).mean(0))
 
     def personalize(
-        self, weights: Tensors, examples: Examples, generator: torch.Generator
+        self, weights: Tensors, examples: Examples, generator: Randomness
     ) -> Iterator[Tensors]:
         return self._inner.epochs(self.learner, weights, examples, generator)
 
     def rows_per_pass(self, rows: TrainRows) -> tuple[int, int]:
-        size = self.settings.batch_size
-        return min(len(rows.support), size), min(len(rows.query), size)
+        (support, query), size = super().rows_per_pass(rows), self.settings.batch_size
+        return min(support, size), min(query, size)

@@ -2,21 +2,19 @@
 
 from collections.abc import Iterator
 
-import torch
-
 from fedpersonal.clients.method import ClientMethod
 from fedpersonal.config.methods import LocalSettings
-from fedpersonal.learning.examples import Examples, TrainRows
+from fedpersonal.learning.examples import Examples, Randomness, TrainRows
 from fedpersonal.learning.learner import Tensors
 from fedpersonal.learning.sgd import SGD, Outcome
 
 
 class Local(ClientMethod[LocalSettings]):
-    def update(self, weights: Tensors, rows: TrainRows, generator: torch.Generator) -> Outcome:
+    def update(self, weights: Tensors, rows: TrainRows, generator: Randomness) -> Outcome:
         raise ValueError("`local` shares no update")
 
     def personalize(
-        self, weights: Tensors, examples: Examples, generator: torch.Generator
+        self, weights: Tensors, examples: Examples, generator: Randomness
     ) -> Iterator[Tensors]:
         sgd = SGD(self.settings.rate, self.settings.batch_size)
         return sgd.epochs(self.learner, weights, examples, generator)

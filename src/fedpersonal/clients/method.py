@@ -4,10 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import ClassVar, Generic, Self, TypeVar
 
-import torch
-
 from fedpersonal.config.methods import MethodSettings
-from fedpersonal.learning.examples import Examples, TrainRows
+from fedpersonal.learning.examples import Examples, Randomness, TrainRows
 from fedpersonal.learning.learner import Learner, Tensors
 from fedpersonal.learning.sgd import Outcome
 
@@ -15,7 +13,7 @@ S = TypeVar("S", bound=MethodSettings)
 
 
 class ClientMethod(ABC, Generic[S]):
-    """One round's view of a method. `weights` is always a working copy, for one user alone."""
+    """One round's view of a method. `weights` is a working copy, for one user or a stack."""
 
     needs_query: ClassVar[bool] = True
 
@@ -23,12 +21,12 @@ class ClientMethod(ABC, Generic[S]):
         self.settings, self.learner, self.round = settings, learner, server_round
 
     @abstractmethod
-    def update(self, weights: Tensors, rows: TrainRows, generator: torch.Generator) -> Outcome:
+    def update(self, weights: Tensors, rows: TrainRows, generator: Randomness) -> Outcome:
         """What the user sends for each trained tensor: its new value or its gradient."""
 
     @abstractmethod
     def personalize(
-        self, weights: Tensors, examples: Examples, generator: torch.Generator
+        self, weights: Tensors, examples: Examples, generator: Randomness
     ) -> Iterator[Tensors]:
         """The user's own weights after each further epoch."""
 
@@ -38,7 +36,7 @@ class ClientMethod(ABC, Generic[S]):
 
     def rows_per_pass(self, rows: TrainRows) -> tuple[int, int]:
         """How many support and query rows `update` works on. Its FLOPs are linear in both."""
-        return len(rows.support), len(rows.query)
+        return rows.support_size, len(rows.all) - rows.support_size
 
     def with_batch_size(self, batch_size: int) -> Self:
         settings = self.settings.model_copy(update={"batch_size": batch_size})

@@ -39,7 +39,18 @@ class RuntimeSettings(Settings):
     nodes: Count | None = None
     device: Device = "auto"
     gpus_per_worker: Annotated[float, Field(gt=0, le=1)] | None = None
+    stack_users: bool = True
+    address: Annotated[str, Field(min_length=1)] | None = None
     timeout: Positive = 3600.0
+
+    @model_validator(mode="after")
+    def _check_engine(self) -> Self:
+        of_workers = (self.workers or 1) > 1 or self.gpus_per_worker or self.address
+        if self.engine == "inline" and of_workers:
+            raise ValueError(
+                "`engine: inline` has no workers; remove `workers`, `gpus_per_worker` and `address`"
+            )
+        return self
 
 
 class Job(Settings):
@@ -49,6 +60,7 @@ class Job(Settings):
     model: ModelSettings
     seed: int
     device: Device
+    stack_users: bool
 
 
 @dataclass(frozen=True)
@@ -72,6 +84,7 @@ class Cell:
             model=settings.model,
             seed=self.seed,
             device=settings.runtime.device,
+            stack_users=settings.runtime.stack_users,
         )
 
 

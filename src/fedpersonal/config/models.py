@@ -17,10 +17,11 @@ WIDTHS: dict[str, dict[str, dict[str, Any]]] = {
 
 
 class ModelSettings(Settings):
-    """`size` gives the widths that are not set."""
+    """`size` gives the widths that are not set. A `shallow` network has no `hidden` layers."""
 
     name: Literal["vgg", "lstm", "mlp"]
     size: Literal["small", "full"] = "small"
+    shallow: bool = False
     latent: Count | None = None
     hidden: Count | None = None
     channels: Annotated[list[Count], Field(min_length=1)] | None = None
@@ -29,11 +30,14 @@ class ModelSettings(Settings):
     @model_validator(mode="after")
     def _resolve(self) -> Self:
         widths = WIDTHS[self.name][self.size]
-        for key in WIDTHS["vgg"][self.size]:
+        if self.shallow and self.name == "lstm":
+            raise ValueError("`shallow` is for `vgg` and `mlp`; remove it")
+        self._only_when(not self.shallow, "`shallow: false`", hidden=widths["hidden"])
+        for key in ("latent", "channels", "convolutions"):
             self._only_when(key in widths, "`name: vgg`", **{key: widths.get(key)})
         return self
 
     @property
     def network(self) -> dict[str, Any]:
         """The arguments of `build_network`."""
-        return self.model_dump(exclude={"size"}, exclude_none=True)
+        return self.model_dump(exclude={"size", "shallow"}, exclude_none=True)

@@ -3,6 +3,7 @@
 import pkgutil
 
 from fedpersonal.config.datasets import DatasetSettings
+from fedpersonal.datasets.files import data_folder
 from fedpersonal.datasets.users import Population
 
 
@@ -11,3 +12,9 @@ def load_population(settings: DatasetSettings, seed: int) -> Population:
     load = pkgutil.resolve_name(f"{__name__}.{settings.name}:load")
     population: Population = load(settings, seed)
     return population
+
+
+def data_files(settings: DatasetSettings) -> list[str]:
+    """What a loaded data set reads, named from the data folder."""
+    folder, patterns = data_folder(), pkgutil.resolve_name(f"{__name__}.{settings.name}:FILES")
+    return [str(path.relative_to(folder)) for each in patterns for path in folder.glob(each)]

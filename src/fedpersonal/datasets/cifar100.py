@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from fedpersonal.config.datasets import ImageSettings
-from fedpersonal.datasets.files import damaged, data_folder, download, preparing
+from fedpersonal.datasets.files import damaged, data_folder, download, preparing, write_whole
 from fedpersonal.datasets.images import ImagePopulation, ImageSet
 
 URL = "https://www.cs.toronto.edu/~kriz/cifar-100-binary.tar.gz"
@@ -19,6 +19,7 @@ RECORDS_SHA256 = {
     "test.bin": "b8278c7d1bf36d32ce3e9f2a02eb2c80c9458dcf9a15571d082434cc68f5f5ce",
 }
 UNPACKED = "cifar-100-binary"
+FILES = f"cifar100/{UNPACKED}/*.sha256", f"cifar100/{UNPACKED}/t*.bin"
 RECORD_BYTES = 2 + 3 * 32 * 32
 
 
@@ -32,17 +33,17 @@ def read(folder: Path) -> ImageSet:
     if not all(path.exists() for path in paths):
         with preparing(folder):
             _unpack(folder, [path for path in paths if not path.exists()])
-    (train, train_hash), (test, test_hash) = map(_verified_records, paths)
-    records = np.concatenate([train, test])
+    train, test = map(_verified_records, paths)
+    labels = np.concatenate([part.records[part.order, 1] for part in (train, test)])
     return ImageSet(
-        pixels=records[:, 2:].reshape(-1, 3, 32, 32),
-        labels=records[:, 1].copy(),
-        is_test=np.arange(len(records)) >= len(train),
+        pixels=_MappedPixels(train, test),
+        labels=labels,
+        is_test=np.arange(len(labels)) >= len(train.order),
         classes=100,
         white=255,
         mirror_keeps_label=True,
         validation_share=0.1,
-        data_hash=hashlib.sha256((train_hash + test_hash).encode()).hexdigest(),
+        data_hash=hashlib.sha256((train.digest + test.digest).encode()).hexdigest(),
     )
 
 
@@ -59,30 +60,47 @@ def _unpack(folder: Path, missing: list[Path]) -> None:
             content = member.read()
         path.parent.mkdir(exist_ok=True)
         # What came out of the publisher's verified archive is right by definition.
-        _note_of(path).write_text(_sorted_records(content)[1])
-        partial = path.with_suffix(".partial")
-        partial.write_bytes(content)
-        partial.replace(path)
+        _note_of(path).write_text(_SortedRecords(np.frombuffer(content, np.uint8)).digest)
+        write_whole(path, content)
 
 
-def _verified_records(path: Path) -> tuple[np.ndarray, str]:
+class _SortedRecords:
+    def __init__(self, content: np.ndarray) -> None:
+        self.records = content.reshape(-1, RECORD_BYTES)
+        self.order = content.view(f"V{RECORD_BYTES}").argsort()
+        digest = hashlib.sha256()
+        for record in self.order:
+            digest.update(self.records[record])
+        self.digest = digest.hexdigest()
+
+
+class _MappedPixels:
+    """Both files as one array. They are mapped, so all workers share one copy in memory."""
+
+    def __init__(self, train: _SortedRecords, test: _SortedRecords) -> None:
+        self._train, self._test = train, test
+        self.shape = (len(train.order) + len(test.order), 3, 32, 32)
+
+    def __getitem__(self, images: np.ndarray) -> np.ndarray:
+        train, test, found = self._train, self._test, np.empty((len(images), 3 * 32 * 32), np.uint8)
+        is_test = images >= len(train.order)
+        found[~is_test] = train.records[train.order[images[~is_test]], 2:]
+        found[is_test] = test.records[test.order[images[is_test] - len(train.order)], 2:]
+        return found.reshape(-1, *self.shape[1:])
+
+
+def _verified_records(path: Path) -> _SortedRecords:
     try:
-        content = path.read_bytes()
+        size = path.stat().st_size
+        if not size or size % RECORD_BYTES:
+            raise damaged(path, f"{size:,} bytes are not whole records of {RECORD_BYTES:,}")
+        found = _SortedRecords(np.asarray(np.memmap(path, np.uint8, "r")))
     except OSError as error:
         raise damaged(path, f"it cannot be read ({error.strerror})") from None
-    if not content or len(content) % RECORD_BYTES:
-        raise damaged(path, f"{len(content):,} bytes are not whole records of {RECORD_BYTES:,}")
-    records, digest = _sorted_records(content)
     note = _note_of(path)
-    if digest != RECORDS_SHA256[path.name] and not (note.exists() and note.read_text() == digest):
+    if found.digest not in (RECORDS_SHA256[path.name], note.exists() and note.read_text()):
         raise damaged(path, "its checksum is wrong")
-    return records, digest
-
-
-def _sorted_records(content: bytes) -> tuple[np.ndarray, str]:
-    whole = np.frombuffer(content, f"V{RECORD_BYTES}")
-    records = whole[whole.argsort()].view(np.uint8).reshape(-1, RECORD_BYTES)
-    return records, hashlib.sha256(records.data).hexdigest()
+    return found
 
 
 def _note_of(path: Path) -> Path:

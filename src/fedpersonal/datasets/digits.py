@@ -11,6 +11,7 @@ from fedpersonal.datasets.images import ImagePopulation, ImageSet
 from fedpersonal.datasets.partitions import stratified_order
 from fedpersonal.datasets.users import random_for
 
+FILES = ()
 TEST_SHARE = 0.25
 
 

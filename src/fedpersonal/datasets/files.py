@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -54,6 +54,22 @@ def download(url: str, target: Path, sha256: str | None) -> None:
             f"{target} is missing, and downloading it failed ({cause}); "
             f"fetch {url} yourself and save it under that name"
         ) from None
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    path.parent.mkdir(exist_ok=True)
+    partial = path.with_suffix(".partial")
+    partial.write_bytes(content)
+    partial.replace(path)
+
+
+def keep_copy(name: str, fetch: Callable[[], bytes]) -> None:
+    """Add another machine's file to this one's data folder, unless it is there."""
+    path = data_folder() / name
+    if not path.exists():
+        with preparing(data_folder() / Path(name).parts[0]):
+            if not path.exists():
+                write_whole(path, fetch())
 
 
 def damaged(path: Path, symptom: str) -> BadInputError:

@@ -1,23 +1,40 @@
 """Simulated users over a set of labelled images."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
 
 from fedpersonal.config.datasets import ImageSettings
-from fedpersonal.datasets.partitions import Deal, class_shares, spread_evenly, stratified_order
+from fedpersonal.datasets.partitions import (
+    ShortageError,
+    class_shares,
+    deal,
+    spread_evenly,
+    stratified_order,
+)
 from fedpersonal.datasets.users import User, choose_exclusive, random_for, support_size
 from fedpersonal.errors import BadInputError
 from fedpersonal.learning.examples import Examples, TrainRows
 from fedpersonal.schema import Role, Schema, Task, UserInfo
 
 
+class Pixels(Protocol):
+    """An array, or a view of files that acts as one."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    def __getitem__(self, images: np.ndarray, /) -> np.ndarray: ...
+
+
 @dataclass(frozen=True)
 class ImageSet:
     """Pixels are uint8, as (image, channel, row, column), from 0 to `white`."""
 
-    pixels: np.ndarray
+    pixels: Pixels
     labels: np.ndarray
     is_test: np.ndarray
     classes: int
@@ -56,95 +73,92 @@ class Augmentation:
         return changed
 
 
+class Share(NamedTuple):
+    """One user's images and its names for the classes. Its first `support` rows are support."""
+
+    rows: np.ndarray
+    train: int
+    support: int
+    relabelling: np.ndarray | None
+
+
 class ImagePopulation:
-    """Each role draws from a pool of its own. Test images are also the seen users' test rows."""
+    """Each role draws from a pool of its own. Test images are also the seen users' test rows.
+
+    Who has which image is worked out for all users at once, so loading one is a look-up.
+    """
 
     def __init__(self, images: ImageSet, settings: ImageSettings, seed: int) -> None:
         self._images, self._settings, self._seed = images, settings, seed
         self.schema = Schema(Task.CLASSIFICATION, images.pixels.shape[1:], images.classes)
         self.data_hash = images.data_hash
-        self.users: list[UserInfo] = []
-        self._first: dict[Role, int] = {}
-        self._deals: dict[Role, Deal] = {}
-        self._exclusive: dict[Role, np.ndarray] = {}
-        pools = self._pools()
-        for role, count in settings.user_counts.items():
-            random = random_for(seed, "partition", role)
-            self._first[role] = len(self.users)
-            self.users += [UserInfo(f"{role}-{number:03}", role) for number in range(count)]
-            shares = class_shares(settings, count, images.classes, random)
-            if settings.sc_non_iid:
-                counts = spread_evenly(shares, settings.examples_per_user, random)
-            else:
-                counts = random.multinomial(settings.examples_per_user, shares)
-            self._deals[role] = self._deal(pools[role], counts, random, role, "examples_per_user")
-            if role is Role.TRAINING:
-                own_shares = counts / settings.examples_per_user
-                tests = spread_evenly(own_shares, settings.seen_test_examples, random)
-                self._seen_tests = self._deal(
-                    pools[Role.UNSEEN], tests, random, role, "seen_test_examples"
-                )
-            self._exclusive[role] = choose_exclusive(
-                count, settings.zeta, random_for(seed, "exclusive", role)
-            )
-
-    def _pools(self) -> dict[Role, np.ndarray]:
-        images = self._images
         (rows,) = np.nonzero(~images.is_test)
-        rows = rows[stratified_order(images.labels[rows], random_for(self._seed, "pools"))]
+        rows = rows[stratified_order(images.labels[rows], random_for(seed, "pools"))]
         cut = round(images.validation_share * len(rows))
-        return {
+        self._pools = {
             Role.VALIDATION: rows[:cut],
             Role.TRAINING: rows[cut:],
             Role.UNSEEN: np.nonzero(images.is_test)[0],
         }
+        self.users: list[UserInfo] = []
+        self._shares: list[Share] = []
+        for role, count in settings.user_counts.items():
+            for number, share in enumerate(self._partition(role, count)):
+                self.users.append(UserInfo(f"{role}-{number:03}", role, share.train))
+                self._shares.append(share)
 
-    def _deal(
-        self,
-        pool: np.ndarray,
-        counts: np.ndarray,
-        random: np.random.Generator,
-        role: Role,
-        key: str,
-    ) -> Deal:
-        deal = Deal.of(pool, self._images.labels, counts, random)
-        if shortage := deal.shortage():
-            raise BadInputError(f"dataset.{key}: one of the {role} users {shortage}; lower it")
-        return deal
+    def _partition(self, role: Role, users: int) -> Iterator[Share]:
+        settings, random = self._settings, random_for(self._seed, "partition", role)
+        size = settings.examples_per_user
+        shares = class_shares(settings, users, self._images.classes, random)
+        supports = np.full(users, support_size(size, settings.support))
+        if settings.sc_non_iid:
+            counts = spread_evenly(shares, size, random)
+            supports = np.maximum(supports, np.count_nonzero(counts, axis=1))
+        else:
+            counts = random.multinomial(size, shares)
+
+        def dealt(pool: Role, counts: np.ndarray, key: str) -> np.ndarray:
+            try:
+                return deal(self._pools[pool], self._images.labels, counts, random)
+            except ShortageError as error:
+                cause = f"dataset.{key}: one of the {role} users {error}; lower it"
+                raise BadInputError(cause) from None
+
+        rows = dealt(role, counts, "examples_per_user")
+        if role is Role.TRAINING:
+            tests = spread_evenly(counts / size, settings.seen_test_examples, random)
+            rows = np.hstack([rows, dealt(Role.UNSEEN, tests, "seen_test_examples")])
+        exclusive = choose_exclusive(
+            users, settings.zeta, random_for(self._seed, "exclusive", role)
+        )
+        relabellings = self._relabellings(counts, random_for(self._seed, "labels", role))
+        for user, support in enumerate(supports.tolist()):
+            train = size if role is Role.TRAINING else support
+            yield Share(rows[user], train, support, relabellings[user] if exclusive[user] else None)
+
+    def _relabellings(self, counts: np.ndarray, random: np.random.Generator) -> np.ndarray:
+        """The classes in a random order, which for `compact` puts a user's own first."""
+        last = (counts == 0) & (self._settings.relabel == "compact")
+        ranks: np.ndarray = (random.random(counts.shape) + last).argsort(1).argsort(1)
+        return ranks.astype(np.int16)
 
     def rows(self, index: int) -> tuple[np.ndarray, int, np.ndarray]:
         """The images that a user trains on, how many of them are support, and those held out."""
-        user = self.users[index]
-        number = index - self._first[user.role]
-        rows = self._deals[user.role].rows(number)
-        labels = self._images.labels[rows]
-        rows = rows[stratified_order(labels, random_for(self._seed, "support", user.id))]
-        support = support_size(len(rows), self._settings.support)
-        if self._settings.sc_non_iid:
-            support = max(support, len(np.unique(labels)))
-        if user.role is Role.TRAINING:
-            return rows, support, self._seen_tests.rows(number)
-        return rows[:support], support, rows[support:]
+        rows, train, support, _ = self._shares[index]
+        return rows[:train], support, rows[train:]
 
     def load(self, index: int) -> User:
-        user, images, settings = self.users[index], self._images, self._settings
-        train, support, held_out = self.rows(index)
-        rows = np.concatenate([train, held_out])
-        pixels = images.pixels[rows].astype(np.float32) / images.white
-        labels = images.labels[rows].astype(np.int64)
-        if self._exclusive[user.role][index - self._first[user.role]]:
-            if settings.augment:
-                pixels = Augmentation.draw(images, random_for(self._seed, "camera", user.id))(
-                    pixels
-                )
-            labels = self._label_map(labels, random_for(self._seed, "labels", user.id))[labels]
-        examples = Examples(torch.from_numpy((pixels - 0.5) * 4), torch.from_numpy(labels))
-        return User(TrainRows(examples[: len(train)], support), examples[len(train) :])
-
-    def _label_map(self, labels: np.ndarray, random: np.random.Generator) -> np.ndarray:
-        if self._settings.relabel == "permute":
-            return random.permutation(self._images.classes)
-        own = np.unique(labels)
-        mapping = np.zeros(self._images.classes, np.int64)
-        mapping[own] = random.permutation(len(own))
-        return mapping
+        images, (rows, train, support, relabelling) = self._images, self._shares[index]
+        pixels, labels = images.pixels[rows] * np.float32(1 / images.white), images.labels[rows]
+        if relabelling is not None:
+            labels = relabelling[labels]
+            if self._settings.augment:
+                camera = random_for(self._seed, "camera", self.users[index].id)
+                pixels = Augmentation.draw(images, camera)(pixels)
+        pixels, labels = (pixels - 0.5) * 4, labels.astype(np.int64)
+        own, held_out = (
+            Examples(torch.from_numpy(pixels[part]), torch.from_numpy(labels[part]))
+            for part in (slice(train), slice(train, None))
+        )
+        return User(TrainRows(own, support), held_out)

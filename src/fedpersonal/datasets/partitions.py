@@ -1,7 +1,5 @@
 """Dealing a pool of labelled rows to users."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from fedpersonal.config.datasets import ImageSettings
@@ -34,41 +32,39 @@ def spread_evenly(shares: np.ndarray, rows: int, random: np.random.Generator) ->
     return spread
 
 
-@dataclass(frozen=True)
-class Deal:
-    """Users take turns at one shuffled deck per class, which starts over when it runs out.
+class ShortageError(ValueError):
+    """A user wants more rows of a class than there are."""
 
-    So no user gets a row twice, and users share rows only where the pool is too small for all.
+
+def deal(
+    pool: np.ndarray, labels: np.ndarray, counts: np.ndarray, random: np.random.Generator
+) -> np.ndarray:
+    """Each user's rows, given how many it has of each class. All users have as many in all.
+
+    Users take turns at one shuffled deck per class, which starts over when it runs out. So no
+    user gets a row twice, and users share rows only where the pool is too small for all. A
+    user's rows start with one of each class, and keep the classes' shares after.
     """
-
-    decks: list[np.ndarray]
-    counts: np.ndarray
-    starts: np.ndarray
-
-    @classmethod
-    def of(
-        cls, pool: np.ndarray, labels: np.ndarray, counts: np.ndarray, random: np.random.Generator
-    ) -> "Deal":
-        decks = [
-            random.permutation(pool[labels[pool] == label]) for label in range(counts.shape[1])
-        ]
-        return cls(decks, counts, counts.cumsum(0) - counts)
-
-    def shortage(self) -> str | None:
-        for label, deck in enumerate(self.decks):
-            wanted = self.counts[:, label].max(initial=0)
-            if wanted > len(deck):
-                return f"needs {wanted} images of class {label}, and its pool has {len(deck)}"
-        return None
-
-    def rows(self, user: int) -> np.ndarray:
-        counts, starts = self.counts[user], self.starts[user]
-        return np.concatenate(
-            [
-                self.decks[label].take(starts[label] + np.arange(counts[label]), mode="wrap")
-                for label in counts.nonzero()[0]
-            ]
+    users, classes = counts.shape
+    if not users:
+        return np.empty((0, 0), np.int32)
+    shuffled = random.permutation(pool)
+    decks = shuffled[labels[shuffled].argsort(kind="stable")].astype(np.int32)
+    sizes, wanted = np.bincount(labels[pool], minlength=classes), counts.max(0)
+    for label in np.nonzero(wanted > sizes)[0]:
+        raise ShortageError(
+            f"needs {wanted[label]} images of class {label}, and its pool has {sizes[label]}"
         )
+    label = np.tile(np.arange(classes), users).repeat(counts.ravel()).reshape(users, -1)
+
+    def of_label(table: np.ndarray) -> np.ndarray:
+        return np.take_along_axis(table, label, 1)
+
+    rank = np.arange(label.shape[1]) - of_label(counts.cumsum(1) - counts)
+    turn = of_label(counts.cumsum(0) - counts) + rank
+    rows = decks[(sizes.cumsum() - sizes)[label] + turn % sizes[label]]
+    order = np.lexsort((random.random(label.shape), rank / of_label(counts)))
+    return np.take_along_axis(rows, order, 1)
 
 
 def stratified_order(labels: np.ndarray, random: np.random.Generator) -> np.ndarray:

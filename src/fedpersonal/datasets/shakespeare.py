@@ -16,6 +16,7 @@ from fedpersonal.learning.examples import Examples, TrainRows
 from fedpersonal.schema import Role, Schema, Task, UserInfo
 
 URL = "https://www.gutenberg.org/cache/epub/100/pg100.txt"
+FILES = ("shakespeare/pg100.txt",)
 SEEN_TEST_SHARE = 0.2
 FEWEST_WINDOWS = 3  # one each for support, query and test
 
@@ -24,7 +25,7 @@ _TOKENS[list(ALPHABET.encode())] = np.arange(len(ALPHABET))
 
 
 def load(settings: ShakespeareSettings, seed: int) -> "RolePopulation":
-    speeches, data_hash = read(data_folder() / "shakespeare" / "pg100.txt")
+    speeches, data_hash = read(data_folder() / FILES[0])
     return RolePopulation(speeches, data_hash, settings, seed)
 
 
@@ -67,7 +68,10 @@ class RolePopulation:
         # The same for every seed, so that tuning on one never sees another's unseen users.
         order = random_for(0, "roles").permutation(wanted)
         roles = [role for role, count in counts.items() for _ in range(count)]
-        self.users = [UserInfo(longest[at], role) for at, role in zip(order, roles, strict=True)]
+        self.users = [
+            UserInfo(longest[at], role, self._train_windows(longest[at], role))
+            for at, role in zip(order, roles, strict=True)
+        ]
         self._exclusive = np.concatenate(
             [
                 choose_exclusive(count, settings.zeta, random_for(seed, "exclusive", role))
@@ -78,6 +82,12 @@ class RolePopulation:
     def _text(self, name: str) -> str:
         return self._speeches[name][: self._settings.max_characters]
 
+    def _train_windows(self, name: str, role: Role) -> int:
+        windows = len(self._text(name)) // (self._settings.window + 1)
+        if role is Role.TRAINING:
+            return windows - support_size(windows, SEEN_TEST_SHARE)
+        return support_size(windows, self._settings.support)
+
     def load(self, index: int) -> User:
         user, span = self.users[index], self._settings.window + 1
         tokens = _TOKENS[np.frombuffer(self._text(user.id).encode(), np.uint8)]
@@ -86,9 +96,7 @@ class RolePopulation:
         if self._exclusive[index]:
             targets = random_for(self._seed, "labels", user.id).permutation(len(ALPHABET))[targets]
         examples = Examples(torch.from_numpy(windows[:, :-1]), torch.from_numpy(targets))
+        train = support = user.train_rows
         if user.role is Role.TRAINING:
-            train = len(examples) - support_size(len(examples), SEEN_TEST_SHARE)
             support = support_size(train, self._settings.support)
-        else:
-            train = support = support_size(len(examples), self._settings.support)
         return User(TrainRows(examples[:train], support), examples[train:])

@@ -1,7 +1,7 @@
-"""A run on this machine: check everything, start an engine, run the cells."""
+"""A run that we start ourselves: check everything, start an engine, run the cells."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict
 from pathlib import Path
 from pkgutil import resolve_name
@@ -10,16 +10,19 @@ import torch
 from flwr.serverapp import Grid
 
 from fedpersonal.config.experiment import Experiment
-from fedpersonal.datasets import load_population
+from fedpersonal.datasets import data_files, load_population
 from fedpersonal.datasets.files import data_folder
 from fedpersonal.experiments.folder import RunFolder, new_folder
 from fedpersonal.experiments.runner import run_cells
 from fedpersonal.experiments.terminal import announce
+from fedpersonal.learning.devices import reuse_freed_memory
+from fedpersonal.runtime.cluster import joined_cluster
 from fedpersonal.runtime.inline import InlineGrid
-from fedpersonal.runtime.layout import Layout, plan_layout
+from fedpersonal.runtime.layout import Layout, Processors, plan_layout
 from fedpersonal.runtime.local_ray import local_ray
 
 CLIENT_APP = "fedpersonal.client_app:app"
+STARTING_SECONDS = 600
 
 
 def launch(experiment: Experiment, out: Path | None, client_app: str = CLIENT_APP) -> Path:
@@ -27,13 +30,14 @@ def launch(experiment: Experiment, out: Path | None, client_app: str = CLIENT_AP
     if out is not None and RunFolder(out := out.expanduser().absolute(), experiment).finished:
         return out
     cohort = max(cell.settings.users_per_round for cell in experiment.cells)
-    layout = plan_layout(experiment.runtime, cohort)
-    data_hash = _check_data(experiment)
-    with RunFolder.open(out or new_folder(), experiment) as folder:
-        folder.check_data(data_hash)
-        announce(experiment, folder, str(layout))
-        with folder.running(asdict(layout)), _engine(layout, client_app) as grid:
-            run_cells(experiment, folder, grid)
+    address, data_hash = experiment.runtime.address, _check_data(experiment)
+    with joined_cluster(address) if address else nullcontext(Processors.here()) as processors:
+        layout = plan_layout(experiment.runtime, cohort, processors)
+        with RunFolder.open(out or new_folder(), experiment) as folder:
+            folder.check_data(data_hash)
+            announce(experiment, folder, str(layout) + (f", at {address}" if address else ""))
+            with folder.running(asdict(layout)), _engine(experiment, layout, client_app) as grid:
+                run_cells(experiment, folder, grid)
     return folder.path
 
 
@@ -45,14 +49,19 @@ def _check_data(experiment: Experiment) -> str:
 
 
 @contextmanager
-def _engine(layout: Layout, client_app: str) -> Iterator[Grid]:
+def _engine(experiment: Experiment, layout: Layout, client_app: str) -> Iterator[Grid]:
     torch.set_num_threads(layout.threads)
+    reuse_freed_memory()
     if layout.engine == "inline":
         yield InlineGrid(resolve_name(client_app), layout.nodes)
         return
+    joined = experiment.runtime.address is not None
     gpus = torch.cuda.device_count() if layout.gpus_per_worker else 0
     # Named outright, because the workers get another HOME.
-    with local_ray(layout, gpus, {"FEDPERSONAL_DATA": str(data_folder())}):
+    variables = {"FEDPERSONAL_DATA": str(data_folder())}
+    with nullcontext() if joined else local_ray(layout, gpus, variables):
         from fedpersonal.runtime.ray_grid import RayGrid
 
-        yield RayGrid(client_app, layout)
+        grid = RayGrid(client_app, layout, data_files(experiment.dataset) if joined else ())
+        grid.await_workers(min(experiment.runtime.timeout, STARTING_SECONDS))
+        yield grid

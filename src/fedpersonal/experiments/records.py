@@ -51,6 +51,7 @@ class CellRecord(BaseModel):
     metric: str
     chosen_round: int
     judged_epochs: list[int]
+    stacking: str
     models: str
     history_lines: int
     user_rows: int

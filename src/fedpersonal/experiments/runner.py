@@ -53,6 +53,7 @@ def _run_cell(
         metric=training.roster.schema.task.metric,
         chosen_round=training.chosen_round,
         judged_epochs=training.judged_epochs,
+        stacking=training.roster.stacking,
         models=models.as_posix(),
         history_lines=len(training.rounds),
         user_rows=len(scoring.rows),

@@ -55,7 +55,7 @@ class Training:
 
     def run(self, folder: RunFolder) -> Iterator[RoundRecord]:
         """Each remaining round, once it is logged."""
-        saved_at = time.monotonic()
+        saved_at = self._lap = time.monotonic()
         for server_round in self.rounds[self.done :]:
             every = self.cell.settings.evaluation.every
             validate = server_round % every == 0 or server_round == self.rounds[-1]
@@ -69,7 +69,7 @@ class Training:
             yield record
 
     def _round(self, server_round: int, validate: bool) -> RoundRecord:
-        strategy, grid, started = self.strategy, self.grid, time.perf_counter()
+        strategy, grid = self.strategy, self.grid
         found: dict[str, Any] = {"failed": {}, "skipped": {}}
 
         def note_users() -> None:
@@ -91,12 +91,14 @@ class Training:
             scores = found["validation_by_epochs"] = strategy.last_report.mean_scores()
             found["validation"] = fmean(scores.values()) if scores else None
             self._consider(server_round, found["validation"])
+        # Since the round before, so that the lines add up to all the time that was spent.
+        started, self._lap = self._lap, time.monotonic()
         return RoundRecord(
             method=self.cell.method.label,
             seed=self.cell.seed,
             sweep=self.cell.point,
             round=server_round,
-            seconds=round(time.perf_counter() - started, 4),
+            seconds=round(self._lap - started, 5),
             **found,
         )
 

@@ -11,14 +11,14 @@ m is the network's own encoder. s is a dense layer on m, which AFML adds and cou
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
 
 import torch
 from torch import Tensor
 from torch.nn.functional import linear, softplus
 
-from fedpersonal.learning.examples import Examples, TrainRows
+from fedpersonal.learning.examples import Examples, Randomness, TrainRows, noise_like
 from fedpersonal.learning.learner import Learner, Tensors, as_leaves, descend, gradient
 from fedpersonal.learning.maml import InnerLoop
 
@@ -59,36 +59,34 @@ class AFMLObjective:
     noise: bool
 
     def __call__(
-        self, learner: Learner, shifted: Tensors, rows: TrainRows, generator: torch.Generator
+        self, learner: Learner, shifted: Tensors, rows: TrainRows, generator: Randomness
     ) -> tuple[Tensor, Tensor]:
         """J and its first term, for weights whose encoder means are already mu_c."""
         names = (*learner.encoder.trainable, SCALE_WEIGHT, SCALE_BIAS)
         sigma = {name: softplus(shifted[RHO + name]) for name in names}
-        theta = shifted | {
-            name: self._draw(shifted[name], sigma[name], generator) for name in names
-        }
+        theta = dict(shifted)
+        for name in names if self.noise else ():
+            theta[name] = shifted[name] + sigma[name] * noise_like(sigma[name], generator)
 
         mean = learner.encoder(theta, rows.all.inputs)
-        scale = softplus(linear(mean, theta[SCALE_WEIGHT], theta[SCALE_BIAS]))
-        latents = Examples(self._draw(mean, scale, generator), rows.all.targets)
-        fit = self.inner.loss(learner.classifier, theta, replace(rows, all=latents), generator)
+        scale = softplus(learner.per_user(linear)(mean, theta[SCALE_WEIGHT], theta[SCALE_BIAS]))
+        noise = rows.all.with_inputs(mean).noise(generator) if self.noise else 0
+        latents = rows.with_inputs(mean + scale * noise)
+        fit = self.inner.loss(learner.classifier, theta, latents, generator)
 
-        latent_kl = _kl_to_standard_normal(mean, scale)[rows.support_size :].flatten(1)
-        weight_kl = torch.cat(
-            [_kl_to_standard_normal(shifted[name], sigma[name]).flatten() for name in names]
-        )
         reduce = torch.mean if self.kl_reduction == "mean" else torch.sum
-        penalty = self.latent_kl_weight * reduce(
-            latent_kl, dim=1
-        ).mean() + self.weight_kl_weight * reduce(weight_kl)
+        by_value = _kl_to_standard_normal(mean, scale).flatten(learner.row_axis + 1)
+        by_row = rows.with_inputs(reduce(by_value, dim=-1)).query
+        by_weight = torch.cat(
+            [
+                _kl_to_standard_normal(shifted[name], sigma[name]).reshape(*fit.shape, -1)
+                for name in names
+            ],
+            dim=-1,
+        )
+        latent_kl, weight_kl = by_row.mean(by_row.inputs), reduce(by_weight, dim=-1)
+        penalty = self.latent_kl_weight * latent_kl + self.weight_kl_weight * weight_kl
         return fit + penalty, fit.detach()
-
-    def _draw(self, mean: Tensor, scale: Tensor, generator: torch.Generator) -> Tensor:
-        if not self.noise:
-            return mean
-        # Drawn on the CPU, so that a seed means the same noise on every device.
-        noise = torch.randn(mean.shape, generator=generator, dtype=mean.dtype)
-        return mean + scale * noise.to(mean.device)
 
 
 def shift_encoder(

@@ -1,10 +1,12 @@
 """The arithmetic of combining users' updates."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 import torch
 from torch.optim.adam import adam
 
+from fedpersonal.learning.examples import send
 from fedpersonal.learning.learner import Tensors, descend
 
 
@@ -17,16 +19,24 @@ class WeightedMean:
         self._dtypes: dict[str, torch.dtype] = {}
 
     def add(self, tensors: Tensors, weight: float) -> None:
-        self.weight += weight
+        self.add_stack({name: tensor[None] for name, tensor in tensors.items()}, [weight])
+
+    def add_stack(self, tensors: Tensors, weights: Sequence[float]) -> None:
+        """Each tensor has a first axis with a place for each of the weights."""
+        self.weight += sum(weights)
+        factors = torch.tensor(weights, dtype=torch.float64)
         for name, tensor in tensors.items():
-            tensor = tensor.detach()
-            self._dtypes[name] = tensor.dtype
+            self._dtypes[name], factors = tensor.dtype, send(factors, tensor.device)
             if not tensor.is_floating_point():
-                self._sums[name] = torch.maximum(self._sums.get(name, tensor), tensor)
-            elif name in self._sums:
-                self._sums[name].add_(tensor, alpha=weight)
+                largest = tensor.amax(0)
+                self._sums[name] = torch.maximum(self._sums.get(name, largest), largest)
+                continue
+            if name not in self._sums:
+                self._sums[name] = factors.new_zeros(tensor.shape[1:])
+            if len(weights) == 1:
+                self._sums[name].add_(tensor.detach()[0], alpha=weights[0])
             else:
-                self._sums[name] = tensor.double() * weight
+                self._sums[name] += torch.tensordot(factors, tensor.detach().double(), dims=1)
 
     def result(self) -> Tensors:
         return {

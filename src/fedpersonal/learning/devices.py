@@ -1,12 +1,27 @@
 """Where the maths runs."""
 
+import ctypes
+import platform
+
 import torch
 
 from fedpersonal.errors import BadInputError
 
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # from malloc.h
+
+
+def device_type(setting: str, available: bool) -> str:
+    if setting == "cuda" and not available:
+        raise BadInputError("runtime.device: there is no CUDA device; use `auto` or `cpu`")
+    return "cuda" if available and setting != "cpu" else "cpu"
+
 
 def choose_device(setting: str) -> torch.device:
-    available = torch.cuda.is_available()
-    if setting == "cuda" and not available:
-        raise BadInputError("runtime.device: torch finds no CUDA device here; use `auto` or `cpu`")
-    return torch.device("cuda" if available and setting != "cpu" else "cpu")
+    return torch.device(device_type(setting, torch.cuda.is_available()))
+
+
+def reuse_freed_memory() -> None:
+    """glibc would hand each large tensor back to the system, and fault it in again for the next."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_MMAP_THRESHOLD, 2**25)
+        ctypes.CDLL(None).mallopt(_TRIM_THRESHOLD, 2**28)

@@ -1,10 +1,14 @@
 """Labelled rows, and the ways to draw batches from them."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import torch
 from torch import Tensor
+
+# One user's generator, or one for each user of a stack.
+Randomness = torch.Generator | list[torch.Generator]
 
 
 @dataclass(frozen=True)
@@ -16,22 +20,44 @@ class Examples:
         return len(self.targets)
 
     def __getitem__(self, rows: slice | Tensor) -> "Examples":
+        if isinstance(rows, Tensor):
+            rows = send(rows, self.inputs.device)
         return Examples(self.inputs[rows], self.targets[rows])
 
-    def to(self, device: torch.device) -> "Examples":
-        return Examples(self.inputs.to(device), self.targets.to(device))
+    def to(self, device: torch.device) -> Self:
+        return replace(self, inputs=send(self.inputs, device), targets=send(self.targets, device))
 
-    def batches(self, size: int, generator: torch.Generator) -> Iterator["Examples"]:
+    def with_inputs(self, inputs: Tensor) -> Self:
+        return replace(self, inputs=inputs)
+
+    def batches(self, size: int, generator: Randomness) -> Iterator["Examples"]:
         """One shuffled epoch."""
+        assert isinstance(generator, torch.Generator)
         if len(self) <= size:
             yield self
             return
         for rows in torch.randperm(len(self), generator=generator).split(size):
             yield self[rows]
 
-    def sample(self, size: int, generator: torch.Generator) -> "Examples":
+    def sample(self, size: int, generator: Randomness) -> "Examples":
         """One batch, without replacement."""
         return next(self.batches(size, generator))
+
+    def mean(self, values: Tensor) -> Tensor:
+        """Of values that have a first axis for these rows."""
+        return values.mean()
+
+    @property
+    def present(self) -> float | Tensor:
+        """What this batch counts for in a mean over batches."""
+        return 1.0
+
+    def noise(self, generator: Randomness) -> Tensor:
+        """Standard normal values, one for each input value."""
+        return noise_like(self.inputs, generator)
+
+    def by_user(self) -> list["Examples"]:
+        return [self]
 
 
 @dataclass(frozen=True)
@@ -49,5 +75,27 @@ class TrainRows:
     def query(self) -> Examples:
         return self.all[self.support_size :]
 
-    def to(self, device: torch.device) -> "TrainRows":
-        return TrainRows(self.all.to(device), self.support_size)
+    def to(self, device: torch.device) -> Self:
+        return replace(self, all=self.all.to(device))
+
+    def with_inputs(self, inputs: Tensor) -> Self:
+        return replace(self, all=self.all.with_inputs(inputs))
+
+
+def noise_like(like: Tensor, generator: Randomness, rows: list[int] | None = None) -> Tensor:
+    """Drawn on the CPU, so that a seed means the same noise on every device.
+
+    In a stack each user draws what it would draw alone, for its first `rows` if they are given.
+    """
+    noise = torch.zeros(like.shape, dtype=like.dtype)
+    if isinstance(generator, torch.Generator):
+        noise.normal_(generator=generator)
+    else:
+        for user, (part, own) in enumerate(zip(noise, generator, strict=True)):
+            (part[: rows[user]] if rows else part).normal_(generator=own)
+    return send(noise, like.device)
+
+
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """To a GPU without waiting for the work that is queued there."""
+    return tensor.to(device, non_blocking=device.type != "cpu")

@@ -3,24 +3,30 @@
 One resident module serves every user: weights are passed in and never stored in it.
 """
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
+from typing import Any, ClassVar, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call
+from torch.nn.functional import cross_entropy
 
 from fedpersonal.learning.examples import Examples
+from fedpersonal.learning.second_order import TwiceDifferentiable
 from fedpersonal.schema import Task
 
 Tensors = dict[str, Tensor]
+F = TypeVar("F", bound=Callable[..., Any])
 
 SCORING_BATCH = 256
 
 
 class Learner:
     """Reads the tensors of its own module from `weights`, and ignores any others."""
+
+    row_axis: ClassVar[int] = 0
 
     def __init__(self, module: nn.Module, task: Task, prefix: str = "") -> None:
         if len(list(module.parameters())) < len(
@@ -38,68 +44,79 @@ class Learner:
         self._recurrent = any(isinstance(part, nn.RNNBase) for part in module.modules())
 
     @cached_property
-    def encoder(self) -> "Learner":
+    def encoder(self) -> Self:
         return self._part("encoder")
 
     @cached_property
-    def classifier(self) -> "Learner":
+    def classifier(self) -> Self:
         return self._part("classifier")
 
-    def _part(self, name: str) -> "Learner":
+    def _part(self, name: str) -> Self:
         part = getattr(self.module, name, None)
         if not isinstance(part, nn.Module):
             raise ValueError(
                 f"this method needs a network with `encoder` and `classifier` submodules, "
                 f"and {type(self.module).__name__} has no `{name}`"
             )
-        return Learner(part, self.task, f"{name}.")
+        return type(self)(part, self.task, f"{name}.")
+
+    def per_user(self, function: F) -> F:
+        """A function of one user's tensors, made to take those that this learner takes."""
+        return function
 
     def __call__(self, weights: Tensors, inputs: Tensor) -> Tensor:
         own = {local: weights[name] for name, local in self._local_names.items()}
+        return self.per_user(self._forward)(own, inputs)
+
+    def _forward(self, own: Tensors, inputs: Tensor) -> Tensor:
         outputs: Tensor = functional_call(self.module, own, (inputs,), tie_weights=False)
         return outputs
 
     def loss(self, weights: Tensors, batch: Examples) -> Tensor:
-        outputs = self(weights, batch.inputs)
+        outputs, targets = self(weights, batch.inputs), batch.targets
         if self.task is Task.REGRESSION:
-            return nn.functional.mse_loss(outputs.view_as(batch.targets), batch.targets)
-        return nn.functional.cross_entropy(outputs.flatten(0, -2), batch.targets.flatten())
+            return batch.mean((outputs.view_as(targets) - targets).square())
+        losses = cross_entropy(outputs.flatten(0, -2), targets.flatten(), reduction="none")
+        return batch.mean(losses)
 
     def encode(self, weights: Tensors, examples: Examples) -> Examples:
         """The same rows as the classifier sees them."""
-        return Examples(self.encoder(weights, examples.inputs), examples.targets)
+        return examples.with_inputs(self.encoder(weights, examples.inputs))
 
     def predict(self, weights: Tensors, inputs: Tensor) -> Tensor:
         self.module.eval()
         try:
             with torch.no_grad():
-                return torch.cat([self(weights, part) for part in inputs.split(SCORING_BATCH)])
+                parts = inputs.split(SCORING_BATCH, self.row_axis)
+                return torch.cat([self(weights, part) for part in parts], self.row_axis)
         finally:
             self.module.train()
 
-    def score(self, weights: Tensors, examples: Examples) -> float:
-        """The task's metric, as a mean over every target."""
-        outputs, targets = self.predict(weights, examples.inputs), examples.targets
-        if self.task is Task.REGRESSION:
-            return float(nn.functional.mse_loss(outputs.view_as(targets), targets))
-        # The argmax of NaNs is class 0, which a diverged model must not get credit for.
-        right = (outputs.argmax(-1) == targets) & outputs.isfinite().all(-1)
-        return int(right.sum()) / right.numel()
+    def scores(self, weights: Tensors, examples: Examples) -> list[float]:
+        """The task's metric for each user, as a mean over its every target."""
+        answered = examples.with_inputs(self.predict(weights, examples.inputs))
+        return [score(self.task, user.inputs, user.targets) for user in answered.by_user()]
 
     def working_copy(self, weights: Tensors) -> Tensors:
         """Weights for one user to differentiate, with its own buffers, which change in place."""
         buffers = {name: weights[name].clone() for name in self.buffers}
         return as_leaves(weights | buffers, self.trainable)
 
-    @contextmanager
-    def twice_differentiable(self) -> Iterator[None]:
-        """cuDNN's recurrent kernels have no second derivative, so go without them."""
-        enabled = torch.backends.cudnn.enabled
-        torch.backends.cudnn.enabled = enabled and not self._recurrent
-        try:
-            yield
-        finally:
-            torch.backends.cudnn.enabled = enabled
+    def clipped(self, slope: Tensors, limit: float | None) -> Tensors:
+        if limit is None:
+            return slope
+        return self.per_user(lambda own: scaled(own, (limit / norm(own)).clamp(max=1)))(slope)
+
+    def twice_differentiable(self) -> AbstractContextManager[Any]:
+        return TwiceDifferentiable() if self._recurrent else nullcontext()
+
+
+def score(task: Task, outputs: Tensor, targets: Tensor) -> float:
+    if task is Task.REGRESSION:
+        return float(nn.functional.mse_loss(outputs.view_as(targets), targets))
+    # The argmax of NaNs is class 0, which a diverged model must not get credit for.
+    right = (outputs.argmax(-1) == targets) & outputs.isfinite().all(-1)
+    return int(right.sum()) / right.numel()
 
 
 def as_leaves(weights: Tensors, names: Iterable[str]) -> Tensors:
@@ -110,9 +127,11 @@ def as_leaves(weights: Tensors, names: Iterable[str]) -> Tensors:
 def gradient(
     loss: Tensor, weights: Tensors, names: Iterable[str], *, create_graph: bool = False
 ) -> Tensors:
+    """Of the sum, which in a stack gives each user the gradient of its own loss."""
     names = tuple(names)
+    leaves = [weights[name] for name in names]
     gradients = torch.autograd.grad(
-        loss, [weights[name] for name in names], create_graph=create_graph, materialize_grads=True
+        loss.sum(), leaves, create_graph=create_graph, materialize_grads=True
     )
     return dict(zip(names, gradients, strict=True))
 
@@ -133,16 +152,17 @@ def under_prefix(prefix: str, tensors: Tensors) -> Tensors:
 
 
 def norm(tensors: Tensors) -> Tensor:
-    total: Tensor = torch.nn.utils.get_total_norm(list(tensors.values()))
+    lengths = [torch.linalg.vector_norm(tensor) for tensor in tensors.values()]
+    total: Tensor = torch.linalg.vector_norm(torch.stack(lengths))
     return total
 
 
-def clipped(slope: Tensors, limit: float | None) -> Tensors:
-    if limit is None:
-        return slope
-    factor = (limit / norm(slope)).clamp(max=1)
-    return {name: part * factor for name, part in slope.items()}
+def scaled(tensors: Tensors, factor: Tensor) -> Tensors:
+    return {name: tensor * factor for name, tensor in tensors.items()}
 
 
 def all_finite(tensors: Tensors) -> bool:
-    return all(bool(tensor.isfinite().all()) for tensor in tensors.values())
+    """A NaN or an infinity shows in a tensor's extremes, which are quicker to find."""
+    measured = (t.detach() for t in tensors.values() if t.is_floating_point() and t.numel())
+    extremes = [extreme for tensor in measured for extreme in tensor.aminmax()]
+    return not extremes or bool(torch.stack(extremes).isfinite().all())

@@ -1,12 +1,12 @@
 """MAML's objective (Finn et al. 2017): the query loss after adapting on the support set."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from fedpersonal.learning.examples import Examples, TrainRows
+from fedpersonal.learning.examples import Examples, Randomness, TrainRows
 from fedpersonal.learning.learner import Learner, Tensors
 from fedpersonal.learning.sgd import SGD, after_epochs
 
@@ -20,26 +20,27 @@ class InnerLoop:
     loss_after_epochs: Sequence[int]
 
     def loss(
-        self, learner: Learner, weights: Tensors, rows: TrainRows, generator: torch.Generator
+        self, learner: Learner, weights: Tensors, rows: TrainRows, generator: Randomness
     ) -> Tensor:
         """The mean over k of L(w after k epochs on S; Q), as a function of w."""
         trajectory = self.sgd.epochs(learner, weights, rows.support, generator)
+        query = rows.query
         losses = [
-            learner.loss(adapted, rows.query)
+            learner.loss(adapted, query)
             for _, adapted in after_epochs(trajectory, self.loss_after_epochs)
         ]
-        return torch.stack(losses).mean()
+        return torch.stack(losses).mean(0)
 
     def head_only_loss(
-        self, learner: Learner, weights: Tensors, rows: TrainRows, generator: torch.Generator
+        self, learner: Learner, weights: Tensors, rows: TrainRows, generator: Randomness
     ) -> Tensor:
         """The same where only the classifier adapts, so that the encoder runs once."""
-        latents = replace(rows, all=learner.encode(weights, rows.all))
+        latents = rows.with_inputs(learner.encoder(weights, rows.all.inputs))
         return self.loss(learner.classifier, weights, latents, generator)
 
 
 def head_only_epochs(
-    sgd: SGD, learner: Learner, weights: Tensors, examples: Examples, generator: torch.Generator
+    sgd: SGD, learner: Learner, weights: Tensors, examples: Examples, generator: Randomness
 ) -> Iterator[Tensors]:
     with torch.no_grad():
         latents = learner.encode(weights, examples)

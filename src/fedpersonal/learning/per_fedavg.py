@@ -8,9 +8,19 @@ from typing import Literal
 
 import torch
 
-from fedpersonal.learning.examples import Examples, TrainRows
-from fedpersonal.learning.learner import Learner, Tensors, as_leaves, descend, gradient, norm
+from fedpersonal.learning.examples import Examples, Randomness, TrainRows
+from fedpersonal.learning.learner import (
+    Learner,
+    Tensors,
+    as_leaves,
+    descend,
+    gradient,
+    norm,
+    scaled,
+)
 from fedpersonal.learning.sgd import SGD, Outcome
+
+SHORTEST = 1e-20  # keeps a vector of zeros from being divided by zero
 
 
 @dataclass(frozen=True)
@@ -20,7 +30,7 @@ class PerFedAvg:
     probe_distance: float
 
     def meta_gradient(
-        self, learner: Learner, weights: Tensors, rows: TrainRows, generator: torch.Generator
+        self, learner: Learner, weights: Tensors, rows: TrainRows, generator: Randomness
     ) -> Outcome:
         adapt_on, test_on, curvature_on = (
             examples.sample(self.inner.batch_size, generator)
@@ -52,14 +62,16 @@ def hessian_free_product(
     learner: Learner, weights: Tensors, batch: Examples, vector: Tensors, distance: float
 ) -> Tensors:
     """A central difference of gradients, `distance` away whatever the vector's length."""
-    length = float(norm(vector))
-    if length == 0:
-        return vector
-    step = distance / length
 
-    def slope_at(offset: float) -> Tensors:
-        moved = as_leaves(descend(weights, vector, -offset), vector)
+    def step_along(own: Tensors) -> Tensors:
+        return scaled(own, distance / norm(own).clamp(min=SHORTEST))
+
+    def slope_at(sign: float) -> Tensors:
+        moved = as_leaves(descend(weights, step, -sign), vector)
         return gradient(learner.loss(moved, batch), moved, vector)
 
-    ahead, behind = slope_at(step), slope_at(-step)
-    return {name: (ahead[name] - behind[name]) / (2 * step) for name in vector}
+    def rescaled(difference: Tensors, own: Tensors) -> Tensors:
+        return scaled(difference, norm(own) / (2 * distance))
+
+    step = learner.per_user(step_along)(vector)
+    return learner.per_user(rescaled)(descend(slope_at(1), slope_at(-1), 1), vector)

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from fedpersonal.learning.examples import Examples
+from fedpersonal.learning.examples import Examples, Randomness
 from fedpersonal.learning.learner import Learner, Tensors, as_leaves, descend, gradient
 
 # How much of a step stays in the graph: nothing, all but the gradient's own slope, or all.
@@ -40,14 +40,15 @@ class SGD:
         return Outcome(as_leaves(moved, slope), loss.detach())
 
     def steps(self, learner: Learner, weights: Tensors, batches: Iterable[Examples]) -> Outcome:
-        losses = []
+        losses, counts = [], []
         for batch in batches:
             weights, loss = self.step(learner, weights, batch)
             losses.append(loss)
-        return Outcome(weights, torch.stack(losses).mean())
+            counts.append(batch.present)
+        return Outcome(weights, torch.stack(losses).sum(0) / sum(counts))
 
     def epochs(
-        self, learner: Learner, weights: Tensors, examples: Examples, generator: torch.Generator
+        self, learner: Learner, weights: Tensors, examples: Examples, generator: Randomness
     ) -> Iterator[Tensors]:
         """The weights after each further epoch, without end."""
         while True:

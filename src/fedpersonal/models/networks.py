@@ -18,9 +18,14 @@ LATENT_GAIN = 5.0
 
 
 def vgg(
-    schema: Schema, *, channels: Sequence[int], convolutions: int, latent: int, hidden: int
+    schema: Schema,
+    *,
+    channels: Sequence[int],
+    convolutions: int,
+    latent: int,
+    hidden: int | None = None,
 ) -> nn.Module:
-    """VGG blocks and a dense layer, then three dense layers."""
+    """VGG blocks and a dense layer, then three dense layers, or without `hidden` one."""
     depth, height, width = schema.input_shape
     layers: list[nn.Module] = [_ChannelsLast()]
     for block_depth in channels:
@@ -32,18 +37,20 @@ def vgg(
                 layers.append(nn.MaxPool2d(2, ceil_mode=True))
             layers += [nn.GroupNorm(math.gcd(NORM_GROUPS, depth), depth), nn.ReLU()]
         height, width = math.ceil(height / 2), math.ceil(width / 2)
-    dense = _with_gain(nn.Linear(depth * height * width, latent), LATENT_GAIN)
-    encoder = nn.Sequential(*layers, nn.Flatten(), dense)
+    dense = nn.Linear(depth * height * width, latent)
+    if hidden is None:
+        return _shallow_network([*layers, nn.Flatten(), dense], latent, schema.outputs)
+    encoder = nn.Sequential(*layers, nn.Flatten(), _with_gain(dense, LATENT_GAIN))
     return _network(encoder, _dense_classifier(latent, hidden, schema.outputs))
 
 
-def mlp(schema: Schema, *, latent: int, hidden: int) -> nn.Module:
-    """Two dense layers, then three more."""
+def mlp(schema: Schema, *, latent: int, hidden: int | None = None) -> nn.Module:
+    """Two dense layers, then three more. Without `hidden`, one and one."""
+    inputs = math.prod(schema.input_shape)
+    if hidden is None:
+        return _shallow_network([nn.Flatten(), nn.Linear(inputs, latent)], latent, schema.outputs)
     encoder = nn.Sequential(
-        nn.Flatten(),
-        nn.Linear(math.prod(schema.input_shape), hidden),
-        nn.ReLU(),
-        nn.Linear(hidden, latent),
+        nn.Flatten(), nn.Linear(inputs, hidden), nn.ReLU(), nn.Linear(hidden, latent)
     )
     return _network(encoder, _dense_classifier(latent, hidden, schema.outputs))
 
@@ -73,6 +80,10 @@ def build_network(schema: Schema, seed: int, name: str, **widths: Any) -> nn.Mod
 
 def _network(encoder: nn.Module, classifier: nn.Module) -> nn.Module:
     return nn.Sequential(OrderedDict(encoder=encoder, classifier=classifier))
+
+
+def _shallow_network(encoder: list[nn.Module], latent: int, outputs: int) -> nn.Module:
+    return _network(nn.Sequential(*encoder), nn.Sequential(nn.ReLU(), nn.Linear(latent, outputs)))
 
 
 def _dense_classifier(latent: int, hidden: int, outputs: int) -> nn.Sequential:
@@ -107,7 +118,8 @@ class _ChannelsLast(nn.Module):
     """The layout in which convolution and pooling are fastest."""
 
     def forward(self, images: Tensor) -> Tensor:
-        return images.contiguous(memory_format=torch.channels_last)
+        # Spelt out, because vmap refuses `memory_format`.
+        return images.permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2)
 
 
 class _EveryPosition(nn.LSTM):

@@ -1,4 +1,4 @@
-"""How a run is laid out on this machine's processors."""
+"""How a run is laid out on the processors of a machine or a cluster."""
 
 import math
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ import torch
 
 from fedpersonal.config.experiment import RuntimeSettings
 from fedpersonal.errors import BadInputError
-from fedpersonal.learning.devices import choose_device
+from fedpersonal.learning.devices import device_type
 
 
 @dataclass(frozen=True)
@@ -27,15 +27,22 @@ class Layout:
         return f"{nodes} on {workers} with {threads}, on {self.device}{share}"
 
 
-def plan_layout(runtime: RuntimeSettings, users_per_round: int) -> Layout:
-    cpus = joblib.cpu_count()  # respects CPU affinity and container quotas
-    on_ray = runtime.engine == "ray"
-    if not on_ray and ((runtime.workers or 1) > 1 or runtime.gpus_per_worker):
-        raise BadInputError(
-            "runtime: `engine: inline` has no workers; remove `workers` and `gpus_per_worker`"
-        )
-    device = choose_device(runtime.device).type
-    gpus = torch.cuda.device_count() if on_ray and device == "cuda" else 0
+@dataclass(frozen=True)
+class Processors:
+    cpus: int
+    gpus: int
+    whose: str
+
+    @classmethod
+    def here(cls) -> "Processors":
+        # joblib respects CPU affinity and container quotas.
+        return cls(joblib.cpu_count(), torch.cuda.device_count(), "this process may use")
+
+
+def plan_layout(runtime: RuntimeSettings, users_per_round: int, processors: Processors) -> Layout:
+    cpus, on_ray = processors.cpus, runtime.engine == "ray"
+    device = device_type(runtime.device, available=processors.gpus > 0)
+    gpus = processors.gpus if on_ray and device == "cuda" else 0
     if runtime.gpus_per_worker and not gpus:
         raise BadInputError("runtime.gpus_per_worker: this run is not on a GPU; remove it")
     room = gpus * int(1 / runtime.gpus_per_worker) if runtime.gpus_per_worker else cpus
@@ -46,11 +53,11 @@ def plan_layout(runtime: RuntimeSettings, users_per_round: int) -> Layout:
     if workers * threads > cpus:
         raise BadInputError(
             f"runtime: {workers} `workers` with {threads} `threads` each need more than "
-            f"the {cpus} CPUs that this process may use; lower one of them"
+            f"the {cpus} CPUs that {processors.whose}; lower one of them"
         )
     if workers > room:
         raise BadInputError(
-            f"runtime.gpus_per_worker: the GPUs here have room for {room} such workers, "
+            f"runtime.gpus_per_worker: the GPUs have room for {room} such workers, "
             f"not {workers}; lower it, or `workers`"
         )
     # Rounded down, or Ray would find that the last worker's share does not fit.

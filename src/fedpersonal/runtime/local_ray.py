@@ -15,23 +15,22 @@ import psutil
 
 from fedpersonal.runtime.layout import Layout
 
-SWITCHES = {
+QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
-    # On every system, this makes loopback the node's address.
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     # The new behaviour, which spares the user a warning about the old.
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
+}
+SWITCHES = QUIET | {
+    # On every system, this makes loopback the node's address.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     # Workers are the run's only real work, so they should not yield to everything else.
     "RAY_worker_niceness": "0",
-    # glibc would hand each large tensor back to the system, and fault it in again for the next.
-    "MALLOC_MMAP_THRESHOLD_": str(2**25),
-    "MALLOC_TRIM_THRESHOLD_": str(2**28),
 }
 OBJECT_STORE_BYTES = 2**30
 
 
 @contextmanager
-def local_ray(layout: Layout, gpus: int, environment: Mapping[str, str]) -> Iterator[None]:
+def local_ray(layout: Layout, gpus: int, variables: Mapping[str, str]) -> Iterator[None]:
     before = set(psutil.Process().children(recursive=True))
     # Not under TMPDIR, which may be too long a path for Ray's sockets.
     short = "/tmp" if os.access("/tmp", os.W_OK) else None
@@ -39,13 +38,13 @@ def local_ray(layout: Layout, gpus: int, environment: Mapping[str, str]) -> Iter
         # Without this file in HOME, Ray asks the clouds' metadata services where it is running.
         Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
         private = {"HOME": home, "RAY_TMPDIR": home, "PYTHONUSERBASE": site.getuserbase()}
-        with _environment({**environment, **SWITCHES, **private}):
+        with environment({**variables, **SWITCHES, **private}):
             import ray
 
             # Ray reads this switch when it is imported, which the caller may have done already.
             sys.modules["ray._private.ray_constants"].ENABLE_RAY_CLUSTER = False  # type: ignore[attr-defined]
             try:
-                with _keeping_signal_handlers():
+                with keeping_signal_handlers():
                     ray.init(
                         address="local",
                         num_cpus=layout.workers * layout.threads,
@@ -57,7 +56,7 @@ def local_ray(layout: Layout, gpus: int, environment: Mapping[str, str]) -> Iter
                     )
                 yield
             finally:
-                with _keeping_signal_handlers(meanwhile=signal.SIG_IGN):
+                with keeping_signal_handlers(meanwhile=signal.SIG_IGN):
                     # Listed first: Ray's agents outlive their parent, and then cannot be traced.
                     started = set(psutil.Process().children(recursive=True)) - before
                     ray.shutdown()
@@ -79,7 +78,7 @@ def _end(processes: set[psutil.Process]) -> None:
 
 
 @contextmanager
-def _environment(variables: Mapping[str, str]) -> Iterator[None]:
+def environment(variables: Mapping[str, str]) -> Iterator[None]:
     previous = {name: os.environ.get(name) for name in variables}
     os.environ.update(variables)
     try:
@@ -93,7 +92,7 @@ def _environment(variables: Mapping[str, str]) -> Iterator[None]:
 
 
 @contextmanager
-def _keeping_signal_handlers(meanwhile: signal.Handlers | None = None) -> Iterator[None]:
+def keeping_signal_handlers(meanwhile: signal.Handlers | None = None) -> Iterator[None]:
     """Ray installs a SIGTERM handler of its own, and a second Ctrl-C must not stop a clean-up."""
     in_main_thread = threading.current_thread() is threading.main_thread()
     numbers = (signal.SIGINT, signal.SIGTERM) if in_main_thread else ()

@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 import numpy as np
 from flwr.app import ConfigRecord, Message, RecordDict
@@ -17,6 +17,12 @@ from fedpersonal.seeding import derive_seed
 POLL_SECONDS = 0.2
 
 
+def sample_cohort(users: Sequence[str], size: int, seed: int, server_round: int) -> list[str]:
+    random = np.random.default_rng(derive_seed(seed, "cohort", server_round))
+    chosen = random.choice(len(users), min(size, len(users)), replace=False)
+    return [users[position] for position in sorted(chosen.tolist())]
+
+
 class Roster:
     def __init__(self, greetings: dict[int, Greeting]) -> None:
         in_order = sorted(greetings.items(), key=lambda item: item[1].partition)
@@ -26,7 +32,10 @@ class Roster:
         self.trainable = sorted(first.trainable)
         self.latent_width = next((g.latent_width for _, g in in_order if g.latent_width), None)
         self.users: dict[Role, list[str]] = {role: [] for role in Role}
+        self.stacking = first.stacking
+        self._interchangeable = all(greeting.serves_anyone for _, greeting in in_order)
         self._hosts: dict[str, int] = {}
+        self._work: dict[str, int] = {}
         for position, (node, greeting) in enumerate(in_order):
             if (greeting.partition, greeting.partitions) != (position, len(in_order)):
                 raise BadInputError(
@@ -39,7 +48,7 @@ class Roster:
             for user in greeting.users:
                 if user.id in self._hosts:
                     raise BadInputError(f"two users are called {user.id!r}")
-                self._hosts[user.id] = node
+                self._hosts[user.id], self._work[user.id] = node, max(user.train_rows, 1)
                 self.users[user.role].append(user.id)
         for users in self.users.values():
             users.sort()
@@ -71,14 +80,22 @@ class Roster:
 
     def cohort(self, size: int, seed: int, server_round: int) -> list[str]:
         """A round's training users: the same for every method, layout and order of joining."""
-        users = self.users[Role.TRAINING]
-        random = np.random.default_rng(derive_seed(seed, "cohort", server_round))
-        chosen = random.choice(len(users), min(size, len(users)), replace=False)
-        return [users[position] for position in sorted(chosen)]
+        return sample_cohort(self.users[Role.TRAINING], size, seed, server_round)
 
-    def by_node(self, users: Iterable[str]) -> dict[int, list[str]]:
+    def by_node(self, users: Sequence[str]) -> dict[int, list[str]]:
         """In partition order, which is the order of summing."""
+        hosts = self._balanced(users) if self._interchangeable else self._hosts
         shares = defaultdict(list)
         for user in users:
-            shares[self._hosts[user]].append(user)
+            shares[hosts[user]].append(user)
         return {node: shares[node] for node in self.nodes if node in shares}
+
+    def _balanced(self, users: Sequence[str]) -> dict[str, int]:
+        """Largest first, each to a node with the least work: its own, if that is one."""
+        loads, hosts = dict.fromkeys(self.nodes, 0), {}
+        for user in sorted(users, key=lambda user: -self._work[user]):
+            node = self._hosts[user]
+            if loads[node]:
+                node = min([node, *self.nodes], key=loads.__getitem__)
+            hosts[user], loads[node] = node, loads[node] + self._work[user]
+        return hosts

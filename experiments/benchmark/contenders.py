@@ -1,0 +1,67 @@
+"""The commands that run one workload in each contender."""
+
+import socket
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import joblib
+import yaml
+
+from benchmark.flower_peer import PYPROJECT
+from benchmark.workloads import SETTINGS
+
+ROOT = Path(__file__).parents[2]
+CORES = joblib.cpu_count()
+
+
+class Command(NamedTuple):
+    words: list[str]
+    variables: dict[str, str] = {}
+
+
+def commands(contender: str, workload: str, scratch: Path, out: Path) -> list[Command]:
+    """They run side by side, and leave their results in `out`."""
+    settings = scratch / "settings.yaml"
+    settings.write_text(yaml.safe_dump(SETTINGS[workload]))
+    ours = [sys.executable, "-m", "fedpersonal", "run", str(settings), "--out", str(out)]
+    loop, pfl = (
+        [sys.executable, "-m", f"benchmark.{peer}", workload, str(out)]
+        for peer in ("plain_loop", "pfl_peer")
+    )
+    match contender:
+        case "fedpersonal":
+            return [Command(ours)]
+        case "fedpersonal-inline":
+            return [Command([*ours, "--set", "runtime.engine=inline"])]
+        case "fedpersonal-flwr":  # with Flower's default two SuperNodes
+            return [_flwr_run(ROOT, f'experiment="{settings}" out="{out}"')]
+        case "flower":
+            (scratch / "app").mkdir()
+            (scratch / "app/pyproject.toml").write_text(PYPROJECT)
+            nodes = SETTINGS[workload]["dataset"]["training_users"]
+            size = f"num-supernodes={nodes} client-resources-num-cpus=1"
+            config = f'workload="{workload}" out="{out}"'
+            return [_flwr_run(scratch / "app", config, "--federation-config", size)]
+        case "loop":
+            return [Command(loop)]
+        case "loop-channels-last":
+            return [Command([*loop, "channels-last"])]
+        case "pfl-one-process":
+            return [Command(pfl)]
+        case "pfl-process-per-core":
+            addresses = ",".join(f"127.0.0.1:{_free_port()}" for _ in range(CORES))
+            variables = {"PFL_WORKER_ADDRESSES": addresses, "OMP_NUM_THREADS": "1"}
+            variables["GLOO_SOCKET_IFNAME"] = socket.if_indextoname(1)  # loopback
+            return [Command(pfl, variables | {"PFL_WORKER_RANK": str(n)}) for n in range(CORES)]
+    raise ValueError(contender)
+
+
+def _flwr_run(app: Path, config: str, *flags: str) -> Command:
+    words = ["flwr", "run", str(app), "--stream", "--run-config", config, *flags]
+    return Command(words, {"FLWR_LOCAL_SUPERLINK_HTTP_API_PORT": str(_free_port())})
+
+
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]

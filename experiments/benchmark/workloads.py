@@ -1,0 +1,131 @@
+"""What is timed. Every contender gets its network, first weights, data and cohorts from here."""
+
+import json
+import time
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from fedpersonal.config.experiment import Experiment
+from fedpersonal.datasets import load_population
+from fedpersonal.learning.examples import TrainRows
+from fedpersonal.models.networks import build_network
+from fedpersonal.schema import Role
+from fedpersonal.seeding import derive_seed
+from fedpersonal.strategies.roster import sample_cohort
+
+SEED = 0
+WEIGHTS = "models/000-timed/shared.safetensors"
+
+
+def _settings(dataset: dict, model: dict, method: dict, cohort: int, rounds: int) -> dict:
+    """An ordinary run, with a history line each round and a checkpoint each twentieth."""
+    return {
+        "dataset": {"training_users": 500, "validation_users": 0, "unseen_users": 20} | dataset,
+        "model": model,
+        "methods": [method | {"label": "timed"}],
+        "users_per_round": cohort,
+        "rounds": rounds,
+        "evaluation": {"populations": []},
+        "runtime": {"device": "cpu"},
+    }
+
+
+_FEDAVG = {"name": "fedavg-ft", "local_epochs": 1, "local_rate": 0.05}
+_MAML = {
+    "name": "fedmaml",
+    "inner_rate": 0.01,
+    "loss_after_epochs": 5,
+    "server_rate": 1e-3,
+    "clip_norm": None,
+}
+_DIGITS = {"name": "digits", "partition": "iid", "examples_per_user": 20, "seen_test_examples": 1}
+_CIFAR = {"name": "cifar100", "partition": "iid", "seen_test_examples": 1}
+_PLAYS = {
+    "name": "shakespeare",
+    "partition": "natural",
+    "training_users": 100,
+    "window": 40,
+    "max_characters": 4100,
+}
+_SMALL = {"shallow": True, "latent": 64}, _FEDAVG | {"batch_size": 10}, 100
+
+SETTINGS = {
+    "small": _settings(_DIGITS, *_SMALL, rounds=40),
+    "conv": _settings(_CIFAR, {"shallow": True}, _FEDAVG, 10, rounds=20),
+    "maml-conv": _settings(_CIFAR, {"shallow": True}, _MAML, 10, rounds=7),
+    "maml-lstm": _settings(_PLAYS, {}, _MAML, 10, rounds=7),
+    "500-users": _settings(_DIGITS, *_SMALL, rounds=400),
+    "50000-users": _settings(_DIGITS | {"training_users": 50_000}, *_SMALL, rounds=400),
+}
+
+
+class Workload:
+    def __init__(self, name: str) -> None:
+        self.experiment = Experiment.parse(SETTINGS[name])
+        self.method: Any = self.experiment.methods[0]
+        self.rounds, self.cohort_size = self.experiment.rounds, self.experiment.users_per_round
+        self.population = load_population(self.experiment.dataset, SEED)
+        self._positions = {user.id: at for at, user in enumerate(self.population.users)}
+        self.rows = cache(self._rows)
+
+    @cached_property
+    def users(self) -> list[str]:
+        return sorted(user.id for user in self.population.users if user.role is Role.TRAINING)
+
+    def cohort(self, server_round: int) -> list[str]:
+        return sample_cohort(self.users, self.cohort_size, SEED, server_round)
+
+    def _rows(self, user: str) -> TrainRows:
+        return self.population.load(self._positions[user]).train
+
+    def network(self, channels_last: bool = False) -> nn.Module:
+        """Ours, by default in torch's usual memory layout, as a peer's user would write it."""
+        seed = derive_seed(SEED, "initial weights")
+        network = build_network(self.population.schema, seed, **self.experiment.model.network)
+        if self.experiment.model.name == "vgg" and not channels_last:
+            network.encoder[0] = nn.Identity()
+        return network
+
+    def test_loss(self, weights: dict[str, Tensor] | None = None) -> float:
+        network = self.network()
+        if weights is not None:
+            network.load_state_dict(weights)
+        users = enumerate(self.population.users)
+        tests = [
+            self.population.load(at).held_out for at, user in users if user.role is Role.UNSEEN
+        ]
+        with torch.no_grad():
+            return float(sum(loss(network(t.inputs), t.targets) for t in tests)) / len(tests)
+
+
+def loss(outputs: Tensor, targets: Tensor) -> Tensor:
+    return nn.functional.cross_entropy(outputs.flatten(0, -2), targets.flatten())
+
+
+def train_one_epoch(network: nn.Module, rows: TrainRows, method: Any) -> None:
+    optimizer = torch.optim.SGD(network.parameters(), method.local_rate)
+    for batch in torch.randperm(len(rows.all)).split(method.batch_size):
+        optimizer.zero_grad()
+        loss(network(rows.all.inputs[batch]), rows.all.targets[batch]).backward()
+        optimizer.step()
+
+
+class Log:
+    """Leaves a peer's times and weights where our own runs leave theirs."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._lap = folder, time.monotonic()
+        (folder / WEIGHTS).parent.mkdir(parents=True, exist_ok=True)
+
+    def round_done(self) -> None:
+        started, self._lap = self._lap, time.monotonic()
+        with (self._folder / "history.jsonl").open("a") as file:
+            file.write(json.dumps({"seconds": self._lap - started}) + "\n")
+
+    def finish(self, weights: dict[str, Tensor]) -> None:
+        save_file({name: w.contiguous() for name, w in weights.items()}, self._folder / WEIGHTS)

@@ -1,0 +1,87 @@
+"""One request on one node: which users can take part, and what became of each."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from flwr.app import RecordDict
+
+from fedpersonal import protocol
+from fedpersonal.clients.groups import Group, Stack, form_groups
+from fedpersonal.clients.method import ClientMethod
+from fedpersonal.clients.node import Node
+from fedpersonal.config.methods import METHODS
+from fedpersonal.datasets.users import User
+from fedpersonal.learning.learner import Learner, Tensors
+from fedpersonal.learning.sgd import after_epochs
+from fedpersonal.protocol import Report, Request
+
+# Rows of users that are loaded together, so that a request for thousands stays small.
+ROWS_AT_ONCE = 2**14
+
+
+class Work:
+    def __init__(self, node: Node, content: RecordDict) -> None:
+        self.node, self.report = node, Report()
+        self.request = protocol.read_body(content, Request)
+        self.shared = {
+            name: tensor.to(node.device) for name, tensor in protocol.read_tensors(content).items()
+        }
+
+    def method(self, learner: Learner) -> ClientMethod[Any]:
+        request = self.request
+        client_half: type[ClientMethod[Any]] = METHODS[request.method.name].load("clients")
+        return client_half(request.method, learner, request.round)
+
+    def for_each_group(
+        self, action: Callable[[Group], None], reason_to_skip: Callable[[User], str | None]
+    ) -> None:
+        """One user's failure is reported, and costs the others nothing."""
+        device = self.node.device
+        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+            for users in self._loaded(reason_to_skip):
+                for group in form_groups(self.node, users):
+                    self._attempt(action, group)
+
+    def _loaded(self, reason_to_skip: Callable[[User], str | None]) -> Iterator[dict[str, User]]:
+        users, rows = {}, 0
+        for name in self.request.users:
+            try:
+                user = self.node.load_user(name)
+            except Exception as error:
+                self._blame(name, error)
+                continue
+            if reason := reason_to_skip(user):
+                self.report.skipped[name] = reason
+                continue
+            users[name], rows = user, rows + len(user.train.all) + len(user.held_out)
+            if rows >= ROWS_AT_ONCE or self.node.stacking.learner is None:
+                yield users
+                users, rows = {}, 0
+        yield users
+
+    def _attempt(self, action: Callable[[Group], None], group: Group) -> None:
+        try:
+            action(group)
+        except Exception as error:
+            for name, user in group.users.items():
+                if isinstance(group, Stack):  # taken apart, to find whose fault it was
+                    self._attempt(action, Group(self.node, {name: user}))
+                else:
+                    self._blame(name, error)
+
+    def _blame(self, name: str, error: Exception) -> None:
+        self.report.failed[name] = f"{type(error).__name__}: {error}"
+
+    def personalized(self, group: Group) -> Iterator[tuple[int, Tensors]]:
+        """The users' weights after each requested number of epochs. It sees train rows alone."""
+        epochs, rows = self.request.epochs, group.train_rows().all
+        # A user without train rows is served by the shared model.
+        for count in epochs:
+            if count == 0 or not len(rows):
+                yield count, group.weights(self.shared)
+        if len(rows) and any(epochs):
+            generator = group.generator(self.request.seed, "personalize")
+            weights = group.weights(self.shared)
+            trajectory = self.method(group.learner).personalize(weights, rows, generator)
+            yield from after_epochs(trajectory, epochs)
