@@ -58,7 +58,7 @@ class LocalSettings(MethodSettings):
     federated: ClassVar[bool] = False
 
     name: Literal["local"] = "local"
-    rate: Positive = 0.03
+    rate: Positive = 0.1
     epochs: Count = 50
 
     def judged_epochs(self, asked: list[int]) -> list[int]:
@@ -68,9 +68,9 @@ class LocalSettings(MethodSettings):
 class FedAvgFTSettings(MethodSettings):
     name: Literal["fedavg-ft"] = "fedavg-ft"
     local_epochs: Count = 3
-    local_rate: Positive = 0.03
+    local_rate: Positive = 0.1
     server_rate: Positive = 1.0
-    finetune_rate: Positive = 0.05
+    finetune_rate: Positive = 0.1
     reptile_after: Natural | None = None
     reptile_steps: Count | None = None
     reptile_rate: Positive | None = None
@@ -96,8 +96,8 @@ class FedPerMetaSettings(MethodSettings):
     name: Literal["fedper-meta"] = "fedper-meta"
     order: Literal["hessian-free", "first-order", "exact"] = "hessian-free"
     local_steps: Count = 5
-    inner_rate: NonNegative = 0.03
-    outer_rate: Positive = 0.05
+    inner_rate: NonNegative = 0.15
+    outer_rate: Positive = 0.5
     clip_norm: Positive | None = 1.0
     probe_distance: Positive | None = None
 
@@ -113,12 +113,13 @@ class MetaGradientSettings(MethodSettings):
     inner_rate: NonNegative = 0.3
     loss_after_epochs: Several[Count] = [1, 5]
     server_optimizer: Literal["adam", "sgd"] = "adam"
-    server_rate: Positive = 3e-3
+    server_rate: Positive = 6e-3
     clip_norm: Positive | None = 1.0
 
 
 class FedMAMLSettings(MetaGradientSettings):
     name: Literal["fedmaml"] = "fedmaml"
+    inner_rate: NonNegative = 0.15
     order: Literal["exact", "first-order"] = "exact"
     adapt: Literal["all", "head"] = "all"
     learn_rates: bool = False
