@@ -174,3 +174,11 @@ def saved_tensors(folder, part="models"):
 
 def snapshot(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def plays(roles=("ANNA", "BORIS", "CLEO", "DIRK")):
+    """A file in Project Gutenberg's layout, in which each role says a few lines."""
+    speeches = "".join(f"{role}.\n{f'I am {role.lower()}, and say so. ' * 4}\n\n" for role in roles)
+    return (
+        f"  Contents\n\n  A PLAY\n\n\nA PLAY\n\nACT I\n\nSCENE I. A room\n\n{speeches}*** END OF IT"
+    )

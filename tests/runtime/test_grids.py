@@ -1,4 +1,5 @@
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -7,9 +8,11 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
 from flwr.serverapp.strategy import FedAvg
 from runtime.plain_app import app
 
+from fedpersonal.errors import RunFailedError
 from fedpersonal.runtime.inline import InlineGrid
 from fedpersonal.runtime.layout import Layout
 from fedpersonal.runtime.local_ray import local_ray
+from fedpersonal.runtime.prompt_grid import PromptGrid
 
 LAYOUT = Layout("ray", workers=2, threads=1, nodes=3, device="cpu", gpus_per_worker=0)
 
@@ -64,3 +67,24 @@ def test_a_dead_worker_is_replaced_and_its_work_redone(ray_grid, tmp_path):
     (reply,) = ray_grid.send_and_receive([order(3, {"die once": str(tmp_path / "died")})])
     assert (tmp_path / "died").exists()
     assert reply.has_content()
+
+
+def test_prompt_polling_gets_every_reply_and_gives_up_in_time(monkeypatch):
+    grid = InlineGrid(app, 3)
+    pull, looks = grid.pull_messages, iter([0, 1, 0, 5])
+    monkeypatch.setattr(grid, "pull_messages", lambda ids: pull(ids[: next(looks, 0)]))
+    prompt = PromptGrid(grid)
+    replies = prompt.send_and_receive(order(node) for node in prompt.get_node_ids())
+    assert sorted(reply.metadata.src_node_id for reply in replies) == grid.get_node_ids()
+    assert prompt.send_and_receive([order(2)], timeout=0.05) == []
+
+
+@pytest.mark.slow
+def test_a_worker_that_cannot_start_is_named(ray_grid):
+    from fedpersonal.runtime.ray_grid import RayGrid
+
+    needs_no_cpu = replace(LAYOUT, workers=1, threads=0)
+    with pytest.raises(RunFailedError, match=r"a worker failed to start .*no_such_module"):
+        RayGrid("no_such_module:app", needs_no_cpu).await_workers(60)
+    with pytest.raises(RunFailedError, match="no room for 2 workers"):
+        RayGrid("runtime.plain_app:app", LAYOUT).await_workers(0.5)

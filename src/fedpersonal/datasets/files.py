@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -63,13 +63,10 @@ def write_whole(path: Path, content: bytes) -> None:
     partial.replace(path)
 
 
-def keep_copy(name: str, fetch: Callable[[], bytes]) -> None:
-    """Add another machine's file to this one's data folder, unless it is there."""
-    path = data_folder() / name
-    if not path.exists():
-        with preparing(data_folder() / Path(name).parts[0]):
-            if not path.exists():
-                write_whole(path, fetch())
+def keep_copy(name: str, content: bytes) -> None:
+    """Add another machine's file to this one's data folder."""
+    with preparing(data_folder() / Path(name).parts[0]):
+        write_whole(data_folder() / name, content)
 
 
 def damaged(path: Path, symptom: str) -> BadInputError:

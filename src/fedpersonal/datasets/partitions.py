@@ -51,9 +51,9 @@ def deal(
     shuffled = random.permutation(pool)
     decks = shuffled[labels[shuffled].argsort(kind="stable")].astype(np.int32)
     sizes, wanted = np.bincount(labels[pool], minlength=classes), counts.max(0)
-    for label in np.nonzero(wanted > sizes)[0]:
+    for short in np.nonzero(wanted > sizes)[0]:
         raise ShortageError(
-            f"needs {wanted[label]} images of class {label}, and its pool has {sizes[label]}"
+            f"needs {wanted[short]} images of class {short}, and its pool has {sizes[short]}"
         )
     label = np.tile(np.arange(classes), users).repeat(counts.ravel()).reshape(users, -1)
 

@@ -22,7 +22,7 @@ def lstm(
     for layer, (hidden, cell) in enumerate(zip(*state, strict=True)):
         entering, recurrent, *biases = weights[4 * layer : 4 * layer + 4]
         drive = linear(outputs.contiguous(), entering, biases[0] + biases[1])
-        _, cells, outputs = _Recurrence.apply(drive, recurrent, hidden, cell)
+        _, cells, outputs = _Recurrence.apply(drive, recurrent, hidden, cell)  # type: ignore[no-untyped-call]
         last.append((outputs[-1], cells[-1]))
     hiddens, cells = map(torch.stack, zip(*last, strict=True))
     return outputs.transpose(0, 1) if batch_first else outputs, hiddens, cells
@@ -63,7 +63,7 @@ class _Recurrence(Function):
             parts = zip(rules, slopes, (i, f, g, o), strict=True)
             return torch.stack([rule(slope, gate) for rule, slope, gate in parts], 2)
 
-        d_drive = _Adjoint.apply(
+        d_drive = _Adjoint.apply(  # type: ignore[no-untyped-call]
             None if d_gates is None else before_activation(*d_gates.chunk(4, -1)),
             d_cells,
             d_hiddens,

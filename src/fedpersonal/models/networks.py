@@ -110,7 +110,7 @@ class _Residual(nn.Sequential):
     """A path around the layers, without which a few steps on a few rows learn far less."""
 
     def forward(self, features: Tensor) -> Tensor:
-        change: Tensor = super().forward(features)
+        change: Tensor = super().forward(features)  # type: ignore[no-untyped-call]
         return features + change
 
 

@@ -3,7 +3,6 @@
 import pkgutil
 from collections.abc import Sequence
 from concurrent.futures import Future
-from functools import partial
 from importlib import metadata
 from typing import Any
 
@@ -19,11 +18,12 @@ from fedpersonal.runtime.layout import Layout
 
 
 class Worker(NodeHost):
-    def __init__(self, app: str, layout: Layout, files: dict[str, Any]) -> None:
+    def __init__(self, app: str, layout: Layout, files: dict[str, "ray.ObjectRef[bytes]"]) -> None:
+        super().__init__(pkgutil.resolve_name(app), layout.nodes)
         torch.set_num_threads(layout.threads)
         for name, content in files.items():
-            keep_copy(name, partial(ray.get, content))
-        super().__init__(pkgutil.resolve_name(app), layout.nodes)
+            if not (data_folder() / name).exists():
+                keep_copy(name, ray.get(content))
 
     def version(self) -> str:
         return metadata.version("fedpersonal")
