@@ -45,6 +45,9 @@ SCHEMAS = {
 TINY = [
     "dataset={name: digits, training_users: 12, validation_users: 4, unseen_users: 5,"
     " examples_per_user: 20}",
+    # Gentle rates: bold ones amplify rounding within a few rounds.
+    "methods=[{name: fedavg-ft, local_rate: 0.03}, {name: fedmaml, inner_rate: 0.05},"
+    " {name: fedper-meta, inner_rate: 0.03, outer_rate: 0.05}, afml, {name: local, epochs: 8}]",
     "model={latent: 8, hidden: 12}",
     "rounds=4",
     "users_per_round=4",

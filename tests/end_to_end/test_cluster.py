@@ -2,11 +2,15 @@
 
 import socket
 import subprocess
+import sys
+import tempfile
+from pathlib import Path
 
 import pytest
 from helpers import as_flags, assert_same, manifest, plays, run, saved_tensors, user_rows
 
 from fedpersonal.errors import BadInputError
+from fedpersonal.runtime.local_ray import SWITCHES
 
 SETTINGS = [
     "dataset={name: shakespeare, training_users: 2, validation_users: 1, unseen_users: 1,"
@@ -19,31 +23,31 @@ SETTINGS = [
 ]
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        return free.getsockname()[1]
+TWO_MACHINES = """
+import os, sys
+from ray.cluster_utils import Cluster
+
+cluster = Cluster()
+for machine in ("first", "second"):
+    os.environ["FEDPERSONAL_DATA"] = os.path.expanduser(f"~/{machine}")
+    cluster.add_node(num_cpus=1, num_gpus=0, object_store_memory=2**27, include_dashboard=False)
+print(cluster.address, flush=True)
+sys.stdin.read()
+"""
 
 
 @pytest.fixture
-def cluster(processes, tmp_path_factory):
-    home, port = tmp_path_factory.mktemp("ray"), free_port()
-    (home / "ray_bootstrap_config.yaml").write_text("{}")
-    environment = processes.environment | {
-        "HOME": str(home),
-        "RAY_USAGE_STATS_ENABLED": "0",
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-    }
-    address = f"127.0.0.1:{port}"
-    roles = ["--head", f"--port={port}", "--include-dashboard=false"], [f"--address={address}"]
-    for name, role in zip(("first", "second"), roles, strict=True):
-        size = ["--num-cpus=1", "--num-gpus=0", f"--object-store-memory={2**27}"]
-        own = environment | {"FEDPERSONAL_DATA": str(home / name)}
-        # To a file: the daemons would hold a pipe open for ever.
-        with (home / "log").open("a") as log:
-            start = ["ray", "start", *role, *size]
-            assert not subprocess.call(start, env=own, stdout=log, stderr=log, timeout=90), log.name
-    yield address, home, environment
-    processes.end()
+def cluster(processes):
+    # Not under pytest's own folder, which is too long a path for Ray's sockets.
+    with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as home:
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        environment = processes.environment | SWITCHES | {"HOME": home, "RAY_TMPDIR": home}
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        with subprocess.Popen([sys.executable, "-c", TWO_MACHINES], env=environment, **pipes) as up:
+            try:
+                yield up.stdout.readline().strip(), Path(home), environment
+            finally:
+                processes.end()
 
 
 @pytest.mark.slow

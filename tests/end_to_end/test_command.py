@@ -69,7 +69,7 @@ def test_a_run_on_ray_is_quiet_tidy_and_agrees_with_inline(command, processes, t
     assert (folder / "report.html").exists()
 
 
-LONG = ["methods=[afml]", "rounds=120", "evaluation.every=10"]
+LONG = ["methods=[{name: afml, loss_after_epochs: 1}]", "rounds=100", "evaluation.every=10"]
 
 
 def wait_for(condition, process):

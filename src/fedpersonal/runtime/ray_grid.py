@@ -1,5 +1,6 @@
 """A Grid whose nodes are pinned to Ray actors."""
 
+import pickle
 import pkgutil
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -9,6 +10,7 @@ from typing import Any
 import ray
 import torch
 from flwr.app import Message
+from ray import cloudpickle
 from ray.exceptions import GetTimeoutError, RayError
 
 from fedpersonal.datasets.files import data_folder, keep_copy
@@ -18,10 +20,10 @@ from fedpersonal.runtime.layout import Layout
 
 
 class Worker(NodeHost):
-    def __init__(self, app: str, layout: Layout, files: dict[str, "ray.ObjectRef[bytes]"]) -> None:
+    def __init__(self, app: str, layout: Layout, files: bytes) -> None:
         super().__init__(pkgutil.resolve_name(app), layout.nodes)
         torch.set_num_threads(layout.threads)
-        for name, content in files.items():
+        for name, content in pickle.loads(files).items():
             if not (data_folder() / name).exists():
                 keep_copy(name, ray.get(content))
 
@@ -41,7 +43,9 @@ class RayGrid(SimulatedGrid):
         actor: Any = ray.remote(num_cpus=layout.threads, num_gpus=layout.gpus_per_worker)(Worker)
         # A worker that dies is replaced, and its message is handled again.
         actor = actor.options(max_restarts=-1, max_task_retries=1, scheduling_strategy="SPREAD")
-        self._workers = [actor.remote(app, layout, self._files) for _ in range(layout.workers)]
+        # Wrapped, or Ray warns that a restart may not find them. This object keeps them alive.
+        references = cloudpickle.dumps(self._files)
+        self._workers = [actor.remote(app, layout, references) for _ in range(layout.workers)]
 
     def await_workers(self, timeout: float) -> None:
         ours = metadata.version("fedpersonal")
