@@ -12,8 +12,8 @@ from torch import nn
 
 from fedpersonal.clients.handlers import add_handlers
 from fedpersonal.clients.node import Node
-from fedpersonal.config.methods import METHODS
 from fedpersonal.config.reading import read_experiment
+from fedpersonal.config.registry import METHODS
 from fedpersonal.datasets.users import User
 from fedpersonal.experiments.launch import launch
 from fedpersonal.experiments.storage import load_tensors

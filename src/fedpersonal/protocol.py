@@ -8,7 +8,7 @@ from statistics import fmean
 from typing import Annotated, TypeVar
 
 import safetensors.torch
-from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
+from flwr.app import Array, ArrayRecord, ConfigRecord, Message, RecordDict
 from pydantic import BaseModel, ConfigDict, Field
 
 from fedpersonal.config.experiment import AnyMethod
@@ -58,6 +58,7 @@ class Request(Body):
     round: int
     users: list[str]
     epochs: list[int] = []
+    validating: bool = False
 
 
 class Training(Body):
@@ -114,9 +115,26 @@ def read_body(content: RecordDict, kind: type[B]) -> B:
 
 
 def read_tensors(content: RecordDict) -> Tensors:
-    tensors = safetensors.torch.load(content.array_records["arrays"]["tensors"].data)
+    return unpack(content.array_records["arrays"])
+
+
+def unpack(arrays: ArrayRecord) -> Tensors:
+    tensors = safetensors.torch.load(arrays["tensors"].data)
     # The format keeps no order, and the last bit of a norm depends on it.
     return dict(sorted(tensors.items()))
+
+
+def by_number(tensors: Tensors) -> dict[int | None, Tensors]:
+    """Sorts out tensors that are named `number/name`."""
+    parts: dict[int | None, Tensors] = {}
+    for key, tensor in tensors.items():
+        number, _, name = key.partition("/")
+        parts.setdefault(int(number), {})[name] = tensor
+    return parts
+
+
+def why_no_answer(reply: Message | None) -> str:
+    return str(reply.error.reason) if reply else "its node did not answer in time"
 
 
 def tensor_bytes(tensors: Tensors) -> int:

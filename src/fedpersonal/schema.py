@@ -1,5 +1,6 @@
 """What a server may know about the data: its shape and who holds it, never a row."""
 
+import math
 from dataclasses import dataclass
 from enum import StrEnum
 
@@ -13,7 +14,12 @@ class Role(StrEnum):
 class Task(StrEnum):
     CLASSIFICATION = "classification"
     NEXT_TOKEN = "next-token"
+    LAST_TOKEN = "last-token"  # the next token, after the whole input alone
     REGRESSION = "regression"
+
+    @property
+    def reads_tokens(self) -> bool:
+        return self in (Task.NEXT_TOKEN, Task.LAST_TOKEN)
 
     @property
     def metric(self) -> str:
@@ -26,6 +32,13 @@ class Schema:
     input_shape: tuple[int, ...]
     outputs: int
 
+    @property
+    def row_bytes(self) -> int:
+        """At most, with its targets."""
+        inputs = math.prod(self.input_shape)
+        targets = {Task.NEXT_TOKEN: inputs, Task.REGRESSION: self.outputs}.get(self.task, 1)
+        return 8 * (inputs + targets)
+
 
 @dataclass(frozen=True)
 class UserInfo:
@@ -34,3 +47,4 @@ class UserInfo:
     id: str
     role: Role
     train_rows: int
+    validation_rows: int = 0

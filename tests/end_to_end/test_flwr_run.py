@@ -65,3 +65,19 @@ def test_so_does_a_run_that_never_began(flwr_run, tmp_path):
     flwr_run(tmp_path, ["ronds=3"])
     assert "did you mean `rounds`" in (tmp_path / "error.txt").read_text()
     assert manifest(run(tmp_path, "methods=[local]"))["status"] == "finished"
+
+
+def test_advpl_with_one_user_on_each_supernode(flwr_run, tmp_path):
+    settings = [
+        *TINY,
+        "dataset={name: digits, zeta: 1, training_users: 4, validation_users: 0, unseen_users: 1}",
+        "methods=[{name: advpl, joint_steps: 5, selector_steps: 6, budget: 15}]",
+    ]
+    size = "num-supernodes=5 client-resources-num-cpus=1"
+    output = flwr_run(tmp_path / "flower", settings, "--federation-config", size)
+    about = manifest(tmp_path / "flower")
+    assert (about["status"], about["layout"]["nodes"]) == ("finished", 5), output
+    assert about["cells"][0]["sharing"]["samples"] == 5 * 15
+    inline, ledger = run(tmp_path / "inline", *settings), "sharing/000-advpl/ledger.csv"
+    assert (tmp_path / "flower" / ledger).read_text() == (inline / ledger).read_text()
+    assert user_rows(tmp_path / "flower") == user_rows(inline)

@@ -20,8 +20,8 @@ from helpers import (
 )
 
 from fedpersonal import load_model
-from fedpersonal.config.methods import METHODS
 from fedpersonal.config.reading import read_experiment
+from fedpersonal.config.registry import METHODS
 from fedpersonal.datasets.images import ImagePopulation
 from fedpersonal.errors import BadInputError, RunFailedError
 from fedpersonal.experiments import folder as folder_module

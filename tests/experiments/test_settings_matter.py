@@ -4,12 +4,12 @@ from functools import cache
 from pathlib import Path
 
 import pytest
-from helpers import history, run, saved_tensors, user_rows
+from helpers import FEDERATED, history, run, saved_tensors, user_rows
 
 from fedpersonal.config.datasets import DATASETS
 from fedpersonal.config.experiment import EvaluationSettings, Experiment, RuntimeSettings
-from fedpersonal.config.methods import METHODS
 from fedpersonal.config.models import ModelSettings
+from fedpersonal.config.registry import METHODS
 from fedpersonal.experiments import runner
 
 META = {
@@ -123,15 +123,20 @@ def test_a_setting_changes_the_result(outcome, method, key, value):
 
 
 def test_no_setting_is_left_out_above():
-    for name, method in METHODS.items():
-        assert {*OF_METHODS[name], "name", "label"} == set(method.settings.model_fields)
+    for name in [*FEDERATED, "local"]:
+        assert {*OF_METHODS[name], "name", "label"} == set(METHODS[name].settings.model_fields)
     sections = {
         "dataset": DATASETS["digits"],
         "model": ModelSettings,
         "evaluation": EvaluationSettings,
     }
     keys = {f"{section}.{key}" for section, kind in sections.items() for key in kind.model_fields}
-    assert keys - set(OF_THE_REST) == {"dataset.name"}
+    assert keys - set(OF_THE_REST) == {
+        "dataset.name",
+        "model.layers",
+        "model.context",
+        "evaluation.against",
+    }  # tested apart
 
 
 def test_every_setting_is_documented():

@@ -7,7 +7,7 @@ import torch
 from helpers import SCHEMAS, Federation, assert_same, distance, examples, network, user
 from torch import nn
 
-from fedpersonal.config.methods import METHODS, parse_method
+from fedpersonal.config.registry import METHODS, parse_method
 from fedpersonal.datasets.users import User
 from fedpersonal.learning.afml import RHO, SCALE_BIAS, encoder_shift, noise_parameters
 from fedpersonal.learning.examples import Examples, TrainRows

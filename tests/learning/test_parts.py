@@ -1,9 +1,13 @@
+from unittest.mock import Mock
+
 import pytest
 import torch
 from helpers import SCHEMAS, assert_same, examples, network
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from fedpersonal.config.models import WIDTHS, ModelSettings
+from fedpersonal.learning import second_order
 from fedpersonal.learning.aggregation import ServerOptimizer, WeightedMean
 from fedpersonal.learning.examples import Examples
 from fedpersonal.learning.learner import Learner
@@ -58,23 +62,34 @@ def test_tied_weights_are_refused_rather_than_untied():
         Learner(model, Task.CLASSIFICATION)
 
 
-@pytest.mark.parametrize(
-    ("kind", "order", "cudnn"),
-    [("lstm", "exact", False), ("lstm", "first-order", True), ("vgg", "exact", True)],
-)
-def test_cudnn_is_off_only_where_a_recurrent_step_is_differentiated(kind, order, cudnn):
-    learner, seen = Learner(network(kind), SCHEMAS[kind].task), []
-    learner.module.register_forward_pre_hook(lambda *_: seen.append(torch.backends.cudnn.enabled))
+@pytest.mark.parametrize(("order", "ours"), [("exact", 1), ("first-order", 0), ("plain", 0)])
+def test_our_lstm_runs_only_where_a_step_is_differentiated(order, ours, monkeypatch):
+    calls = Mock(wraps=second_order.lstm)
+    monkeypatch.setattr(second_order, "lstm", calls)
+    learner = Learner(network("lstm"), SCHEMAS["lstm"].task)
     weights = learner.working_copy(learner.module.state_dict())
-    SGD(0.1, 4, order).step(learner, weights, examples(4, kind=kind))
-    assert seen == [cudnn]
-    assert torch.backends.cudnn.enabled
+    SGD(0.1, 4, order).step(learner, weights, examples(4, kind="lstm"))
+    assert calls.call_count == ours
+
+
+def test_other_recurrent_layers_are_kept_off_cudnn():
+    seen = []
+
+    class Below(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            seen.extend([torch.backends.cudnn.enabled] * (function is torch.gru))
+            return function(*args, **kwargs or {})
+
+    layer = nn.GRU(2, 2)
+    with Below(), second_order.TwiceDifferentiable():
+        layer(torch.zeros(1, 2))
+    assert seen == [False] and torch.backends.cudnn.enabled
 
 
 @pytest.mark.parametrize("name", WIDTHS)
 @pytest.mark.parametrize("size", ["small", "full"])
 def test_every_network_has_its_two_parts_and_no_buffers(name, size):
-    text = name == "lstm"
+    text = name in ("lstm", "recurrent")
     schema = Schema(Task.NEXT_TOKEN, (9,), 7) if text else Schema(Task.CLASSIFICATION, (3, 9, 9), 7)
     settings = ModelSettings(name=name, size=size)
     model = build_network(schema, 0, **settings.network)
@@ -82,3 +97,13 @@ def test_every_network_has_its_two_parts_and_no_buffers(name, size):
     assert model.encoder(inputs).shape[-1] == settings.latent
     assert model(inputs).shape == ((2, 9, 7) if text else (2, 7))
     assert not list(model.buffers())
+
+
+def test_the_recurrent_network_has_its_layers_and_reads_its_context_alone():
+    schema = Schema(Task.LAST_TOKEN, (5,), 6)
+    encoder = build_network(schema, 0, "recurrent", latent=4, hidden=3, layers=2, context=2).encoder
+    same, earlier, later = encoder(
+        torch.tensor([[1, 1, 1, 1, 1], [0, 0, 0, 1, 1], [1, 1, 1, 0, 1]])
+    )
+    assert torch.allclose(same, earlier) and not torch.allclose(same, later)
+    assert encoder[1].num_layers == 2

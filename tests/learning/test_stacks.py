@@ -23,7 +23,7 @@ from torch import nn
 from fedpersonal import protocol
 from fedpersonal.clients.groups import Stack
 from fedpersonal.clients.work import Work
-from fedpersonal.config.methods import METHODS, parse_method
+from fedpersonal.config.registry import METHODS, parse_method
 from fedpersonal.datasets.users import User
 from fedpersonal.learning.examples import Examples, TrainRows
 from fedpersonal.learning.learner import Learner

@@ -25,7 +25,7 @@ from helpers import (
 from torch import nn
 
 from fedpersonal import protocol, strategies
-from fedpersonal.config.methods import METHODS, parse_method
+from fedpersonal.config.registry import METHODS, parse_method
 from fedpersonal.datasets.users import User
 from fedpersonal.errors import BadInputError, RunFailedError
 from fedpersonal.learning.examples import Examples, TrainRows
@@ -50,7 +50,7 @@ def exported(federation, weights, name, epochs=2):
 
 
 def test_the_public_strategies_are_flowers():
-    assert len(strategies.__all__) == len(FEDERATED)
+    assert len(strategies.__all__) == len([*FEDERATED, "advpl"])
     assert all(issubclass(getattr(strategies, name), Strategy) for name in strategies.__all__)
 
 

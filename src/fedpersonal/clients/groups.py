@@ -41,10 +41,7 @@ class Group:
     def generator(self, seed: int, purpose: str, *keys: int) -> Randomness:
         """Also seeds the global generator, from which a network's dropout draws."""
         (name,) = self.users
-        dropout_seed = derive_seed(seed, f"{purpose} dropout", *keys, name)
-        torch.default_generator.manual_seed(dropout_seed)
-        if self.node.device.type == "cuda":
-            torch.cuda.manual_seed(dropout_seed)
+        seed_globally(derive_seed(seed, f"{purpose} dropout", *keys, name), self.node.device)
         return _generator(seed, purpose, *keys, name)
 
 
@@ -77,6 +74,12 @@ def form_groups(node: Node, users: dict[str, User]) -> list[Group]:
         (Stack if len(group) > 1 else Group)(node, {names[at]: users[names[at]] for at in group})
         for group in node.stacking.groups([len(user.train.all) for user in users.values()])
     ]
+
+
+def seed_globally(seed: int, device: torch.device) -> None:
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.manual_seed(seed)
 
 
 def _generator(seed: int, purpose: str, *keys: int | str) -> torch.Generator:

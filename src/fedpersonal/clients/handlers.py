@@ -2,12 +2,15 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 from flwr.app import ConfigRecord, Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 
 from fedpersonal import protocol
+from fedpersonal.clients.consent import Consent
 from fedpersonal.clients.cost import UpdateCost
+from fedpersonal.clients.errand_handlers import HANDLERS
 from fedpersonal.clients.groups import Group
 from fedpersonal.clients.node import Node
 from fedpersonal.clients.work import Work
@@ -26,6 +29,7 @@ def add_handlers(app: ClientApp, open_node: OpenNode) -> None:
         def answer(message: Message, context: Context) -> Message:
             try:
                 node = open_node(context, message.content.config_records[protocol.CONFIG])
+                node = replace(node, consent=Consent.of(context.node_config), state=context.state)
             except BadInputError as error:
                 # Flower would wrap a raised error in tracebacks, and this one is for the user.
                 return Message(protocol.write(Refusal(reason=str(error))), reply_to=message)
@@ -38,6 +42,8 @@ def add_handlers(app: ClientApp, open_node: OpenNode) -> None:
     register(protocol.TRAIN, train)
     register(protocol.EVALUATE, evaluate)
     register(protocol.EXPORT, export)
+    for message_type, handler in HANDLERS.items():
+        register(message_type, handler)
 
 
 def greet(node: Node, content: RecordDict) -> RecordDict:

@@ -4,7 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import torch
+from flwr.app import RecordDict
 
+from fedpersonal.clients.consent import Consent
 from fedpersonal.datasets.users import User
 from fedpersonal.learning.learner import Learner
 from fedpersonal.learning.stacking_rule import Stacking
@@ -25,3 +27,5 @@ class Node:
     data_hash: str = ""
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     serves_anyone: bool = False
+    consent: Consent = field(default_factory=Consent)
+    state: RecordDict = field(default_factory=RecordDict)

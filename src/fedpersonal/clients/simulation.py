@@ -76,7 +76,7 @@ class ResidentUsers:
         user = self._load(name)
         if self._device.type == "cpu":
             return user
-        user = User(user.train.to(self._device), user.held_out.to(self._device))
+        user = user.to(self._device)
         parts = user.train.all, user.held_out
         size = sum(part.inputs.nbytes + part.targets.nbytes for part in parts)
         if size <= self._room:

@@ -1,6 +1,7 @@
 """One request on one node: which users can take part, and what became of each."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from fedpersonal import protocol
 from fedpersonal.clients.groups import Group, Stack, form_groups
 from fedpersonal.clients.method import ClientMethod
 from fedpersonal.clients.node import Node
-from fedpersonal.config.methods import METHODS
+from fedpersonal.config.registry import METHODS
 from fedpersonal.datasets.users import User
 from fedpersonal.learning.learner import Learner, Tensors
 from fedpersonal.learning.sgd import after_epochs
@@ -51,6 +52,8 @@ class Work:
             except Exception as error:
                 self._blame(name, error)
                 continue
+            if self.request.validating and user.validation is not None:
+                user = replace(user, held_out=user.validation)
             if reason := reason_to_skip(user):
                 self.report.skipped[name] = reason
                 continue

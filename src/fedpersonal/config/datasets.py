@@ -92,8 +92,43 @@ class Cifar100Settings(ImageSettings):
     unseen_users: Natural = 100
 
 
-class ShakespeareSettings(DatasetSettings):
-    networks: ClassVar[tuple[str, ...]] = ("lstm",)
+class SequenceSettings(DatasetSettings):
+    """`labels` says which positions of a window are trained on, and `scored` which are tested."""
+
+    usually_scored: ClassVar[str]
+
+    partition: Literal["sc-non-iid", "natural"]
+    window: Count
+    stride: Count | None = None
+    labels: Literal["every", "last"] = "every"
+    scored: Literal["every", "last"] | None = None
+    split: Literal["in-order", "random"] = "in-order"
+    test_share: Annotated[float, Field(gt=0, lt=1)] = 0.2
+    validation_share: Annotated[float, Field(ge=0, lt=1)] = 0.0
+
+    @model_validator(mode="after")
+    def _resolve(self) -> Self:
+        self._only_when(self.labels == "every", "`labels: every`", scored=self.usually_scored)
+        if self.gap and self.split == "random":
+            raise ValueError(
+                "with this `stride` windows overlap, and a random `split` would put test tokens "
+                "into train rows; use `split: in-order`"
+            )
+        return self
+
+    @property
+    def step(self) -> int:
+        return self.stride or self.window + 1
+
+    @property
+    def gap(self) -> int:
+        """How many windows after one share a token with it."""
+        return self.window // self.step
+
+
+class ShakespeareSettings(SequenceSettings):
+    networks: ClassVar[tuple[str, ...]] = ("lstm", "recurrent")
+    usually_scored: ClassVar[str] = "every"
 
     name: Literal["shakespeare"] = "shakespeare"
     partition: Literal["sc-non-iid", "natural"] = "sc-non-iid"
@@ -102,12 +137,28 @@ class ShakespeareSettings(DatasetSettings):
     unseen_users: Natural = 52
     window: Count = 80
     max_characters: Count | None = None
+    longest_role: Count | None = None
+
+
+class SchonlauSettings(SequenceSettings):
+    networks: ClassVar[tuple[str, ...]] = ("recurrent", "lstm")
+    usually_scored: ClassVar[str] = "last"
+
+    name: Literal["schonlau"] = "schonlau"
+    partition: Literal["sc-non-iid", "natural"] = "natural"
+    training_users: Count = 50
+    validation_users: Natural = 0
+    unseen_users: Natural = 0
+    window: Count = 29
+    validation_share: Annotated[float, Field(ge=0, lt=1)] = 0.15
+    drop_masquerades: bool = False
 
 
 DATASETS: dict[str, type[DatasetSettings]] = {
     "digits": DigitsSettings,
     "cifar100": Cifar100Settings,
     "shakespeare": ShakespeareSettings,
+    "schonlau": SchonlauSettings,
 }
 
 

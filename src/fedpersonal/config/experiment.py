@@ -9,11 +9,12 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, SerializeAsAny, field_validator, model_validator
 
-from fedpersonal.config.base import Count, Natural, Positive, Settings, Several, listed
+from fedpersonal.config.base import Count, Natural, Positive, Settings, Several, listed, nearest
 from fedpersonal.config.datasets import DatasetSettings, parse_dataset
 from fedpersonal.config.keys import assign, method_label
-from fedpersonal.config.methods import MethodSettings, parse_method
+from fedpersonal.config.methods import MethodSettings
 from fedpersonal.config.models import ModelSettings
+from fedpersonal.config.registry import parse_method
 from fedpersonal.errors import BadInputError
 
 Population = Literal["unseen", "seen"]
@@ -28,6 +29,7 @@ class EvaluationSettings(Settings):
     every: Count = 20
     epochs: Several[Natural] = [0, 1, 5]
     populations: list[Population] = ["unseen", "seen"]
+    against: Annotated[list[str], BeforeValidator(listed)] | None = None
 
 
 class RuntimeSettings(Settings):
@@ -74,7 +76,7 @@ class Cell:
 
     @property
     def rounds(self) -> int:
-        return self.settings.rounds if self.method.federated else 0
+        return self.settings.rounds if self.method.in_rounds else 0
 
     @property
     def job(self) -> Job:
@@ -132,20 +134,35 @@ class Experiment(Settings):
                 f"model.name: `{self.model.name}` cannot read {dataset.name}; "
                 f"use {' or '.join(dataset.networks)}"
             )
-        if self.users_per_round > dataset.training_users:
+        in_rounds = any(method.in_rounds for method in self.methods)
+        if in_rounds and self.users_per_round > dataset.training_users:
             raise ValueError(
                 f"users_per_round: {self.users_per_round} is more than "
                 f"dataset.training_users, which is {dataset.training_users}"
             )
         labels = [method.label for method in self.methods]
+        for label in self.evaluation.against or ():
+            if label not in labels:
+                raise ValueError(
+                    f"evaluation.against: no method is called `{label}`; {nearest(label, labels)}"
+                )
         for method in self.methods:
             if labels.count(method.label) > 1:
                 raise ValueError(f"methods: two are called `{method.label}`; give each a `label`")
             try:
                 method.check_rounds(self.rounds)
+                method.check_data(dataset)
             except ValueError as error:
                 raise ValueError(f"methods.{method.label}: {error}") from None
         return self
+
+    @property
+    def baselines(self) -> list[str]:
+        """The labels that every other method is compared with, user by user."""
+        against = self.evaluation.against
+        if against is None:
+            return [m.label for m in self.methods if m.name in ("local", "pl")][:1]
+        return against
 
     @cached_property
     def cells(self) -> list[Cell]:

@@ -23,6 +23,10 @@ def assign(settings: dict[str, Any], key: str, value: Any) -> None:
             known.get(entry, entry) if isinstance(entry, str) else entry for entry in listed(value)
         ]
         dropped = known.keys() - _methods_by_label(settings).keys()
+        evaluation = settings.get("evaluation")
+        if isinstance(evaluation, dict) and evaluation.get("against"):
+            against = listed(evaluation["against"])
+            evaluation["against"] = [label for label in against if str(label) not in dropped]
         sweep = settings.get("sweep")
         if isinstance(sweep, dict):
             settings["sweep"] = {

@@ -1,7 +1,6 @@
-"""Each method's settings, and the registry that finds its two halves."""
+"""What every method's settings share, and those of the methods that train in rounds."""
 
-import pkgutil
-from typing import Any, ClassVar, Literal, NamedTuple, Self
+from typing import ClassVar, Literal, Self
 
 from pydantic import field_validator, model_validator
 
@@ -12,8 +11,8 @@ from fedpersonal.config.base import (
     Positive,
     Settings,
     Several,
-    parse_named,
 )
+from fedpersonal.config.datasets import DatasetSettings
 
 LONGEST_LABEL = 60
 
@@ -24,7 +23,6 @@ class MethodSettings(Settings):
 
     name: str
     label: str = ""
-    batch_size: Count = 20
 
     @field_validator("label")
     @classmethod
@@ -50,11 +48,23 @@ class MethodSettings(Settings):
         """Rounds of one phase have the same update rule."""
         return self.name
 
+    @property
+    def in_rounds(self) -> "MethodSettings | None":
+        """The method whose rounds are run."""
+        return self if self.federated else None
+
+    def check_data(self, dataset: DatasetSettings) -> None:
+        """Raise ValueError if this method cannot work on such data."""
+
     def check_rounds(self, rounds: int) -> None:
         """Raise ValueError if these settings do not fit a run of this length."""
 
 
-class LocalSettings(MethodSettings):
+class SGDSettings(MethodSettings):
+    batch_size: Count = 20
+
+
+class LocalSettings(SGDSettings):
     federated: ClassVar[bool] = False
 
     name: Literal["local"] = "local"
@@ -65,7 +75,7 @@ class LocalSettings(MethodSettings):
         return [self.epochs]
 
 
-class FedAvgFTSettings(MethodSettings):
+class FedAvgFTSettings(SGDSettings):
     name: Literal["fedavg-ft"] = "fedavg-ft"
     local_epochs: Count = 3
     local_rate: Positive = 0.1
@@ -90,7 +100,7 @@ class FedAvgFTSettings(MethodSettings):
             raise ValueError(f"`reptile_after` must be less than `rounds`, which is {rounds}")
 
 
-class FedPerMetaSettings(MethodSettings):
+class FedPerMetaSettings(SGDSettings):
     """`inner_rate` and `outer_rate` are Per-FedAvg's alpha and beta."""
 
     name: Literal["fedper-meta"] = "fedper-meta"
@@ -107,7 +117,7 @@ class FedPerMetaSettings(MethodSettings):
         return self
 
 
-class MetaGradientSettings(MethodSettings):
+class MetaGradientSettings(SGDSettings):
     """`clip_norm` bounds each user's gradient, or the few largest would decide every round."""
 
     inner_rate: NonNegative = 0.3
@@ -136,31 +146,3 @@ class AFMLSettings(MetaGradientSettings):
     noise: bool = True
     initial_weight_scale: Positive = 1e-3
     initial_latent_scale: Positive = 0.05
-
-
-class Method(NamedTuple):
-    """The halves are named, not imported: a server never loads client code, nor the reverse."""
-
-    settings: type[MethodSettings]
-    module: str
-    class_name: str
-
-    def load(self, side: Literal["strategies", "clients"]) -> Any:
-        return pkgutil.resolve_name(f"fedpersonal.{side}.{self.module}:{self.class_name}")
-
-
-METHODS = {
-    "fedavg-ft": Method(FedAvgFTSettings, "fedavg_ft", "FedAvgFT"),
-    "fedmaml": Method(FedMAMLSettings, "fedmaml", "FedMAML"),
-    "fedper-meta": Method(FedPerMetaSettings, "fedper_meta", "FedPerMeta"),
-    "afml": Method(AFMLSettings, "afml", "AFML"),
-    "local": Method(LocalSettings, "local", "Local"),
-}
-
-
-def parse_method(given: Any) -> MethodSettings:
-    if isinstance(given, MethodSettings):
-        return given
-    kinds = {name: method.settings for name, method in METHODS.items()}
-    kind, keys = parse_named(given, kinds, "methods")
-    return kind.parse(keys, f"methods.{keys.get('label') or keys['name']}")

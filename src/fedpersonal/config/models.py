@@ -12,6 +12,10 @@ WIDTHS: dict[str, dict[str, dict[str, Any]]] = {
         "full": {"channels": [64, 128, 256], "convolutions": 2, "latent": 512, "hidden": 512},
     },
     "lstm": {"small": {"latent": 32, "hidden": 64}, "full": {"latent": 100, "hidden": 100}},
+    "recurrent": {
+        "small": {"latent": 64, "hidden": 32, "layers": 1},
+        "full": {"latent": 256, "hidden": 512, "layers": 2},
+    },
     "mlp": {"small": {"latent": 32, "hidden": 64}, "full": {"latent": 128, "hidden": 512}},
 }
 
@@ -19,22 +23,26 @@ WIDTHS: dict[str, dict[str, dict[str, Any]]] = {
 class ModelSettings(Settings):
     """`size` gives the widths that are not set. A `shallow` network has no `hidden` layers."""
 
-    name: Literal["vgg", "lstm", "mlp"]
+    name: Literal["vgg", "lstm", "recurrent", "mlp"]
     size: Literal["small", "full"] = "small"
     shallow: bool = False
     latent: Count | None = None
     hidden: Count | None = None
     channels: Annotated[list[Count], Field(min_length=1)] | None = None
     convolutions: Count | None = None
+    layers: Count | None = None
+    context: Count | None = None
 
     @model_validator(mode="after")
     def _resolve(self) -> Self:
         widths = WIDTHS[self.name][self.size]
-        if self.shallow and self.name == "lstm":
+        if self.shallow and self.name not in ("vgg", "mlp"):
             raise ValueError("`shallow` is for `vgg` and `mlp`; remove it")
         self._only_when(not self.shallow, "`shallow: false`", hidden=widths["hidden"])
         for key in ("latent", "channels", "convolutions"):
             self._only_when(key in widths, "`name: vgg`", **{key: widths.get(key)})
+        recurrent = self.name == "recurrent"
+        self._only_when(recurrent, "`name: recurrent`", layers=widths.get("layers"), context=None)
         return self
 
     @property

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
+import torch
 
 from fedpersonal.learning.examples import Examples, TrainRows
 from fedpersonal.schema import Schema, UserInfo
@@ -13,10 +14,18 @@ from fedpersonal.seeding import derive_seed
 
 @dataclass(frozen=True)
 class User:
-    """`held_out` are a validation user's validation rows, and any other user's test rows."""
+    """`held_out` are a validation user's validation rows, and any other user's test rows.
+
+    A training user may have `validation` rows of its own, on which nobody trains.
+    """
 
     train: TrainRows
     held_out: Examples
+    validation: Examples | None = None
+
+    def to(self, device: torch.device) -> "User":
+        validation = None if self.validation is None else self.validation.to(device)
+        return User(self.train.to(device), self.held_out.to(device), validation)
 
 
 class Population(Protocol):

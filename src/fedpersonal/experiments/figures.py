@@ -59,8 +59,8 @@ def user_distribution(rows: list[Row], population: str, metric: str) -> str:
     figure = Figure(figsize=(9, 0.9 + 0.5 * len(rows)), layout="constrained")
     axes, jitter, names = figure.subplots(), np.random.default_rng(0), []
     for position, row in enumerate(rows):
-        epochs = max(row.cells[0].record.judged_epochs)
-        by_seed = [cell.scores.get((population, epochs), []) for cell in row.cells]
+        epochs = row.cells[0].final_epochs
+        by_seed = [list(cell.final_scores(population).values()) for cell in row.cells]
         values = np.concatenate(by_seed) * metric_scale(metric)
         heights = position + jitter.uniform(-0.22, 0.22, len(values))
         axes.scatter(
@@ -75,7 +75,7 @@ def user_distribution(rows: list[Row], population: str, metric: str) -> str:
             showfliers=False,
             medianprops={"color": "black", "linewidth": 2},
         )
-        names.append(f"{row.variant}, Pers.{epochs}")
+        names.append(row.variant if epochs is None else f"{row.variant}, Pers.{epochs}")
     axes.set_yticks(range(len(rows)), names)
     axes.invert_yaxis()
     axes.grid(False, axis="y")
@@ -93,7 +93,7 @@ def _by_round(
     """The mean over seeds."""
     values = defaultdict(list)
     for cell in row.cells:
-        for line in cell.history:
+        for line in cell.rounds or cell.history:
             if (value := value_of(line)) is not None:
                 values[line.round].append(value)
     rounds = sorted(values)

@@ -1,8 +1,6 @@
 """The run folder, from the side that writes it."""
 
-import csv
 import fcntl
-import io
 import json
 import os
 import traceback
@@ -21,7 +19,7 @@ from fedpersonal.config.reading import read_experiment
 from fedpersonal.errors import BadInputError, RunFailedError
 from fedpersonal.experiments import records
 from fedpersonal.experiments.records import CellRecord, Manifest, RoundRecord, Status
-from fedpersonal.experiments.storage import PARTIAL, replace_file
+from fedpersonal.experiments.storage import PARTIAL, replace_file, write_table
 
 PACKAGES = ("fedpersonal", "flwr", "ray", "torch", "numpy")
 
@@ -47,6 +45,7 @@ class RunFolder:
                 started=started,
                 dataset=experiment.dataset.name,
                 planned_cells=len(experiment.cells),
+                baselines=experiment.baselines,
             )
             return
         if not (path / records.MANIFEST).exists():
@@ -125,12 +124,9 @@ class RunFolder:
     def finish_cell(self, cell: CellRecord, rows: list[dict[str, Any]]) -> None:
         point = {key: sweep_text(value) for key, value in cell.sweep.items()}
         self._user_rows += [row | point for row in rows]
-        table = io.StringIO()
         columns = [*records.USER_COLUMNS, *self._experiment.sweep]
-        writer = csv.DictWriter(table, columns, lineterminator="\n")
-        writer.writeheader()
-        writer.writerows(self._user_rows)
-        replace_file(self.path / records.USERS, table.getvalue())
+        table = [[row.get(column) for column in columns] for row in self._user_rows]
+        write_table(self.path / records.USERS, columns, table)
         self.manifest.cells.append(cell)
         self.save_manifest()
 

@@ -28,6 +28,7 @@ class RoundRecord(BaseModel):
     seed: int
     sweep: dict[str, Any]
     round: int
+    personal: bool = False
     train_loss: float | None = None
     validation: float | None = None
     validation_by_epochs: dict[int, float] = {}
@@ -40,6 +41,14 @@ class RoundRecord(BaseModel):
     seconds: float
     failed: dict[str, str] = {}
     skipped: dict[str, str] = {}
+
+
+class Sharing(BaseModel):
+    """Samples that moved, the selector's mean AUC, and how many users have a note."""
+
+    samples: int
+    auc: float | None
+    noted: int
 
 
 class CellRecord(BaseModel):
@@ -56,6 +65,7 @@ class CellRecord(BaseModel):
     history_lines: int
     user_rows: int
     unscored: dict[str, str]
+    sharing: Sharing | None = None
 
 
 class Manifest(BaseModel):
@@ -70,6 +80,7 @@ class Manifest(BaseModel):
     dataset: str
     data_hash: str | None = None
     planned_cells: int
+    baselines: list[str] = []
     cells: list[CellRecord] = []
 
 
@@ -96,7 +107,7 @@ def read_users(folder: Path, rows: int) -> list[dict[str, str]]:
     with _reading(path), path.open(encoding="utf-8-sig", newline="") as file:
         found = _exactly(rows, list(islice(csv.DictReader(file), rows)))
         for row in found:
-            _ = int(row["epochs"]), float(row["value"]), row["population"]
+            _ = int(row["epochs"] or 0), float(row["value"]), row["population"]
         return found
 
 

@@ -10,7 +10,7 @@ from fedpersonal.experiments import figures, records
 from fedpersonal.experiments.report_page import PAGE
 from fedpersonal.experiments.results import Results, Row
 from fedpersonal.experiments.storage import replace_file
-from fedpersonal.experiments.tables import problems, score_table, training_table
+from fedpersonal.experiments.tables import all_tables, problems
 
 
 def write_report(results: Results) -> Path:
@@ -20,6 +20,7 @@ def write_report(results: Results) -> Path:
     curves = [
         (setting, _data_url(figures.learning_curves(rows, results.metric)))
         for setting, rows in by_setting.items()
+        if any(line.round for row in rows for line in row.cells[0].history)
     ]
     distributions = [
         (
@@ -30,14 +31,13 @@ def write_report(results: Results) -> Path:
         for setting, rows in by_setting.items()
         for population in results.populations
     ]
-    tables = [score_table(results, population) for population in results.populations]
     settings = results.folder / records.CONFIG
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
     page = environment.from_string(PAGE).render(
         name=results.folder.name,
         manifest=results.manifest,
         problems=problems(results),
-        tables=[*tables, training_table(results)] if results.rows else [],
+        tables=all_tables(results, results.populations),
         curves=curves,
         distributions=distributions,
         settings=settings.read_text("utf-8", "replace") if settings.exists() else "",

@@ -17,7 +17,26 @@ class CellResult:
     record: CellRecord
     history: list[RoundRecord]
     # Every user's value, by population and personalization epochs.
-    scores: dict[tuple[str, int], list[float]]
+    scores: dict[tuple[str, int | None], dict[str, float]]
+
+    @property
+    def final_epochs(self) -> int | None:
+        return max(self.record.judged_epochs, default=None)
+
+    def final_scores(self, population: str) -> dict[str, float]:
+        return self.scores.get((population, self.final_epochs), {})
+
+    @property
+    def rounds(self) -> list[RoundRecord]:
+        return [line for line in self.history if not line.personal]
+
+    @property
+    def validation(self) -> float | None:
+        """Of the models that were tested."""
+        lines = [
+            line for line in self.history if line.personal or line.round == self.record.chosen_round
+        ]
+        return lines[-1].validation
 
 
 @dataclass(frozen=True)
@@ -67,9 +86,10 @@ def read_results(folder: Path) -> Results:
     lines = iter(records.read_history(folder, sum(cell.history_lines for cell in cells)))
     users = iter(records.read_users(folder, sum(cell.user_rows for cell in cells)))
     for cell in cells:
-        scores = defaultdict(list)
+        scores: dict[tuple[str, int | None], dict[str, float]] = defaultdict(dict)
         for user in islice(users, cell.user_rows):
-            scores[user["population"], int(user["epochs"])].append(float(user["value"]))
+            epochs = int(user["epochs"]) if user["epochs"] else None
+            scores[user["population"], epochs][user["user"]] = float(user["value"])
         key = cell.method, sweep_text(cell.sweep)
         if key not in rows:
             rows[key] = Row(cell.method, cell.sweep, [])

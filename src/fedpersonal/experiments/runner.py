@@ -6,7 +6,9 @@ from typing import Any
 from flwr.serverapp import Grid
 
 from fedpersonal.config.experiment import Cell, Experiment
+from fedpersonal.config.personal import PersonalSettings
 from fedpersonal.experiments.folder import RunFolder
+from fedpersonal.experiments.personal_scoring import PersonalScoring
 from fedpersonal.experiments.records import CellRecord
 from fedpersonal.experiments.report import write_report
 from fedpersonal.experiments.results import read_results, row_name
@@ -14,6 +16,7 @@ from fedpersonal.experiments.scoring import ROLES, Scoring
 from fedpersonal.experiments.storage import file_name
 from fedpersonal.experiments.terminal import Advance, progress
 from fedpersonal.experiments.training import Training
+from fedpersonal.schema import Role
 
 
 def run_cells(experiment: Experiment, folder: RunFolder, grid: Grid) -> None:
@@ -41,10 +44,12 @@ def _run_cell(
     for record in training.run(folder):
         advance(1, f"{title}: round {record.round}/{cell.rounds}" if cell.rounds else title)
 
-    scoring, models = Scoring(training), Path("models", name)
-    advance(0, f"{title}: scoring users")
+    personal, models = isinstance(cell.method, PersonalSettings), Path("models", name)
+    scoring = PersonalScoring(training, folder, name) if personal else Scoring(training)
+    doing = f"{title}: {'training' if personal else 'scoring'} users"
+    advance(0, doing)
     for users in scoring.score_users():
-        advance(users / cell.settings.users_per_round, f"{title}: scoring users")
+        advance(users / cell.settings.users_per_round, doing)
     scoring.save_models(folder.path / models)
     record_of_cell = CellRecord(
         method=cell.method.label,
@@ -52,12 +57,13 @@ def _run_cell(
         sweep=cell.point,
         metric=training.roster.schema.task.metric,
         chosen_round=training.chosen_round,
-        judged_epochs=training.judged_epochs,
+        judged_epochs=cell.method.judged_epochs(cell.settings.evaluation.epochs),
         stacking=training.roster.stacking,
         models=models.as_posix(),
-        history_lines=len(training.rounds),
+        history_lines=len(training.rounds) + personal,
         user_rows=len(scoring.rows),
         unscored=scoring.unscored,
+        sharing=scoring.sharing,
     )
     folder.finish_cell(record_of_cell, scoring.rows)
 
@@ -65,11 +71,14 @@ def _run_cell(
 def _work(cell: Cell) -> float:
     """In rounds, taking the scoring of a cohort's worth of users as one."""
     settings = cell.settings
-    scored = sum(
-        settings.dataset.user_counts[ROLES[population]]
-        for population in set(settings.evaluation.populations)
-    )
-    return max(cell.rounds, 1) + scored / settings.users_per_round
+    counts = settings.dataset.user_counts
+    roles = {ROLES[population] for population in settings.evaluation.populations}
+    if isinstance(cell.method, PersonalSettings):
+        roles.add(Role.VALIDATION if counts[Role.VALIDATION] else Role.TRAINING)
+        rounds = cell.rounds
+    else:
+        rounds = max(cell.rounds, 1)
+    return rounds + sum(counts[role] for role in roles) / settings.users_per_round
 
 
 def _title(cell: Cell) -> str:

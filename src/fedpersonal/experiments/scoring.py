@@ -10,9 +10,10 @@ from flwr.app import Message
 from fedpersonal import protocol
 from fedpersonal.config.experiment import Population
 from fedpersonal.errors import RunFailedError
+from fedpersonal.experiments.records import USER_COLUMNS, Sharing
 from fedpersonal.experiments.storage import file_name, save_tensors
 from fedpersonal.experiments.training import Training
-from fedpersonal.learning.learner import under_prefix
+from fedpersonal.learning.learner import Tensors
 from fedpersonal.protocol import Report
 from fedpersonal.schema import Role
 from fedpersonal.strategies.exchange import Exchange
@@ -26,7 +27,10 @@ SCORED_AT_ONCE, EXPORTED_AT_ONCE = 100, 10
 class Scoring:
     def __init__(self, training: Training) -> None:
         self._training, self._settings = training, training.cell.settings
-        self._epochs = sorted({*self._settings.evaluation.epochs, *training.judged_epochs})
+        self._epochs: list[Any] = sorted(
+            {*self._settings.evaluation.epochs, *training.judged_epochs}
+        )
+        self.sharing: Sharing | None = None
         self.rows: list[dict[str, Any]] = []
         self.unscored: dict[str, str] = {}
 
@@ -40,45 +44,49 @@ class Scoring:
                     yield len(users)
 
     def _add_rows(self, population: Population, report: Report) -> None:
-        training = self._training
         self.unscored |= dict(sorted((report.failed | report.skipped).items()))
-        self.rows += [
-            {
-                "method": training.cell.method.label,
-                "seed": training.cell.seed,
-                "user": user,
-                "population": population,
-                "epochs": epochs,
-                "examples": score.examples,
-                "metric": training.roster.schema.task.metric,
-                "value": value,
-            }
-            for user, score in sorted(report.scored.items())
-            for epochs, value in sorted(score.by_epochs.items())
-        ]
+        for user, score in sorted(report.scored.items()):
+            for epochs, value in sorted(score.by_epochs.items()):
+                self._add_row(population, user, epochs, score.examples, value)
+
+    def _add_row(
+        self, population: Population, user: str, epochs: int | None, examples: int, value: float
+    ) -> None:
+        cell, metric = self._training.cell, self._training.roster.schema.task.metric
+        values = cell.method.label, cell.seed, user, population, epochs, examples, metric, value
+        self.rows.append(dict(zip(USER_COLUMNS, values, strict=True)))
 
     def save_models(self, folder: Path) -> None:
-        training, epochs = self._training, self._epochs[-1]
+        training = self._training
         notes = {
-            "network": self._settings.model.network,
+            "network": self._network,
             "schema": asdict(training.roster.schema),
             "method": training.cell.method.model_dump(),
             "round": training.chosen_round,
         }
-        save_tensors(folder / "shared.safetensors", training.chosen, notes)
+        self._save_shared(folder / "shared.safetensors", notes)
         for population in self._settings.save_personal_models:
             numbers = {user: at for at, user in enumerate(training.roster.users[ROLES[population]])}
             for batch in self._batches(ROLES[population], EXPORTED_AT_ONCE):
-                exchange, replies = self._ask(protocol.EXPORT, batch, [epochs])
-                for users, _, content in exchange.collect(replies):
-                    tensors = protocol.read_tensors(content)
-                    for position, user in enumerate(users):
-                        if weights := under_prefix(f"{position}/", tensors):
-                            name = f"{file_name(numbers[user], user)}.safetensors"
-                            own = {"user": user, "epochs": epochs}
-                            save_tensors(folder / population / name, weights, notes | own)
-                for user, reason in exchange.report.failed.items():
-                    raise RunFailedError(f"the model of {user} could not be saved: {reason}")
+                for user, weights in self._exported(batch):
+                    name = f"{file_name(numbers[user], user)}.safetensors"
+                    own = {"user": user, "epochs": self._epochs[-1]}
+                    save_tensors(folder / population / name, weights, notes | own)
+
+    @property
+    def _network(self) -> dict[str, Any]:
+        return self._settings.model.network
+
+    def _save_shared(self, path: Path, notes: dict[str, Any]) -> None:
+        save_tensors(path, self._training.chosen, notes)
+
+    def _exported(self, users: list[str]) -> Iterator[tuple[str, Tensors]]:
+        exchange, replies = self._ask(protocol.EXPORT, users, self._epochs[-1:])
+        for asked, _, content in exchange.collect(replies):
+            weights = protocol.by_number(protocol.read_tensors(content))
+            yield from ((user, weights[at]) for at, user in enumerate(asked) if at in weights)
+        for user, reason in exchange.report.failed.items():
+            raise RunFailedError(f"the model of {user} could not be saved: {reason}")
 
     def _batches(self, role: Role, size: int) -> Iterator[list[str]]:
         users = self._training.roster.users[role]

@@ -1,8 +1,11 @@
 """Writing files so that a reader, or a crash, never meets half of one."""
 
+import csv
+import io
 import json
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +32,12 @@ def replace_file(path: Path, content: str | bytes) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write_table(path: Path, columns: list[str], rows: Iterable[list[Any]]) -> None:
+    table = io.StringIO()
+    csv.writer(table, lineterminator="\n").writerows([columns, *rows])
+    replace_file(path, table.getvalue())
 
 
 def save_tensors(path: Path, tensors: Tensors, notes: dict[str, Any]) -> None:

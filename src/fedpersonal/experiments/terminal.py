@@ -15,7 +15,7 @@ from fedpersonal.config.experiment import Experiment
 from fedpersonal.experiments import records
 from fedpersonal.experiments.folder import RunFolder
 from fedpersonal.experiments.results import Results
-from fedpersonal.experiments.tables import Table, problems, score_table, training_table
+from fedpersonal.experiments.tables import Table, all_tables, problems
 
 SECONDS_BETWEEN_LINES = 10
 
@@ -76,10 +76,8 @@ def progress(total: float, done: float) -> Iterator[Advance]:
 
 def show_results(results: Results) -> None:
     console = _console()
-    if results.rows:
-        for population in results.populations[:1]:
-            _show_table(console, score_table(results, population))
-        _show_table(console, training_table(results))
+    for table in all_tables(results, results.populations[:1]):
+        _show_table(console, table)
     print()
     for note in problems(results):
         print(note)

@@ -11,7 +11,9 @@ from flwr.serverapp import Grid
 
 from fedpersonal import protocol
 from fedpersonal.config.experiment import Cell
-from fedpersonal.config.methods import METHODS
+from fedpersonal.config.methods import LocalSettings
+from fedpersonal.config.personal import PersonalSettings
+from fedpersonal.config.registry import METHODS
 from fedpersonal.experiments.folder import RunFolder
 from fedpersonal.experiments.measures import is_better
 from fedpersonal.experiments.records import RoundRecord
@@ -30,24 +32,27 @@ class Training:
     def __init__(self, cell: Cell, grid: Grid, checkpoint: Path) -> None:
         self.cell, self.grid, self._checkpoint = cell, grid, checkpoint
         settings = cell.settings
-        self.judged_epochs = cell.method.judged_epochs(settings.evaluation.epochs)
+        personal = isinstance(cell.method, PersonalSettings)
+        # A personal method without a federated start needs only the greeting and first weights.
+        method = cell.method.in_rounds or (LocalSettings() if personal else cell.method)
+        self.judged_epochs = method.judged_epochs(settings.evaluation.epochs)
         self.timeout = settings.runtime.timeout
         self.config = ConfigRecord({protocol.JOB: cell.job.model_dump_json()})
-        self.strategy: PersonalizedStrategy[Any] = METHODS[cell.method.name].load("strategies")(
+        self.strategy: PersonalizedStrategy[Any] = METHODS[method.name].load("strategies")(
             users_per_round=settings.users_per_round,
             seed=cell.seed,
             evaluate_epochs=self.judged_epochs,
             greeting_timeout=self.timeout,
-            **cell.method.model_dump(),
+            **method.model_dump(),
         )
         self.roster = self.strategy.greet(grid, self.config)
         network = build_network(
             self.roster.schema, derive_seed(cell.seed, "initial weights"), **settings.model.network
         )
         self._arrays = ArrayRecord(network.state_dict())
-        self.rounds = range(1, cell.rounds + 1) if cell.rounds else range(1)
+        self.rounds = range(1, cell.rounds + 1) if cell.rounds or personal else range(1)
         self.done = 0
-        self.chosen: Tensors = {}
+        self.chosen: Tensors = {} if self.rounds else network.state_dict()
         self.chosen_round = 0
         self._best: float | None = None
         if checkpoint.exists():

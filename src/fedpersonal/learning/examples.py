@@ -1,6 +1,6 @@
 """Labelled rows, and the ways to draw batches from them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -15,6 +15,10 @@ Randomness = torch.Generator | list[torch.Generator]
 class Examples:
     inputs: Tensor
     targets: Tensor
+
+    @staticmethod
+    def joined(parts: Sequence["Examples"]) -> "Examples":
+        return Examples(torch.cat([p.inputs for p in parts]), torch.cat([p.targets for p in parts]))
 
     def __len__(self) -> int:
         return len(self.targets)

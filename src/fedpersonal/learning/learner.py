@@ -73,11 +73,7 @@ class Learner:
         return outputs
 
     def loss(self, weights: Tensors, batch: Examples) -> Tensor:
-        outputs, targets = self(weights, batch.inputs), batch.targets
-        if self.task is Task.REGRESSION:
-            return batch.mean((outputs.view_as(targets) - targets).square())
-        losses = cross_entropy(outputs.flatten(0, -2), targets.flatten(), reduction="none")
-        return batch.mean(losses)
+        return batch.mean(losses(self.task, self(weights, batch.inputs), batch.targets))
 
     def encode(self, weights: Tensors, examples: Examples) -> Examples:
         """The same rows as the classifier sees them."""
@@ -111,9 +107,23 @@ class Learner:
         return TwiceDifferentiable() if self._recurrent else nullcontext()
 
 
+def losses(task: Task, outputs: Tensor, targets: Tensor) -> Tensor:
+    """One for each target."""
+    if task is Task.REGRESSION:
+        return (outputs.view_as(targets) - targets).square()
+    logits = at_targets(outputs, targets).flatten(0, -2)
+    return cross_entropy(logits, targets.flatten(), reduction="none").view_as(targets)
+
+
+def at_targets(outputs: Tensor, targets: Tensor) -> Tensor:
+    """A sequence's last position alone, where that alone has a target."""
+    return outputs[..., -1, :] if outputs.dim() == targets.dim() + 2 else outputs
+
+
 def score(task: Task, outputs: Tensor, targets: Tensor) -> float:
     if task is Task.REGRESSION:
-        return float(nn.functional.mse_loss(outputs.view_as(targets), targets))
+        return float(losses(task, outputs, targets).mean())
+    outputs = at_targets(outputs, targets)
     # The argmax of NaNs is class 0, which a diverged model must not get credit for.
     right = (outputs.argmax(-1) == targets) & outputs.isfinite().all(-1)
     return int(right.sum()) / right.numel()

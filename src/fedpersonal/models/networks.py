@@ -1,4 +1,4 @@
-"""The AFML paper's two networks and a small dense one. None uses BatchNorm."""
+"""The two papers' networks and a small dense one. None uses BatchNorm."""
 
 import math
 from collections import OrderedDict
@@ -8,13 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fedpersonal.schema import Schema
+from fedpersonal.learning.ngram import NGram
+from fedpersonal.schema import Schema, Task
 
 NORM_GROUPS = 4
 RELU_GAIN = math.sqrt(2)
 # This layer sums a thousand positive inputs, so a few steps of Adam on small weights add one
 # large constant to every image's latent, and all images look alike. Large weights resist that.
 LATENT_GAIN = 5.0
+TOKEN_GAIN = 2.0
 
 
 def vgg(
@@ -59,17 +61,44 @@ def lstm(schema: Schema, *, latent: int, hidden: int) -> nn.Module:
     """Two dense layers on each token, then two LSTM layers and a dense one."""
     # An embedding is a dense layer on one-hot tokens.
     encoder = nn.Sequential(
-        nn.Embedding(schema.outputs, latent), nn.ReLU(), nn.Linear(latent, latent)
+        nn.Embedding(schema.outputs, latent),
+        nn.ReLU(),
+        _with_gain(nn.Linear(latent, latent), RELU_GAIN),
     )
-    classifier = nn.Sequential(
-        _EveryPosition(latent, hidden, num_layers=2, batch_first=True),
-        nn.Linear(hidden, hidden),
-        *_output_layers(hidden, schema.outputs),
-    )
+    layers = _Outputs(latent, hidden, 2, schema.task)
+    # With torch's own first weights, the token is lost under the biases by the last layer, and a
+    # few steps can learn no more than which token is commonest.
+    for name, tensor in layers.named_parameters():
+        if name.startswith("bias"):
+            nn.init.zeros_(tensor)
+        elif name.startswith("weight_ih"):
+            nn.init.normal_(tensor, std=TOKEN_GAIN / math.sqrt(tensor.shape[1]))
+    dense = _with_gain(nn.Linear(hidden, hidden), TOKEN_GAIN)
+    classifier = nn.Sequential(layers, dense, *_output_layers(hidden, schema.outputs))
     return _network(encoder, classifier)
 
 
-NETWORKS: dict[str, Callable[..., nn.Module]] = {"vgg": vgg, "mlp": mlp, "lstm": lstm}
+def recurrent(
+    schema: Schema, *, latent: int, hidden: int, layers: int, context: int | None = None
+) -> nn.Module:
+    """The AdvPL paper's: an embedding and LSTM layers, then the output layer alone."""
+    encoder = nn.Sequential(
+        _Latest(schema.outputs, hidden, context), _Outputs(hidden, latent, layers, schema.task)
+    )
+    return _network(encoder, nn.Sequential(*_output_layers(latent, schema.outputs)))
+
+
+def ngram(schema: Schema, *, order: int, smoothing: float) -> NGram:
+    return NGram(schema.outputs, order, smoothing, last_only=schema.task is Task.LAST_TOKEN)
+
+
+NETWORKS: dict[str, Callable[..., nn.Module]] = {
+    "vgg": vgg,
+    "mlp": mlp,
+    "lstm": lstm,
+    "recurrent": recurrent,
+    "ngram": ngram,
+}
 
 
 def build_network(schema: Schema, seed: int, name: str, **widths: Any) -> nn.Module:
@@ -122,9 +151,24 @@ class _ChannelsLast(nn.Module):
         return images.permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2)
 
 
-class _EveryPosition(nn.LSTM):
-    """An LSTM that returns its outputs alone, so that it fits in a Sequential."""
+class _Outputs(nn.LSTM):
+    """An LSTM that returns the outputs that the task needs, so that it fits in a Sequential."""
+
+    def __init__(self, inputs: int, width: int, layers: int, task: Task) -> None:
+        super().__init__(inputs, width, layers, batch_first=True)
+        self._last_only = task is Task.LAST_TOKEN
 
     def forward(self, tokens: Tensor) -> Tensor:  # type: ignore[override]
         outputs: Tensor = super().forward(tokens)[0]
-        return outputs
+        return outputs[:, -1] if self._last_only else outputs
+
+
+class _Latest(nn.Embedding):
+    """Embeds the last `context` tokens, or all."""
+
+    def __init__(self, vocabulary: int, width: int, context: int | None) -> None:
+        super().__init__(vocabulary, width)
+        self._start = -context if context else 0
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return super().forward(tokens[:, self._start :])

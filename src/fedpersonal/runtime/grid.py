@@ -5,7 +5,7 @@ from abc import abstractmethod
 from collections.abc import Iterable
 from concurrent.futures import Future, wait
 
-from flwr.app import Context, Error, Message, RecordDict
+from flwr.app import Context, Error, Message, RecordDict, UserConfig
 from flwr.clientapp import ClientApp
 from flwr.common.constant import SUPERLINK_NODE_ID, ErrorCode
 from flwr.serverapp import Grid
@@ -27,7 +27,8 @@ class NodeHost:
         node = message.metadata.dst_node_id
         if node not in self._contexts:
             config = {"partition-id": node - FIRST_NODE_ID, "num-partitions": self._nodes}
-            self._contexts[node] = Context(RUN_ID, node, {**config}, RecordDict(), {})
+            own: UserConfig = {**config, "simulated": True}
+            self._contexts[node] = Context(RUN_ID, node, own, RecordDict(), {})
         try:
             return self._app(message, self._contexts[node])
         except Exception as error:

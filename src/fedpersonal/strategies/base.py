@@ -17,7 +17,6 @@ from fedpersonal.config.methods import MethodSettings
 from fedpersonal.learning.aggregation import ServerOptimizer, WeightedMean
 from fedpersonal.learning.learner import Tensors, under_prefix, with_prefix
 from fedpersonal.protocol import Report, Request
-from fedpersonal.schema import Role
 from fedpersonal.strategies.exchange import Exchange
 from fedpersonal.strategies.roster import Roster
 
@@ -86,7 +85,13 @@ class PersonalizedStrategy(Strategy, Generic[S]):
             self._extras = self.initial_extras(trainable, self._roster.latent_width)
         return weights | self._extras
 
-    def exchange(self, server_round: int, users: list[str], epochs: Sequence[int] = ()) -> Exchange:
+    def exchange(
+        self,
+        server_round: int,
+        users: list[str],
+        epochs: Sequence[int] = (),
+        validating: bool = False,
+    ) -> Exchange:
         assert self._roster is not None
         request = Request(
             method=self.settings,
@@ -94,6 +99,7 @@ class PersonalizedStrategy(Strategy, Generic[S]):
             round=server_round,
             users=users,
             epochs=sorted(epochs),
+            validating=validating,
         )
         return Exchange(self._roster, request)
 
@@ -157,8 +163,10 @@ class PersonalizedStrategy(Strategy, Generic[S]):
     ) -> list[Message]:
         """Scores validation users. Unseen users are kept for the end."""
         due = server_round % self.schedule.evaluate_every == 0
-        users = self.greet(grid, config).users[Role.VALIDATION] if due else []
-        self._evaluation = self.exchange(server_round, users, self.schedule.evaluate_epochs)
+        users = self.greet(grid, config).validators if due else []
+        self._evaluation = self.exchange(
+            server_round, users, self.schedule.evaluate_epochs, validating=True
+        )
         if not users:
             return []
         shared = self.shared_tensors(dict(arrays.to_torch_state_dict()))

@@ -39,8 +39,7 @@ class Exchange:
         for node, users in self.shares.items():
             reply = by_node.get(node)
             if reply is None or reply.has_error():
-                reason = reply.error.reason if reply else "its node did not answer in time"
-                self.report.failed.update(dict.fromkeys(users, str(reason)))
+                self.report.failed.update(dict.fromkeys(users, protocol.why_no_answer(reply)))
                 continue
             self.received_bytes += protocol.message_bytes(reply.content)
             report = protocol.read_body(reply.content, Report)

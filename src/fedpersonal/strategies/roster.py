@@ -11,7 +11,7 @@ from flwr.serverapp import Grid
 from fedpersonal import protocol
 from fedpersonal.errors import BadInputError, RunFailedError
 from fedpersonal.protocol import Greeting
-from fedpersonal.schema import Role
+from fedpersonal.schema import Role, UserInfo
 from fedpersonal.seeding import derive_seed
 
 POLL_SECONDS = 0.2
@@ -35,7 +35,7 @@ class Roster:
         self.stacking = first.stacking
         self._interchangeable = all(greeting.serves_anyone for _, greeting in in_order)
         self._hosts: dict[str, int] = {}
-        self._work: dict[str, int] = {}
+        self._about: dict[str, UserInfo] = {}
         for position, (node, greeting) in enumerate(in_order):
             if (greeting.partition, greeting.partitions) != (position, len(in_order)):
                 raise BadInputError(
@@ -48,10 +48,20 @@ class Roster:
             for user in greeting.users:
                 if user.id in self._hosts:
                     raise BadInputError(f"two users are called {user.id!r}")
-                self._hosts[user.id], self._work[user.id] = node, max(user.train_rows, 1)
+                self._hosts[user.id], self._about[user.id] = node, user
                 self.users[user.role].append(user.id)
         for users in self.users.values():
             users.sort()
+        # Without validation users, the training users' own validation rows serve.
+        self.validators = self.users[Role.VALIDATION] or [
+            user for user in self.users[Role.TRAINING] if self._about[user].validation_rows
+        ]
+
+    def host(self, user: str) -> int:
+        return self._hosts[user]
+
+    def about(self, user: str) -> UserInfo:
+        return self._about[user]
 
     @classmethod
     def greet(cls, grid: Grid, config: ConfigRecord, timeout: float) -> "Roster":
@@ -93,9 +103,9 @@ class Roster:
     def _balanced(self, users: Sequence[str]) -> dict[str, int]:
         """Largest first, each to a node with the least work: its own, if that is one."""
         loads, hosts = dict.fromkeys(self.nodes, 0), {}
-        for user in sorted(users, key=lambda user: -self._work[user]):
+        for user in sorted(users, key=lambda user: -self._about[user].train_rows):
             node = self._hosts[user]
             if loads[node]:
                 node = min([node, *self.nodes], key=loads.__getitem__)
-            hosts[user], loads[node] = node, loads[node] + self._work[user]
+            hosts[user], loads[node] = node, loads[node] + max(self._about[user].train_rows, 1)
         return hosts

@@ -1,0 +1,76 @@
+"""Whether raw samples may leave a node. Nothing in a message has a say in it."""
+
+import hashlib
+import os
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from filelock import FileLock
+from torch import Tensor
+
+from fedpersonal.errors import BadInputError
+from fedpersonal.learning.examples import Examples
+
+CAP, FOLDER, SIMULATED = "share-samples", "state-dir", "simulated"
+RECORD = "shared-samples.v1.txt"
+
+
+@dataclass(frozen=True)
+class Consent:
+    """At most `cap` distinct samples ever leave, as the file `record` shows. None is no limit."""
+
+    cap: int | None = 0
+    record: Path | None = None
+
+    @classmethod
+    def of(cls, node_config: Mapping[str, object]) -> "Consent":
+        if CAP not in node_config:
+            return cls(
+                None if node_config.get(SIMULATED) is True or _in_flowers_simulation() else 0
+            )
+        cap, folder = node_config[CAP], node_config.get(FOLDER)
+        if type(cap) is not int or cap < 0:
+            raise BadInputError(f"node config: `{CAP}` must be a whole number, but it is {cap!r}")
+        if cap and not (isinstance(folder, str) and Path(folder).is_absolute()):
+            raise BadInputError(
+                f"node config: `{CAP}` needs `{FOLDER}`, an absolute path for the node's record"
+            )
+        return cls(cap, Path(str(folder), RECORD) if cap else None)
+
+    @property
+    def given(self) -> bool:
+        return self.cap != 0
+
+    def release(self, rows: Examples) -> Tensor:
+        """Which of the rows may leave. They are on record before this returns.
+
+        A row is known by its content, so no other seed or split makes it new or old.
+        """
+        if self.cap is None or self.record is None:
+            return torch.full((len(rows),), self.cap is None)
+        self.record.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(f"{self.record}.lock"), self.record.open("a+", encoding="ascii") as file:
+            file.seek(0)
+            gone, allowed = set(file.read().split()), []
+            for inputs, targets in zip(rows.inputs.cpu(), rows.targets.cpu(), strict=True):
+                mark = hashlib.sha256(
+                    inputs.numpy().tobytes() + targets.numpy().tobytes()
+                ).hexdigest()
+                if mark not in gone and len(gone) < self.cap:
+                    gone.add(mark)
+                    file.write(f"\n{mark}")
+                allowed.append(mark in gone)
+            file.flush()
+            os.fsync(file.fileno())
+        return torch.tensor(allowed, dtype=torch.bool)
+
+
+def _in_flowers_simulation() -> bool:
+    """Its node config looks like a real node's, but only it runs a ClientApp in its Ray actor."""
+    ray = sys.modules.get("ray")
+    if ray is None or "flwr.simulation.ray_transport.ray_actor" not in sys.modules:
+        return False
+    return bool(ray.is_initialized() and ray.get_runtime_context().get_actor_id())

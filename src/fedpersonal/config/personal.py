@@ -1,0 +1,175 @@
+"""The settings of AdvPL and its baselines: methods that end with a model kept by each user."""
+
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import Field, SerializeAsAny, field_validator, model_validator
+
+from fedpersonal.config.base import Count, Natural, NonNegative, Positive, Share
+from fedpersonal.config.datasets import DatasetSettings, SequenceSettings
+from fedpersonal.config.methods import MethodSettings
+
+SMALLEST_MESSAGE = 2**12
+
+
+class PersonalSettings(MethodSettings):
+    federated: ClassVar[bool] = False
+    moves_samples: ClassVar[bool] = True
+
+    message_bytes: Annotated[int, Field(ge=SMALLEST_MESSAGE)] = 2**26
+
+    def judged_epochs(self, asked: list[int]) -> list[int]:
+        return []
+
+    def check_data(self, dataset: DatasetSettings) -> None:
+        if self.moves_samples and dataset.zeta not in (None, 1):
+            raise ValueError(
+                "a relabelled user's samples have wrong labels for anyone else; "
+                "set dataset.zeta to 1"
+            )
+
+
+class TrainedSettings(PersonalSettings):
+    batch_size: Count = 64
+    rate: Positive = 0.03
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.4
+
+
+class ClosingSettings(TrainedSettings):
+    closing_steps: Natural = 40
+    closing_rate: Positive = 2e-3
+
+
+class AloneSettings(ClosingSettings):
+    """`start` is a federated method, whose model then takes the place of the first weights."""
+
+    moves_samples: ClassVar[bool] = False
+
+    name: str = "pl"
+    start: SerializeAsAny[MethodSettings] | None = None
+    warm_steps: Natural = 40
+    joint_steps: Natural = 240
+
+    @field_validator("start", mode="before")
+    @classmethod
+    def _parse_start(cls, given: Any) -> MethodSettings | None:
+        from fedpersonal.config.registry import parse_method  # which imports this module
+
+        start = None if given is None else parse_method(given)
+        if start is not None and not start.federated:
+            raise ValueError(f"`{start.name}` trains no shared model; name a federated method")
+        return start
+
+    @property
+    def in_rounds(self) -> MethodSettings | None:
+        return self.start and self.start.model_copy(update={"label": self.label})
+
+    def check_rounds(self, rounds: int) -> None:
+        if self.start:
+            self.start.check_rounds(rounds)
+
+
+class BorrowingSettings(AloneSettings):
+    """`threshold` is the paper's tau. It and `band` apply to a sample's likeness."""
+
+    moves_samples: ClassVar[bool] = True
+
+    budget: Count = 1000
+    threshold: Share = 0.0
+    band: Annotated[list[Share], Field(min_length=2, max_length=2)] | None = None
+    neighbours: Any = "all"
+    pick: Literal["diverse", "top", "random"] = "top"
+    own_share: Annotated[float, Field(gt=0, lt=1)] = 0.2
+
+    @field_validator("neighbours")
+    @classmethod
+    def _check_neighbours(cls, given: Any) -> Any:
+        listed = isinstance(given, list) and given and all(isinstance(x, str) for x in given)
+        if not (given == "all" or listed or (type(given) is int and given > 0)):
+            raise ValueError(
+                f"must be `all`, a number or a list of users' ids, but it is {given!r:.80}"
+            )
+        return given
+
+    @field_validator("band")
+    @classmethod
+    def _check_band(cls, band: list[float] | None) -> list[float] | None:
+        if band and band[0] >= band[1]:
+            raise ValueError(f"must be [lowest, highest], but it is {band}")
+        return band
+
+
+class RandomSettings(BorrowingSettings):
+    name: Literal["pl-rand"] = "pl-rand"
+    pick: Literal["random"] = "random"
+
+
+class NearSettings(BorrowingSettings):
+    name: Literal["pl-euc", "pl-cos"]
+
+
+class SimilarSettings(BorrowingSettings):
+    """The `paper`'s selector codes whole inputs, and its D1 sees no fakes but G's."""
+
+    name: str = "pl-sim"
+    pick: Literal["diverse", "top", "random"] = "diverse"
+    selector: Literal["ours", "paper"] = "ours"
+    selector_steps: Annotated[int, Field(ge=3)] = 300
+    code: Annotated[int, Field(ge=2)] = 64
+    autoencoder_width: Annotated[int, Field(ge=2)] = 128
+    autoencoder_layers: Count | None = None
+    snippet: Count | None = None
+    usefulness: bool = False
+
+    @model_validator(mode="after")
+    def _resolve(self) -> Self:
+        self._only_when(self.selector == "paper", "`selector: paper`", autoencoder_layers=1)
+        self._only_when(self.selector == "ours", "`selector: ours`", snippet=5)
+        return self
+
+
+class AdvPLSettings(SimilarSettings):
+    """`adversary_weight` is lambda, and `importance` the power of D2's odds in a row's weight."""
+
+    name: str = "advpl"
+    adversary: Literal["ours", "paper"] = "ours"
+    adversary_weight: NonNegative = 0.03
+    importance: NonNegative = 0.5
+
+
+class PaperAdvPLSettings(AdvPLSettings):
+    name: str = "advpl-paper"
+    selector: Literal["ours", "paper"] = "paper"
+    pick: Literal["diverse", "top", "random"] = "top"
+    threshold: Share = 0.5
+    autoencoder_width: Annotated[int, Field(ge=2)] = 32
+    own_share: Annotated[float, Field(gt=0, lt=1)] = 0.5
+    warm_steps: Natural = 240
+    closing_steps: Natural = 0
+    adversary: Literal["ours", "paper"] = "paper"
+    adversary_weight: NonNegative = 1.0
+    importance: NonNegative = 0.0
+
+
+class GlobalSettings(TrainedSettings):
+    name: str = "global"
+    pooled_steps: Count = 3000
+
+
+class TunedGlobalSettings(GlobalSettings, ClosingSettings):
+    name: str = "global-ft"
+    closing_steps: Natural = 100
+
+
+class NGramSettings(PersonalSettings):
+    """A pooled count is worth `pooled_weight` of the user's own."""
+
+    name: Literal["ngram"] = "ngram"
+    order: Annotated[int, Field(ge=1, le=32)] = 7
+    smoothing: Positive = 0.3
+    pooled_weight: NonNegative = 0.03
+
+    def check_data(self, dataset: DatasetSettings) -> None:
+        if not isinstance(dataset, SequenceSettings):
+            raise ValueError(f"it counts tokens, and {dataset.name} has none")
+        if self.pooled_weight:
+            super().check_data(dataset)

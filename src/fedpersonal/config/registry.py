@@ -1,0 +1,54 @@
+"""The registry, which finds a method's settings and its two halves by its name."""
+
+import pkgutil
+from typing import Any, Literal, NamedTuple
+
+from fedpersonal.config import personal
+from fedpersonal.config.base import parse_named
+from fedpersonal.config.methods import (
+    AFMLSettings,
+    FedAvgFTSettings,
+    FedMAMLSettings,
+    FedPerMetaSettings,
+    LocalSettings,
+    MethodSettings,
+)
+
+
+class Method(NamedTuple):
+    """The halves are named, not imported: a server never loads client code, nor the reverse."""
+
+    settings: type[MethodSettings]
+    module: str
+    class_name: str
+
+    def load(self, side: Literal["strategies", "clients"]) -> Any:
+        return pkgutil.resolve_name(f"fedpersonal.{side}.{self.module}:{self.class_name}")
+
+
+METHODS = {
+    "fedavg-ft": Method(FedAvgFTSettings, "fedavg_ft", "FedAvgFT"),
+    "fedmaml": Method(FedMAMLSettings, "fedmaml", "FedMAML"),
+    "fedper-meta": Method(FedPerMetaSettings, "fedper_meta", "FedPerMeta"),
+    "afml": Method(AFMLSettings, "afml", "AFML"),
+    "local": Method(LocalSettings, "local", "Local"),
+    "advpl": Method(personal.AdvPLSettings, "advpl", "AdvPL"),
+    "advpl-paper": Method(personal.PaperAdvPLSettings, "advpl", "AdvPL"),
+    "pl": Method(personal.AloneSettings, "alone", "Alone"),
+    "pl-rand": Method(personal.RandomSettings, "borrowing", "Borrowing"),
+    "pl-euc": Method(personal.NearSettings, "borrowing", "Borrowing"),
+    "pl-cos": Method(personal.NearSettings, "borrowing", "Borrowing"),
+    "pl-sim": Method(personal.SimilarSettings, "borrowing", "Borrowing"),
+    "pl-multi": Method(personal.SimilarSettings, "borrowing", "Borrowing"),
+    "global": Method(personal.GlobalSettings, "pooled", "Pooled"),
+    "global-ft": Method(personal.TunedGlobalSettings, "pooled", "Pooled"),
+    "ngram": Method(personal.NGramSettings, "counting", "Counting"),
+}
+
+
+def parse_method(given: Any) -> MethodSettings:
+    if isinstance(given, MethodSettings):
+        return given
+    kinds = {name: method.settings for name, method in METHODS.items()}
+    kind, keys = parse_named(given, kinds, "methods")
+    return kind.parse(keys, f"methods.{keys.get('label') or keys['name']}")

@@ -1,0 +1,50 @@
+"""What AdvPL's two halves say to each other: batches of small errands, each for one user.
+
+An errand may enclose tensors, which several errands can share, and its receipt may too.
+"""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from fedpersonal.config.experiment import AnyMethod
+from fedpersonal.protocol import Body
+
+DESCRIBE = "train.selector"  # learn a selector, and send it with the user's own scores
+SCORE = "query.scores"  # score the user's train rows with someone's selector
+FETCH = "query.samples"  # send these train rows
+DELIVER = "train.samples"  # keep these borrowed rows
+POOL = "train.pooled"  # train the shared model on own and borrowed rows
+PERSONALIZE = "train.personal"  # train and keep the user's own model
+TEST = "evaluate.personal"
+EXPORT = "query.personal"
+
+PROFILE, OWN_SCORES = "profile/", "own scores"
+
+
+class Errand(Body):
+    """`parts` is which delivery this is, or how many there were."""
+
+    user: str
+    rows: list[Annotated[int, Field(ge=0)]] = []
+    parts: int = 0
+    enclosure: int | None = None
+
+
+class Errands(Body):
+    method: AnyMethod
+    seed: int
+    errands: list[Errand]
+
+
+class Receipt(Body):
+    """`note` says why the user did less than was asked, and `error` why it failed."""
+
+    note: str = ""
+    error: str = ""
+    score: float | None = None
+    examples: int = 0
+
+
+class Receipts(Body):
+    receipts: list[Receipt]

@@ -1,0 +1,82 @@
+"""Next tokens from counts: the baseline that a sceptic would try first."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fedpersonal.learning.examples import Examples
+
+_MULTIPLIER = 0x5851F42D4C957F2D  # odd, so that hashing modulo 2^64 loses nothing in one step
+_PARTS = "contexts", "tokens", "counts"
+
+
+def extend_hash(hashes: Tensor, tokens: Tensor) -> Tensor:
+    """64 bits for a run of tokens, from those for all but its last."""
+    mixed = (hashes + tokens + 1) * _MULTIPLIER
+    return mixed ^ (mixed >> 29)
+
+
+class NGram(nn.Module):
+    """Interpolated counts, from the empty context up to `order` - 1 tokens:
+
+        p(token | context) = (count + s * kinds * p(token | shorter context)) / (total + s * kinds)
+
+    `kinds` is the number of distinct tokens seen after the context, and s the `smoothing`. At
+    s = 1 this is Witten and Bell's rule.
+    """
+
+    contexts: Tensor
+    tokens: Tensor
+    counts: Tensor
+
+    def __init__(self, vocabulary: int, order: int, smoothing: float, last_only: bool) -> None:
+        super().__init__()
+        self.vocabulary, self.order = vocabulary, order
+        self.smoothing, self.last_only = smoothing, last_only
+        for name, dtype in zip(_PARTS, (torch.int64, torch.int64, torch.float32), strict=True):
+            self.register_buffer(name, torch.empty(0, dtype=dtype))
+
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *rest: Any) -> None:
+        """The tables take the length of those that are loaded."""
+        for name in _PARTS:
+            setattr(self, name, state_dict[prefix + name].to(self.counts.device))
+
+    def count(self, rows: Examples, weight: float = 1.0) -> None:
+        hashes = self._hashes(rows.inputs, last_only=rows.targets.dim() == 1)
+        counts = torch.full((hashes.numel(),), float(weight), device=hashes.device)
+        self.add(hashes.flatten(), rows.targets.expand_as(hashes).flatten(), counts)
+
+    def add(self, contexts: Tensor, tokens: Tensor, counts: Tensor) -> None:
+        """Takes another's tables, as its `state_dict` names them."""
+        contexts, tokens = torch.cat([self.contexts, contexts]), torch.cat([self.tokens, tokens])
+        distinct, context = contexts.unique(return_inverse=True)
+        pairs, pair = (context * self.vocabulary + tokens).unique(return_inverse=True)
+        self.counts = counts.new_zeros(len(pairs)).index_add(
+            0, pair, torch.cat([self.counts, counts])
+        )
+        self.contexts, self.tokens = distinct[pairs // self.vocabulary], pairs % self.vocabulary
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        """Logarithms of probabilities, which serve as logits."""
+        hashes = self._hashes(inputs, self.last_only)
+        shape, device = (hashes[0].numel(), self.vocabulary), inputs.device
+        probability = torch.full(shape, 1 / self.vocabulary, device=device)
+        for contexts in hashes.flatten(1).contiguous():
+            first = torch.searchsorted(self.contexts, contexts)
+            kinds = torch.searchsorted(self.contexts, contexts, right=True) - first
+            row = torch.repeat_interleave(kinds)
+            entry = torch.arange(len(row), device=device) + (first + kinds - kinds.cumsum(0))[row]
+            prior = self.smoothing * kinds.clamp(min=1)[:, None]
+            probability *= prior
+            probability[row, self.tokens[entry]] += self.counts[entry]
+            probability /= probability.sum(1, keepdim=True)
+        return probability.clamp(min=1e-30).log().view(*hashes.shape[1:], -1)
+
+    def _hashes(self, inputs: Tensor, last_only: bool) -> Tensor:
+        """For each length of context, a number for the context that ends at each position."""
+        hashes = [torch.zeros_like(inputs)]
+        for back in range(self.order - 1):
+            earlier = nn.functional.pad(inputs + 1, (back, 0))[:, : inputs.shape[1]]
+            hashes.append(extend_hash(hashes[-1], earlier))
+        return torch.stack(hashes)[..., -1] if last_only else torch.stack(hashes)

@@ -1,0 +1,69 @@
+"""A real node shares nothing unless its own config allows it, and then only up to its cap."""
+
+import pytest
+from advpl.federating import SHARING, Sharers
+from helpers import examples
+
+from fedpersonal import errands, protocol
+from fedpersonal.clients.consent import Consent
+from fedpersonal.errors import BadInputError, RunFailedError
+
+REFUSERS = "t1", "t3"  # the users of partition 1
+
+
+@pytest.mark.parametrize("config", [{}, {"share-samples": 0}, {"simulated": "true"}])
+@pytest.mark.parametrize("method", SHARING)
+def test_without_consent_no_sample_score_or_selector_leaves(method, config):
+    federation = Sharers(node_configs={1: config}).run(method)
+    node = federation.grid.get_node_ids()[1]
+    replies = [reply for _, reply in federation.traffic if reply.metadata.src_node_id == node]
+    assert len(replies) > 2
+    for reply in replies[1:]:  # after the greeting
+        assert protocol.read_tensors(reply.content) == {}
+    assert {giver for giver, _ in federation.ledger} <= {"t0", "t2"}
+    assert federation.ledger.total() > 0
+    assert "its node does not allow sharing" in federation.accounts["t0"].notes[0]
+    assert None not in [receipt.score for receipt in federation.strategy.test(REFUSERS)]
+
+
+def test_nor_when_the_server_asks_for_rows_outright_and_claims_consent():
+    federation = Sharers(node_configs={1: {}}).run("pl")
+    federation.strategy.courier.config.update({"share-samples": 99, "simulated": True})
+    federation.strategy.relay({"t0": {"t1": [0, 1, 2]}})
+    assert len(federation.exchanges(errands.FETCH)) == 1
+    assert federation.samples_sent() == []
+
+
+def test_a_pool_is_not_trained_by_a_node_without_consent():
+    with pytest.raises(RunFailedError, match="t0 trained no model: its node does not allow"):
+        Sharers(node_configs={0: {}}).run("global")
+
+
+def test_the_cap_holds_across_runs_seeds_and_restarts(tmp_path):
+    config, left = {"share-samples": 5, "state-dir": str(tmp_path / "node")}, set()
+    for seed in range(3):  # each is a new node, with nothing but the disk in common
+        federation = Sharers(node_configs={1: config}).run("pl-rand", seed=seed, budget=20)
+        left |= {row for owner, row in federation.samples_sent() if owner in REFUSERS}
+        assert len(left) == 5
+        notes = [note for account in federation.accounts.values() for note in account.notes]
+        assert any("its node has reached its cap" in note for note in notes)
+
+
+def test_a_row_that_has_left_costs_nothing_again(tmp_path):
+    consent, rows = Consent.of({"share-samples": 3, "state-dir": str(tmp_path)}), examples(5)
+    assert consent.release(rows[1:3]).tolist() == [True, True]
+    assert consent.release(rows).tolist() == [True, True, True, False, False]
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"share-samples": True}, "whole number"),
+        ({"share-samples": -1}, "whole number"),
+        ({"share-samples": 5}, "needs `state-dir`"),
+        ({"share-samples": 5, "state-dir": "here"}, "absolute path"),
+    ],
+)
+def test_a_bad_node_config_is_refused(config, message):
+    with pytest.raises(BadInputError, match=message):
+        Sharers(node_configs={1: config}).run("advpl")

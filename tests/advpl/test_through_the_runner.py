@@ -1,0 +1,113 @@
+"""AdvPL through the runner."""
+
+import csv
+
+import pytest
+import torch
+from advpl.federating import PERSONAL, quick
+from helpers import history, manifest, plays, run, user_rows
+from scipy.stats import ttest_rel
+
+import fedpersonal
+from fedpersonal.config.reading import read_experiment
+from fedpersonal.datasets import load_population
+from fedpersonal.errors import BadInputError
+from fedpersonal.experiments.paired import difference
+from fedpersonal.experiments.results import read_results
+from fedpersonal.learning.learner import score
+
+
+def methods(*names, **settings):
+    return f"methods={[{'name': name, **quick(name), **settings} for name in names]}"
+
+
+def table(path):
+    with path.open(encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+def assert_saved_models_give_their_scores(folder):
+    people = load_population(read_experiment(folder / "config.yaml").dataset, 0)
+    places = {user.id: at for at, user in enumerate(people.users)}
+    cells = {cell["method"]: folder / cell["models"] for cell in manifest(folder)["cells"]}
+    rows = [row for row in user_rows(folder) if row["population"] == "unseen"]
+    assert rows
+    for row in rows:
+        (path,) = cells[row["method"]].glob(f"unseen/*{row['user'][-3:].lower()}.safetensors")
+        tests = people.load(places[row["user"]]).held_out
+        with torch.no_grad():
+            outputs = fedpersonal.load_model(path)(tests.inputs)
+        assert score(people.schema.task, outputs, tests.targets) == float(row["value"])
+
+
+def test_on_digits_with_a_ledger_and_a_paired_comparison(tmp_path):
+    folder = run(
+        tmp_path, "dataset.zeta=1", methods("pl", "advpl"), "save_personal_models=[unseen]"
+    )
+    assert {row["epochs"] for row in user_rows(folder)} == {""}
+    assert [(line["round"], line["personal"]) for line in history(folder)] == [(0, True)] * 2
+    ledger = table(folder / "sharing/001-advpl/ledger.csv")
+    assert sum(int(row["samples"]) for row in ledger) == 21 * 12
+    assert manifest(folder)["cells"][1]["sharing"]["samples"] == 21 * 12
+    assert all(row["giver"].startswith("training") for row in ledger)
+    assert {row["received"] for row in table(folder / "sharing/001-advpl/users.csv")} == {"12"}
+    assert_saved_models_give_their_scores(folder)
+
+    alone, ours = read_results(folder).rows
+    test = ttest_rel(*(list(row.cells[0].final_scores("seen").values()) for row in (ours, alone)))
+    found = difference(ours, alone, "seen")
+    interval = found.mean - found.margin, found.mean + found.margin
+    assert interval == pytest.approx(tuple(test.confidence_interval()))
+    assert "Against pl, on seen users" in (folder / "report.html").read_text()
+
+
+@pytest.fixture
+def text(data_folder):
+    (data_folder / "shakespeare").mkdir(parents=True)
+    (data_folder / "shakespeare/pg100.txt").write_text(plays())
+    users = "training_users: 3, validation_users: 0, unseen_users: 1, validation_share: 0.2"
+    return [
+        f"dataset={{name: shakespeare, partition: natural, {users}, window: 4, stride: 2}}",
+        "users_per_round=2",
+    ]
+
+
+@pytest.mark.parametrize("labels", ["last", "every"])
+def test_every_method_on_sequences(tmp_path, text, labels):
+    more = f"dataset.labels={labels}", "model.name=recurrent", "save_personal_models=[unseen]"
+    folder = run(tmp_path / "run", *text, *more, methods(*PERSONAL))
+    assert len(user_rows(folder)) == 4 * len(PERSONAL)
+    assert all(line["validation"] is not None and not line["failed"] for line in history(folder))
+    assert_saved_models_give_their_scores(folder)
+
+
+def test_a_federated_start_is_chosen_on_users_own_validation_rows(tmp_path, text):
+    folder = run(tmp_path / "run", *text, methods("advpl", start="fedavg-ft"))
+    lines = [
+        (line["round"], line["personal"], line["validation"] is None) for line in history(folder)
+    ]
+    assert lines == [
+        (1, False, True),
+        (2, False, False),
+        (3, False, True),
+        (4, False, False),
+        (4, True, False),
+    ]
+    assert (folder / "models/000-advpl/shared.safetensors").exists()
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["methods=[advpl]"], "methods.advpl: a relabelled user's samples .*zeta to 1"),
+        (["methods=[global]", "dataset.zeta=1", "sweep.dataset.zeta=[1, 0.9]"], "zeta to 1"),
+        (["methods=[ngram]"], "it counts tokens, and digits has none"),
+        (["methods=[{name: pl, start: local}]"], "trains no shared model"),
+        (["methods=[{name: pl-rand, neighbours: 0}]"], "must be `all`, a number or a list"),
+        (["methods=[{name: pl-rand, band: [0.6, 0.5]}]"], r"must be \[lowest, highest\]"),
+        (["evaluation.against=locl"], "did you mean `local`"),
+    ],
+)
+def test_what_cannot_work_is_refused(overrides, message):
+    with pytest.raises(BadInputError, match=message):
+        read_experiment(None, overrides)
