@@ -17,7 +17,7 @@ PFL = ["pfl-one-process", "pfl-process-per-core"]
 CONTENDERS = {
     "small": [*OURS, "fedpersonal-flwr", "flower", *PFL, "loop"],
     "conv": [*OURS, "fedpersonal-flwr", "flower", *PFL, "loop", "loop-channels-last"],
-    "maml-conv": ["fedpersonal", "loop"],
+    "maml-conv": ["fedpersonal", "loop", "loop-channels-last"],
     "maml-lstm": [*OURS, "loop"],
     "500-users": ["fedpersonal"],
     "50000-users": ["fedpersonal"],

@@ -23,14 +23,14 @@ WEIGHTS = "models/000-timed/shared.safetensors"
 
 
 def _settings(dataset: dict, model: dict, method: dict, cohort: int, rounds: int) -> dict:
-    """An ordinary run, with a history line each round and a checkpoint each twentieth."""
+    """An ordinary run, with a history line each round and checkpoints among the timed rounds."""
     return {
         "dataset": {"training_users": 500, "validation_users": 0, "unseen_users": 20} | dataset,
         "model": model,
         "methods": [method | {"label": "timed"}],
         "users_per_round": cohort,
         "rounds": rounds,
-        "evaluation": {"populations": []},
+        "evaluation": {"populations": [], "every": min(20, rounds // 3)},
         "runtime": {"device": "cpu"},
     }
 

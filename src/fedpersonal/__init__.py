@@ -3,10 +3,12 @@
 import pkgutil
 from typing import TYPE_CHECKING, Any
 
+from fedpersonal.errors import BadInputError
+
 if TYPE_CHECKING:
     from fedpersonal.experiments.saved_models import load_model
 
-__all__ = ["load_model"]
+__all__ = ["BadInputError", "load_model"]
 
 
 def __getattr__(name: str) -> Any:

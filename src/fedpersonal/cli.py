@@ -89,7 +89,10 @@ def _exit_status() -> Iterator[None]:
         print(f"The run failed: {error}", file=sys.stderr)
         raise typer.Exit(FAILED) from None
     except KeyboardInterrupt:
-        print("Stopped. To go on, repeat the command with --out and its folder.", file=sys.stderr)
+        print(
+            "Stopped. To go on, repeat the command with --out and the folder named above.",
+            file=sys.stderr,
+        )
         raise typer.Exit(INTERRUPTED) from None
 
 

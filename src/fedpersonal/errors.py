@@ -1,4 +1,4 @@
-"""The two ways in which a command ends badly."""
+"""The ways in which a command ends badly."""
 
 
 class BadInputError(ValueError):
@@ -7,3 +7,14 @@ class BadInputError(ValueError):
 
 class RunFailedError(RuntimeError):
     """A run began and could not go on."""
+
+
+class DivergedError(RunFailedError):
+    """Every user's result was not finite. Running it again would change nothing."""
+
+
+def all_failed(where: str, reasons: dict[str, str]) -> RunFailedError:
+    diverged = all(reason.startswith(FloatingPointError.__name__) for reason in reasons.values())
+    user = min(reasons)
+    kind = DivergedError if diverged else RunFailedError
+    return kind(f"{where}: every user failed. {user}: {reasons[user]}")

@@ -41,6 +41,7 @@ class Greeting(Body):
     trainable: list[str]
     latent_width: int | None
     serves_anyone: bool = False
+    shares_samples: bool = False
     stacking: str = ""
 
 
@@ -65,6 +66,7 @@ class Training(Body):
     loss: float
     weight: Annotated[float, Field(gt=0)]
     flops: int
+    stacked: bool = False
 
 
 class Score(Body):

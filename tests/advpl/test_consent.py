@@ -2,6 +2,7 @@
 
 import pytest
 from advpl.federating import SHARING, Sharers
+from flwr.app import ConfigRecord
 from helpers import examples
 
 from fedpersonal import errands, protocol
@@ -34,9 +35,24 @@ def test_nor_when_the_server_asks_for_rows_outright_and_claims_consent():
     assert federation.samples_sent() == []
 
 
-def test_a_pool_is_not_trained_by_a_node_without_consent():
-    with pytest.raises(RunFailedError, match="t0 trained no model: its node does not allow"):
-        Sharers(node_configs={0: {}}).run("global")
+def test_a_pool_is_kept_by_a_node_with_consent_and_holds_only_what_its_cap_allows(tmp_path):
+    capped = {"share-samples": 1, "state-dir": str(tmp_path)}
+    federation = Sharers(node_configs={0: {}, 1: capped}).run("ngram", order=1, pooled_weight=1)
+    assert federation.ledger == {("t1", "t1"): 1}
+    assert federation.strategy.shared["counts"].sum() == 5  # one row's labels
+    with pytest.raises(RunFailedError, match="no node allows sharing"):
+        Sharers(node_configs={0: {}, 1: {}}).run("global")
+
+
+@pytest.mark.parametrize("allowed", [False, True])
+def test_personal_models_leave_only_by_the_nodes_own_config(allowed):
+    config = {"export-models": True} if allowed else {}
+    federation = Sharers(nodes=1, node_configs={0: config})
+    assert bool(federation.run("pl").models()) == allowed
+    shared, exchange = federation.start("fedavg-ft"), federation.strategy.exchange(1, ["t0"], [1])
+    messages = exchange.messages(protocol.EXPORT, shared, ConfigRecord())
+    (reply,) = federation.grid.send_and_receive(messages)
+    assert bool(protocol.read_tensors(reply.content)) == allowed
 
 
 def test_the_cap_holds_across_runs_seeds_and_restarts(tmp_path):

@@ -52,10 +52,10 @@ def test_only_training_users_train_rows_leave_and_the_ledger_counts_them(method)
         assert list(row) in torch.cat([rows.inputs, rows.targets], 1).tolist()
     given = Counter()
     for (giver, receiver), count in federation.ledger.items():
-        assert giver != receiver
+        assert giver != receiver or method not in BORROWING
         given[giver] += count
     assert given == Counter(owner for owner, _ in sent)
-    assert len(sent) == (4 * 12 if method in BORROWING else 3 * 12)
+    assert len(sent) == 4 * 12
 
 
 def test_a_node_refuses_to_offer_a_new_users_rows_even_if_asked():

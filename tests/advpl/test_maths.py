@@ -155,3 +155,18 @@ def test_a_phase_that_only_harms_validation_is_undone():
     wrong = Examples(rows.inputs, network(rows.inputs).argmin(1))
     PersonalTrainer(network, SCHEMAS["mlp"], Recipe(8, 0), right).train(wrong, 40, 0.05)
     torch.testing.assert_close(network.state_dict(), before, rtol=0, atol=0)
+
+
+def test_the_papers_stage_is_never_undone_and_divergence_is_not_hidden():
+    network, rows = split_network(), examples(20)
+    right, wrong = (
+        Examples(rows.inputs, f(network(rows.inputs), 1)) for f in (torch.argmax, torch.argmin)
+    )
+    trainer, before = (
+        PersonalTrainer(network, SCHEMAS["mlp"], Recipe(8, 0), right),
+        network.classifier.weight.clone(),
+    )
+    trainer.train_jointly(wrong, wrong, 40, 0.05, own_share=0.5, adversary=Adversary(1, "paper", 0))
+    assert not torch.equal(network.classifier.weight, before)
+    with pytest.raises(FloatingPointError):
+        trainer.train(rows.with_inputs(rows.inputs * torch.nan), 2, 0.05)

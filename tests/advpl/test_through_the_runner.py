@@ -1,6 +1,7 @@
 """AdvPL through the runner."""
 
 import csv
+from collections import Counter
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from fedpersonal.errors import BadInputError
 from fedpersonal.experiments.paired import difference
 from fedpersonal.experiments.results import read_results
 from fedpersonal.learning.learner import score
+from fedpersonal.strategies.personal import PersonalStrategy
 
 
 def methods(*names, **settings):
@@ -105,9 +107,31 @@ def test_a_federated_start_is_chosen_on_users_own_validation_rows(tmp_path, text
         (["methods=[{name: pl, start: local}]"], "trains no shared model"),
         (["methods=[{name: pl-rand, neighbours: 0}]"], "must be `all`, a number or a list"),
         (["methods=[{name: pl-rand, band: [0.6, 0.5]}]"], r"must be \[lowest, highest\]"),
+        (["methods=[{name: pl-rand, threshold: 0.5}]"], "it scores nothing"),
+        (["methods=[{name: advpl-paper, usefulness: true}]"], "without `pick: diverse`"),
         (["evaluation.against=locl"], "did you mean `local`"),
     ],
 )
 def test_what_cannot_work_is_refused(overrides, message):
     with pytest.raises(BadInputError, match=message):
         read_experiment(None, overrides)
+
+
+def test_the_ledger_has_samples_before_delivery_and_keeps_them_over_a_resume(tmp_path, monkeypatch):
+    def stop(*_):
+        raise KeyboardInterrupt
+
+    settings = "dataset.zeta=1", "evaluation.populations=[]", methods("pl-rand")
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(PersonalStrategy, "_deliver", stop)
+        run(tmp_path, *settings)
+    moved = Counter()
+    for row in table(run(tmp_path, *settings) / "sharing/000-pl-rand/ledger.csv"):
+        moved[row["attempt"]] += int(row["samples"])
+    assert moved == {"1": 4 * 12, "2": 4 * 12}
+
+
+def test_an_unknown_neighbour_is_refused_before_anything_is_written(tmp_path):
+    with pytest.raises(BadInputError, match="no training user is called 'bob'"):
+        run(tmp_path / "run", "dataset.zeta=1", methods("pl-rand", neighbours=["bob"]))
+    assert not (tmp_path / "run").exists()

@@ -135,13 +135,14 @@ def test_a_bad_setting_is_named_with_its_remedy(tmp_path, override, message):
     [
         (FILE + "rounds: 8\n", "line 6, column 1: `rounds` is given twice"),
         (FILE + "runtime:\n\tengine: ray\n", "line 7.*spaces, not tabs"),
+        (FILE + "seeds:\xa01\nusers_per_round: 2\n", "line 6 has a no-break space"),
         ("", "expected settings"),
         ("rounds: 3", "dataset: this key is required"),
         ("# caf\xe9\n".encode("cp1252") + FILE.encode(), "save the file as UTF-8"),
         ("dataset: !!python/name:os.getcwd", "line 1"),
         ("[" * 5000, "cannot be read"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_bad_file_is_named(tmp_path, content, message):
     with pytest.raises(BadInputError, match=f"experiment.yaml.*{message}"):
@@ -166,3 +167,24 @@ def test_flowers_one_string_holds_several_overrides():
 @pytest.mark.parametrize("path", sorted(ROOT.glob("experiments/**/*.yaml")), ids=lambda p: p.name)
 def test_the_shipped_experiments_are_valid(path):
     assert read_experiment(path).cells
+
+
+def test_setting_a_swept_key_ends_its_sweep():
+    experiment = read_experiment(None, ["methods=[afml]", "sweep.rounds=[1, 2]", "rounds=50"])
+    assert [cell.rounds for cell in experiment.cells] == [50]
+
+
+def test_the_demos_rates_stay_with_digits():
+    on_digits, on_cifar = (
+        read_experiment(None, ["methods=[afml]", f"dataset.name={name}"]).methods[0].inner_rate
+        for name in ("digits", "cifar100")
+    )
+    assert (on_digits, on_cifar) == (0.6, 0.3)
+
+
+def test_a_federated_starts_settings_can_be_swept():
+    overrides = ["methods=[{name: pl, start: afml}]", "sweep.methods.pl.start.inner_rate=[1, 2]"]
+    assert [cell.method.start.inner_rate for cell in read_experiment(None, overrides).cells] == [
+        1,
+        2,
+    ]

@@ -145,3 +145,12 @@ def test_spreading_keeps_the_total_and_stays_within_one(weights, rows):
     assert counts.sum() == rows
     assert np.abs(counts - shares * rows).max() < 1 + 1e-9
     assert not counts[shares == 0].any()
+
+
+def test_a_training_users_validation_rows_come_out_of_its_train_rows():
+    whole, cut = population().load(0), population(validation_share=0.25).load(0)
+    assert (whole.validation, len(cut.train.all), len(cut.validation)) == (None, 30, 10)
+    assert torch.equal(
+        torch.cat([cut.train.all.inputs, cut.validation.inputs]), whole.train.all.inputs
+    )
+    assert torch.equal(cut.held_out.inputs, whole.held_out.inputs)

@@ -171,7 +171,7 @@ print(json.dumps(scores))
 def test_each_saved_model_gives_its_logged_score_in_a_fresh_process(tmp_path):
     folder = run(tmp_path, "save_personal_models=[unseen, seen]", "runtime.nodes=2")
     logged = {}
-    for row in user_rows(folder):  # in order of epochs, so the last one stays
+    for row in user_rows(folder):  # in order of epochs, so the last one, which is saved, stays
         which = "shared" if row["epochs"] == "0" else "own"
         logged[f"{row['method']} {row['user']} {which}"] = float(row["value"])
     scores = subprocess.check_output([sys.executable, "-c", SCORE_SAVED_MODELS, folder])

@@ -299,3 +299,19 @@ def test_only_a_model_loads_as_one(finished):
     for path in (finished / "users.csv", next(finished.glob("checkpoints/*"))):
         with pytest.raises(BadInputError, match="under a run's models/ folder"):
             load_model(path)
+
+
+def test_a_diverging_cell_is_named_and_bars_no_other(tmp_path):
+    sweep = "methods=[fedavg-ft]", "sweep.methods.fedavg-ft.local_rate=[0.1, 1e30, 0.2]"
+    for _ in range(2):
+        with pytest.raises(RunFailedError, match=r"\(local_rate 1e\+30\), round 1: .* other cells"):
+            run(tmp_path, *sweep)
+    assert manifest(tmp_path)["status"] == "failed"
+    assert {row["methods.fedavg-ft.local_rate"] for row in user_rows(tmp_path)} == {"0.1", "0.2"}
+    assert "because it diverged" in (tmp_path / "report.html").read_text()
+
+
+def test_a_personal_model_is_saved_at_the_epochs_that_judge_it(tmp_path):
+    run(tmp_path, "methods=[{name: local, epochs: 1}]", "save_personal_models=unseen")
+    path = next(tmp_path.glob("models/*/unseen/*"))
+    assert storage.load_tensors(path, "")[1]["epochs"] == 1

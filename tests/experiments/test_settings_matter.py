@@ -57,6 +57,7 @@ OF_THE_REST = {
     "dataset.partition": "iid",
     "dataset.zeta": 1,
     "dataset.support": 0.6,
+    "dataset.validation_share": 0.3,
     "dataset.training_users": 7,
     "dataset.validation_users": 0,
     "dataset.unseen_users": 2,

@@ -81,7 +81,7 @@ def outcome(federation, method, rounds, **settings):
         for metrics in (result.train_metrics_clientapp, result.evaluate_metrics_clientapp)
         for at, record in metrics.items()
         for key, value in record.items()
-        if not key.startswith("message")
+        if not key.startswith(("message", "stacked"))
     }
     return weights | protocol.read_tensors(reply.content) | measures
 

@@ -19,6 +19,7 @@ def plan(cpus=8, gpus=0, cohort=10, **runtime):
         ({"nodes": 3}, 3, 3, 0),
         ({"nodes": 200, "workers": 2}, 2, 200, 0),
         ({"engine": "inline", "gpus": 1}, 1, 1, 0),
+        ({"gpus": 2}, 2, 2, 1),
         ({"gpus": 2, "workers": 5}, 5, 5, 0.33),
         ({"gpus": 2, "gpus_per_worker": 0.5}, 4, 4, 0.5),
         ({"gpus": 2, "device": "cpu"}, 8, 8, 0),

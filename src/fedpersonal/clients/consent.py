@@ -1,4 +1,4 @@
-"""Whether raw samples may leave a node. Nothing in a message has a say in it."""
+"""Whether raw samples and personal models may leave a node. No message has a say in it."""
 
 import hashlib
 import os
@@ -14,7 +14,8 @@ from torch import Tensor
 from fedpersonal.errors import BadInputError
 from fedpersonal.learning.examples import Examples
 
-CAP, FOLDER, SIMULATED = "share-samples", "state-dir", "simulated"
+CAP, FOLDER, EXPORT, SIMULATED = "share-samples", "state-dir", "export-models", "simulated"
+NO_EXPORT = "its node does not allow exporting models"
 RECORD = "shared-samples.v1.txt"
 
 
@@ -24,13 +25,14 @@ class Consent:
 
     cap: int | None = 0
     record: Path | None = None
+    exports: bool = False
 
     @classmethod
     def of(cls, node_config: Mapping[str, object]) -> "Consent":
+        simulated = node_config.get(SIMULATED) is True or _in_flowers_simulation()
+        exports = node_config.get(EXPORT, simulated) is True
         if CAP not in node_config:
-            return cls(
-                None if node_config.get(SIMULATED) is True or _in_flowers_simulation() else 0
-            )
+            return cls(None if simulated else 0, None, exports)
         cap, folder = node_config[CAP], node_config.get(FOLDER)
         if type(cap) is not int or cap < 0:
             raise BadInputError(f"node config: `{CAP}` must be a whole number, but it is {cap!r}")
@@ -38,7 +40,7 @@ class Consent:
             raise BadInputError(
                 f"node config: `{CAP}` needs `{FOLDER}`, an absolute path for the node's record"
             )
-        return cls(cap, Path(str(folder), RECORD) if cap else None)
+        return cls(cap, Path(str(folder), RECORD) if cap else None, exports)
 
     @property
     def given(self) -> bool:

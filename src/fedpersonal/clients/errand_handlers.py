@@ -11,6 +11,7 @@ from flwr.app import RecordDict
 from torch import nn
 
 from fedpersonal import errands, protocol
+from fedpersonal.clients.consent import NO_EXPORT
 from fedpersonal.clients.groups import seed_globally
 from fedpersonal.clients.node import Node
 from fedpersonal.clients.store import Store
@@ -24,8 +25,6 @@ from fedpersonal.schema import Role
 from fedpersonal.seeding import derive_seed
 
 FEWEST_FOR_A_SELECTOR = 4
-# A user without validation rows of its own gives up this share of its train rows, if it has many.
-VALIDATION_SHARE, FEWEST_TO_VALIDATE = 0.2, 5
 NO_CONSENT = "its node does not allow sharing"
 
 Outcome = tuple[Receipt, Tensors]
@@ -97,11 +96,11 @@ class ErrandWork:
         return Receipt(), {}
 
     def pool(self, errand: Errand, shared: Tensors) -> Outcome:
-        if not self._node.consent.given:
-            return Receipt(note=NO_CONSENT), {}
-        parts = self._user(errand.user).train.all, self._borrowed(errand)
+        """On delivered rows alone: the keeper's own come that way too, under its cap."""
+        rows = self._borrowed(errand)
+        if rows is None:
+            return Receipt(note="no sample came"), {}
         self._seed("pool", errand.user)
-        rows = Examples.joined([part for part in parts if part is not None])
         return Receipt(), _finite(self._method.pool(shared, rows))
 
     def personalize(self, errand: Errand, shared: Tensors) -> Outcome:
@@ -121,6 +120,8 @@ class ErrandWork:
         ), {}
 
     def export(self, errand: Errand, shared: Tensors) -> Outcome:
+        if not self._node.consent.exports:
+            raise PermissionError(NO_EXPORT)
         return Receipt(), self._kept_model(errand, shared).state_dict()
 
     def _why_no_offer(self, user: str) -> str:
@@ -132,10 +133,7 @@ class ErrandWork:
 
     def _own_rows(self, name: str) -> tuple[Examples, Examples]:
         user = self._user(name)
-        rows, count = user.train.all, int(VALIDATION_SHARE * len(user.train.all))
-        if user.validation is not None:
-            return rows, user.validation
-        return (rows[:-count], rows[-count:]) if count >= FEWEST_TO_VALIDATE else (rows, rows[:0])
+        return user.train.all, user.train.all[:0] if user.validation is None else user.validation
 
     def _borrowed(self, errand: Errand) -> Examples | None:
         parts = [

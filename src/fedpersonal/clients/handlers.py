@@ -8,7 +8,7 @@ from flwr.app import ConfigRecord, Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 
 from fedpersonal import protocol
-from fedpersonal.clients.consent import Consent
+from fedpersonal.clients.consent import NO_EXPORT, Consent
 from fedpersonal.clients.cost import UpdateCost
 from fedpersonal.clients.errand_handlers import HANDLERS
 from fedpersonal.clients.groups import Group
@@ -61,6 +61,7 @@ def greet(node: Node, content: RecordDict) -> RecordDict:
             trainable=list(learner.trainable),
             latent_width=latent_width,
             serves_anyone=node.serves_anyone,
+            shares_samples=node.consent.given,
             stacking=node.stacking.rule,
         )
     )
@@ -84,7 +85,12 @@ def train(node: Node, content: RecordDict) -> RecordDict:
         if not all_finite(update | {"the loss": loss}):
             raise FloatingPointError("its update is not finite; try a lower rate")
         trained = {
-            name: Training(loss=own, weight=method.weight(user.train), flops=flops(user.train))
+            name: Training(
+                loss=own,
+                weight=method.weight(user.train),
+                flops=flops(user.train),
+                stacked=len(group.users) > 1,
+            )
             for (name, user), own in zip(group.users.items(), loss.view(-1).tolist(), strict=True)
         }
         mean.add_stack(update, [user.weight for user in trained.values()])
@@ -119,6 +125,8 @@ def export(node: Node, content: RecordDict) -> RecordDict:
     tensors: Tensors = {}
 
     def export_group(group: Group) -> None:
+        if not node.consent.exports:
+            raise PermissionError(NO_EXPORT)
         *_, (_, weights) = work.personalized(group)
         stacked = group.by_user({key: weights[key] for key in node.learner.names})
         for at, name in enumerate(group.users):

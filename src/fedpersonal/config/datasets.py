@@ -18,6 +18,7 @@ class DatasetSettings(Settings):
     partition: str
     zeta: Share | None = None
     support: Annotated[float, Field(gt=0, lt=1)] = 0.2
+    validation_share: Annotated[float, Field(ge=0, lt=1)] = 0.0
     training_users: Count
     validation_users: Natural
     unseen_users: Natural
@@ -104,7 +105,6 @@ class SequenceSettings(DatasetSettings):
     scored: Literal["every", "last"] | None = None
     split: Literal["in-order", "random"] = "in-order"
     test_share: Annotated[float, Field(gt=0, lt=1)] = 0.2
-    validation_share: Annotated[float, Field(ge=0, lt=1)] = 0.0
 
     @model_validator(mode="after")
     def _resolve(self) -> Self:

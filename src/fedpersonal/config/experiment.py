@@ -18,6 +18,7 @@ from fedpersonal.config.registry import parse_method
 from fedpersonal.errors import BadInputError
 
 Population = Literal["unseen", "seen"]
+Populations = Annotated[list[Population], BeforeValidator(listed)]
 Device = Literal["auto", "cpu", "cuda"]
 AnyDataset = Annotated[SerializeAsAny[DatasetSettings], BeforeValidator(parse_dataset)]
 AnyMethod = Annotated[SerializeAsAny[MethodSettings], BeforeValidator(parse_method)]
@@ -28,7 +29,7 @@ SWEEPABLE = ("dataset.", "model.", "methods.", "rounds", "users_per_round")
 class EvaluationSettings(Settings):
     every: Count = 20
     epochs: Several[Natural] = [0, 1, 5]
-    populations: list[Population] = ["unseen", "seen"]
+    populations: Populations = ["unseen", "seen"]
     against: Annotated[list[str], BeforeValidator(listed)] | None = None
 
 
@@ -99,7 +100,7 @@ class Experiment(Settings):
     seeds: Several[Natural] = [0]
     sweep: dict[str, Several[Any]] = {}
     evaluation: EvaluationSettings = EvaluationSettings()
-    save_personal_models: list[Population] = []
+    save_personal_models: Populations = []
     runtime: RuntimeSettings = RuntimeSettings()
 
     @model_validator(mode="before")

@@ -7,9 +7,9 @@ from fedpersonal.errors import BadInputError
 
 
 def method_label(key: str) -> str | None:
-    """The LABEL of `methods.LABEL.KEY`, which may have dots of its own."""
+    """The LABEL of `methods.LABEL.KEY` or `methods.LABEL.start.KEY`. It may have dots too."""
     section, _, rest = key.partition(".")
-    return rest.rpartition(".")[0] if section == "methods" and rest else None
+    return rest.rpartition(".")[0].removesuffix(".start") if section == "methods" and rest else None
 
 
 def assign(settings: dict[str, Any], key: str, value: Any) -> None:
@@ -40,7 +40,8 @@ def assign(settings: dict[str, Any], key: str, value: Any) -> None:
             raise BadInputError(f"{key}: write methods.LABEL.KEY, for a method under `methods`")
         if label not in known:
             raise BadInputError(f"{key}: no method is called `{label}`; {nearest(label, known)}")
-        known[label][last] = value
+        of_start = key == f"methods.{label}.start.{last}"
+        (_section(known[label], "start", key) if of_start else known[label])[last] = value
     elif sections[:1] == ["sweep"]:
         _section(settings, "sweep", key)[key.removeprefix("sweep.")] = value
     else:

@@ -1,5 +1,6 @@
 """The settings of AdvPL and its baselines: methods that end with a model kept by each user."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, SerializeAsAny, field_validator, model_validator
@@ -7,6 +8,7 @@ from pydantic import Field, SerializeAsAny, field_validator, model_validator
 from fedpersonal.config.base import Count, Natural, NonNegative, Positive, Share
 from fedpersonal.config.datasets import DatasetSettings, SequenceSettings
 from fedpersonal.config.methods import MethodSettings
+from fedpersonal.errors import BadInputError
 
 SMALLEST_MESSAGE = 2**12
 
@@ -46,8 +48,8 @@ class AloneSettings(ClosingSettings):
 
     name: str = "pl"
     start: SerializeAsAny[MethodSettings] | None = None
-    warm_steps: Natural = 40
-    joint_steps: Natural = 240
+    warm_steps: Natural = 20
+    joint_steps: Natural = 300
 
     @field_validator("start", mode="before")
     @classmethod
@@ -78,7 +80,7 @@ class BorrowingSettings(AloneSettings):
     band: Annotated[list[Share], Field(min_length=2, max_length=2)] | None = None
     neighbours: Any = "all"
     pick: Literal["diverse", "top", "random"] = "top"
-    own_share: Annotated[float, Field(gt=0, lt=1)] = 0.2
+    own_share: Annotated[float, Field(gt=0, lt=1)] = 0.3
 
     @field_validator("neighbours")
     @classmethod
@@ -89,6 +91,14 @@ class BorrowingSettings(AloneSettings):
                 f"must be `all`, a number or a list of users' ids, but it is {given!r:.80}"
             )
         return given
+
+    def check_users(self, training_users: Sequence[str]) -> None:
+        listed = self.neighbours if isinstance(self.neighbours, list) else ()
+        for stranger in sorted(set(listed) - set(training_users)):
+            raise BadInputError(
+                f"methods.{self.label}.neighbours: no training user is called {stranger!r}; "
+                f"one is called {training_users[0]!r}"
+            )
 
     @field_validator("band")
     @classmethod
@@ -101,6 +111,12 @@ class BorrowingSettings(AloneSettings):
 class RandomSettings(BorrowingSettings):
     name: Literal["pl-rand"] = "pl-rand"
     pick: Literal["random"] = "random"
+
+    @model_validator(mode="after")
+    def _refuse_scores(self) -> Self:
+        if self.band or self.threshold:
+            raise ValueError("it scores nothing; remove `threshold` and `band`")
+        return self
 
 
 class NearSettings(BorrowingSettings):
@@ -124,6 +140,8 @@ class SimilarSettings(BorrowingSettings):
     def _resolve(self) -> Self:
         self._only_when(self.selector == "paper", "`selector: paper`", autoencoder_layers=1)
         self._only_when(self.selector == "ours", "`selector: ours`", snippet=5)
+        if self.usefulness and self.pick != "diverse":
+            raise ValueError("`usefulness` has no effect without `pick: diverse`; remove it")
         return self
 
 
@@ -133,7 +151,7 @@ class AdvPLSettings(SimilarSettings):
     name: str = "advpl"
     adversary: Literal["ours", "paper"] = "ours"
     adversary_weight: NonNegative = 0.03
-    importance: NonNegative = 0.5
+    importance: NonNegative = 0.1
 
 
 class PaperAdvPLSettings(AdvPLSettings):

@@ -1,7 +1,7 @@
 """Reading an experiment from a YAML file and KEY=VALUE overrides."""
 
 import re
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,20 +14,31 @@ from fedpersonal.errors import BadInputError
 DEMO = Path(__file__).with_name("demo.yaml")
 
 
-def read_experiment(file: Path | None, overrides: Iterable[str] = ()) -> Experiment:
+def read_experiment(file: Path | None, overrides: Sequence[str] = ()) -> Experiment:
     """Without a file, the demo. Every cell of the sweep is checked too."""
-    settings = _read_file(file or DEMO)
-    for override in overrides:
-        key, equals, text = override.partition("=")
-        if not equals or not key.strip():
-            raise BadInputError(f"--set {override}: write KEY=VALUE, such as rounds=5")
-        assign(settings, key.strip(), _parse_yaml(text, f"--set {override}"))
+    settings = _overridden(_read_file(file or DEMO), overrides)
+    dataset = settings.get("dataset")
+    if file is None and (dataset.get("name") if isinstance(dataset, dict) else dataset) != "digits":
+        demo = _read_file(DEMO)  # whose rates suit digits alone
+        names = [method["name"] for method in demo["methods"]]
+        settings = _overridden(demo | {"methods": names}, overrides)
     try:
         experiment = Experiment.parse(settings)
         experiment.cells  # noqa: B018
     except BadInputError as error:
         raise BadInputError(f"{file}: {error}" if file else str(error)) from None
     return experiment
+
+
+def _overridden(settings: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        if not equals or not key.strip():
+            raise BadInputError(f"--set {override}: write KEY=VALUE, such as rounds=5")
+        assign(settings, key.strip(), _parse_yaml(text, f"--set {override}"))
+        if isinstance(sweep := settings.get("sweep"), dict):
+            sweep.pop(key.strip(), None)
+    return settings
 
 
 def split_overrides(text: str) -> list[str]:
@@ -53,6 +64,10 @@ def _parse_yaml(content: str | bytes, source: str) -> Any:
         mark = error.problem_mark
         place = f", line {mark.line + 1}, column {mark.column + 1}" if mark else ""
         hint = "; indent with spaces, not tabs" if "'\\t'" in str(error.problem) else ""
+        text = content if isinstance(content, str) else content.decode(errors="replace")
+        if "\N{NO-BREAK SPACE}" in text:
+            line = text.partition("\N{NO-BREAK SPACE}")[0].count("\n") + 1
+            hint += f"; line {line} has a no-break space, where YAML needs a plain one"
         raise BadInputError(f"{source}{place}: {error.problem}{hint}") from None
     except yaml.reader.ReaderError as error:
         raise BadInputError(

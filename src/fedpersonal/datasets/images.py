@@ -74,10 +74,11 @@ class Augmentation:
 
 
 class Share(NamedTuple):
-    """One user's images and its names for the classes. Its first `support` rows are support."""
+    """One user's images and its names for the classes. Its train rows come first, support first."""
 
     rows: np.ndarray
     train: int
+    validation: int
     support: int
     relabelling: np.ndarray | None
 
@@ -104,7 +105,9 @@ class ImagePopulation:
         self._shares: list[Share] = []
         for role, count in settings.user_counts.items():
             for number, share in enumerate(self._partition(role, count)):
-                self.users.append(UserInfo(f"{role}-{number:03}", role, share.train))
+                self.users.append(
+                    UserInfo(f"{role}-{number:03}", role, share.train, share.validation)
+                )
                 self._shares.append(share)
 
     def _partition(self, role: Role, users: int) -> Iterator[Share]:
@@ -134,8 +137,12 @@ class ImagePopulation:
         )
         relabellings = self._relabellings(counts, random_for(self._seed, "labels", role))
         for user, support in enumerate(supports.tolist()):
-            train = size if role is Role.TRAINING else support
-            yield Share(rows[user], train, support, relabellings[user] if exclusive[user] else None)
+            train, checks = support, 0
+            if role is Role.TRAINING:
+                checks = min(round(settings.validation_share * size), size - support - 1)
+                train = size - checks
+            relabelling = relabellings[user] if exclusive[user] else None
+            yield Share(rows[user], train, checks, support, relabelling)
 
     def _relabellings(self, counts: np.ndarray, random: np.random.Generator) -> np.ndarray:
         """The classes in a random order, which for `compact` puts a user's own first."""
@@ -145,11 +152,11 @@ class ImagePopulation:
 
     def rows(self, index: int) -> tuple[np.ndarray, int, np.ndarray]:
         """The images that a user trains on, how many of them are support, and those held out."""
-        rows, train, support, _ = self._shares[index]
-        return rows[:train], support, rows[train:]
+        rows, train, checks, support, _ = self._shares[index]
+        return rows[:train], support, rows[train + checks :]
 
     def load(self, index: int) -> User:
-        images, (rows, train, support, relabelling) = self._images, self._shares[index]
+        images, (rows, train, checks, support, relabelling) = self._images, self._shares[index]
         pixels, labels = images.pixels[rows] * np.float32(1 / images.white), images.labels[rows]
         if relabelling is not None:
             labels = relabelling[labels]
@@ -157,8 +164,11 @@ class ImagePopulation:
                 camera = random_for(self._seed, "camera", self.users[index].id)
                 pixels = Augmentation.draw(images, camera)(pixels)
         pixels, labels = (pixels - 0.5) * 4, labels.astype(np.int64)
-        own, held_out = (
-            Examples(torch.from_numpy(pixels[part]), torch.from_numpy(labels[part]))
-            for part in (slice(train), slice(train, None))
-        )
-        return User(TrainRows(own, support), held_out)
+
+        def part(start: int, end: int | None) -> Examples:
+            return Examples(
+                torch.from_numpy(pixels[start:end]), torch.from_numpy(labels[start:end])
+            )
+
+        validation = part(train, train + checks) if checks else None
+        return User(TrainRows(part(0, train), support), part(train + checks, None), validation)

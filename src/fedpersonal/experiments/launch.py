@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict
+from itertools import groupby
 from pathlib import Path
 from pkgutil import resolve_name
 
@@ -10,19 +11,21 @@ import torch
 from flwr.serverapp import Grid
 
 from fedpersonal.config.experiment import Experiment
+from fedpersonal.config.personal import BorrowingSettings
 from fedpersonal.datasets import data_files, load_population
 from fedpersonal.datasets.files import data_folder
 from fedpersonal.experiments.folder import RunFolder, new_folder
 from fedpersonal.experiments.runner import run_cells
 from fedpersonal.experiments.terminal import announce
+from fedpersonal.experiments.training import STARTING_SECONDS
 from fedpersonal.learning.devices import reuse_freed_memory
 from fedpersonal.runtime.cluster import joined_cluster
 from fedpersonal.runtime.inline import InlineGrid
 from fedpersonal.runtime.layout import Layout, Processors, plan_layout
 from fedpersonal.runtime.local_ray import local_ray
+from fedpersonal.schema import Role
 
 CLIENT_APP = "fedpersonal.client_app:app"
-STARTING_SECONDS = 600
 
 
 def launch(experiment: Experiment, out: Path | None, client_app: str = CLIENT_APP) -> Path:
@@ -43,9 +46,13 @@ def launch(experiment: Experiment, out: Path | None, client_app: str = CLIENT_AP
 
 def _check_data(experiment: Experiment) -> str:
     """Download, verify and partition now what any cell would stumble over later."""
-    jobs = {(cell.job.dataset.model_dump_json(), cell.seed): cell.job for cell in experiment.cells}
-    (data_hash,) = {load_population(job.dataset, job.seed).data_hash for job in jobs.values()}
-    return data_hash
+    for job, cells in groupby(experiment.cells, lambda cell: cell.job):
+        population = load_population(job.dataset, job.seed)
+        training_users = [user.id for user in population.users if user.role is Role.TRAINING]
+        for cell in cells:
+            if isinstance(cell.method, BorrowingSettings):
+                cell.method.check_users(training_users)
+    return population.data_hash
 
 
 @contextmanager
@@ -63,5 +70,5 @@ def _engine(experiment: Experiment, layout: Layout, client_app: str) -> Iterator
         from fedpersonal.runtime.ray_grid import RayGrid
 
         grid = RayGrid(client_app, layout, data_files(experiment.dataset) if joined else ())
-        grid.await_workers(min(experiment.runtime.timeout, STARTING_SECONDS))
+        grid.await_workers(STARTING_SECONDS)
         yield grid

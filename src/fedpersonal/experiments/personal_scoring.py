@@ -9,8 +9,9 @@ from typing import Any
 from fedpersonal.config.experiment import Population
 from fedpersonal.config.personal import NGramSettings, PersonalSettings
 from fedpersonal.config.registry import METHODS
-from fedpersonal.errors import RunFailedError
+from fedpersonal.errors import RunFailedError, all_failed
 from fedpersonal.experiments.folder import RunFolder
+from fedpersonal.experiments.ledger import Ledger
 from fedpersonal.experiments.records import RoundRecord, Sharing
 from fedpersonal.experiments.scoring import ROLES, Scoring
 from fedpersonal.experiments.storage import save_tensors, write_table
@@ -29,7 +30,7 @@ class PersonalScoring(Scoring):
         self._strategy: PersonalStrategy[Any] = METHODS[method.name].load("strategies")(
             seed=training.cell.seed, **method.model_dump()
         )
-        self._epochs = [None]
+        self._saved_epochs = None
 
     def score_users(self) -> Iterator[int]:
         training, strategy, started = self._training, self._strategy, time.monotonic()
@@ -38,6 +39,7 @@ class PersonalScoring(Scoring):
         validating = Role.VALIDATION if roster.users[Role.VALIDATION] else Role.TRAINING
         roles = {validating, *populations, *map(ROLES.get, self._settings.save_personal_models)}
         validation = []
+        strategy.on_fetch = Ledger(self._files / "ledger.csv").add
         try:
             strategy.begin(
                 training.grid, roster, training.config, training.chosen, training.timeout
@@ -67,8 +69,7 @@ class PersonalScoring(Scoring):
         cell, strategy, accounts = self._training.cell, self._strategy, self._strategy.accounts
         failed = {user: account.error for user, account in accounts.items() if account.error}
         if len(failed) == len(accounts):
-            user = min(failed)
-            raise RunFailedError(f"{cell.method.label}: every user failed. {user}: {failed[user]}")
+            raise all_failed(cell.method.label, failed)
         self.unscored |= failed
         aucs = [account.auc for account in accounts.values() if account.auc is not None]
         self.sharing = Sharing(
@@ -95,12 +96,7 @@ class PersonalScoring(Scoring):
         self._folder.log_round(record, durably=True)
 
     def _write_accounts(self) -> None:
-        ledger, accounts = self._strategy.ledger, self._strategy.accounts
-        write_table(
-            self._files / "ledger.csv",
-            ["giver", "receiver", "samples"],
-            [[*pair, count] for pair, count in sorted(ledger.items())],
-        )
+        accounts = self._strategy.accounts
         write_table(
             self._files / "users.csv",
             ["user", "received", "auc", "validation", "note"],

@@ -33,6 +33,7 @@ class RoundRecord(BaseModel):
     validation: float | None = None
     validation_by_epochs: dict[int, float] = {}
     users: int = 0
+    stacked: int = 0
     bytes_down: int = 0
     bytes_up: int = 0
     message_bytes_down: int = 0
@@ -61,11 +62,14 @@ class CellRecord(BaseModel):
     chosen_round: int
     judged_epochs: list[int]
     stacking: str
+    layout: dict[str, Any]
+    packages: dict[str, str]
     models: str
     history_lines: int
     user_rows: int
     unscored: dict[str, str]
     sharing: Sharing | None = None
+    error: str | None = None
 
 
 class Manifest(BaseModel):

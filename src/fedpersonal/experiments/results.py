@@ -80,7 +80,8 @@ class Results:
 
 def read_results(folder: Path) -> Results:
     manifest = records.read_manifest(folder)
-    cells, rows = manifest.cells, {}
+    cells = manifest.cells
+    rows: dict[tuple[str, str], Row] = {}
     if not cells:
         return Results(folder, manifest, [])
     lines = iter(records.read_history(folder, sum(cell.history_lines for cell in cells)))
@@ -90,12 +91,10 @@ def read_results(folder: Path) -> Results:
         for user in islice(users, cell.user_rows):
             epochs = int(user["epochs"]) if user["epochs"] else None
             scores[user["population"], epochs][user["user"]] = float(user["value"])
-        key = cell.method, sweep_text(cell.sweep)
-        if key not in rows:
-            rows[key] = Row(cell.method, cell.sweep, [])
-        rows[key].cells.append(
-            CellResult(cell, list(islice(lines, cell.history_lines)), dict(scores))
-        )
+        result = CellResult(cell, list(islice(lines, cell.history_lines)), dict(scores))
+        if cell.error is None:
+            key = cell.method, sweep_text(cell.sweep)
+            rows.setdefault(key, Row(cell.method, cell.sweep, [])).cells.append(result)
     return Results(folder, manifest, list(rows.values()))
 
 

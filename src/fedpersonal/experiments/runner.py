@@ -7,6 +7,7 @@ from flwr.serverapp import Grid
 
 from fedpersonal.config.experiment import Cell, Experiment
 from fedpersonal.config.personal import PersonalSettings
+from fedpersonal.errors import DivergedError, RunFailedError
 from fedpersonal.experiments.folder import RunFolder
 from fedpersonal.experiments.personal_scoring import PersonalScoring
 from fedpersonal.experiments.records import CellRecord
@@ -26,12 +27,16 @@ def run_cells(experiment: Experiment, folder: RunFolder, grid: Grid) -> None:
     with progress(total=sum(work), done=sum(work[:first])) as advance:
         for number in range(first, len(cells)):
             _run_cell(number, cells[number], folder, grid, advance, resuming=number == first)
-    write_report(read_results(folder.path))
+    report = write_report(read_results(folder.path))
+    if errors := [cell.error for cell in folder.manifest.cells if cell.error]:
+        rest = f". The other cells are done: see {report}" if len(errors) < len(cells) else ""
+        raise RunFailedError("; ".join(errors) + rest)
 
 
 def _run_cell(
     number: int, cell: Cell, folder: RunFolder, grid: Grid, advance: Advance, *, resuming: bool
 ) -> None:
+    """A cell that diverges is recorded as such, or it would bar the way to all after it."""
     name, title = file_name(number, cell.method.label), _title(cell)
     advance(0, f"{title}: starting")
     training = Training(cell, grid, folder.path / "checkpoints" / f"{name}.safetensors")
@@ -41,16 +46,19 @@ def _run_cell(
     if resuming:
         folder.rewind_history(training.done)
         advance(training.done, title, earlier=True)
-    for record in training.run(folder):
-        advance(1, f"{title}: round {record.round}/{cell.rounds}" if cell.rounds else title)
-
     personal, models = isinstance(cell.method, PersonalSettings), Path("models", name)
     scoring = PersonalScoring(training, folder, name) if personal else Scoring(training)
-    doing = f"{title}: {'training' if personal else 'scoring'} users"
-    advance(0, doing)
-    for users in scoring.score_users():
-        advance(users / cell.settings.users_per_round, doing)
-    scoring.save_models(folder.path / models)
+    error = None
+    try:
+        for record in training.run(folder):
+            advance(1, f"{title}: round {record.round}/{cell.rounds}" if cell.rounds else title)
+        doing = f"{title}: {'training' if personal else 'scoring'} users"
+        advance(0, doing)
+        for users in scoring.score_users():
+            advance(users / cell.settings.users_per_round, doing)
+        scoring.save_models(folder.path / models)
+    except DivergedError as diverged:
+        error, scoring.rows = title + str(diverged).removeprefix(cell.method.label), []
     record_of_cell = CellRecord(
         method=cell.method.label,
         seed=cell.seed,
@@ -59,11 +67,14 @@ def _run_cell(
         chosen_round=training.chosen_round,
         judged_epochs=cell.method.judged_epochs(cell.settings.evaluation.epochs),
         stacking=training.roster.stacking,
+        layout=folder.manifest.layout,
+        packages=folder.manifest.packages,
         models=models.as_posix(),
-        history_lines=len(training.rounds) + personal,
+        history_lines=training.done + (personal and error is None),
         user_rows=len(scoring.rows),
         unscored=scoring.unscored,
         sharing=scoring.sharing,
+        error=error,
     )
     folder.finish_cell(record_of_cell, scoring.rows)
 

@@ -15,6 +15,8 @@ REMEDY = "name a .safetensors file under a run's models/ folder"
 
 def load_model(path: str | os.PathLike[str]) -> nn.Module:
     """A file from a run's `models/` as a plain network, ready to predict."""
+    if Path(path).is_dir():
+        raise BadInputError(f"{path} is a folder; {REMEDY}")
     tensors, notes = load_tensors(Path(path), REMEDY)
     if "network" not in notes:
         raise BadInputError(f"{path} is not a model; {REMEDY}")

@@ -27,9 +27,8 @@ SCORED_AT_ONCE, EXPORTED_AT_ONCE = 100, 10
 class Scoring:
     def __init__(self, training: Training) -> None:
         self._training, self._settings = training, training.cell.settings
-        self._epochs: list[Any] = sorted(
-            {*self._settings.evaluation.epochs, *training.judged_epochs}
-        )
+        self._epochs = sorted({*self._settings.evaluation.epochs, *training.judged_epochs})
+        self._saved_epochs: int | None = max(training.judged_epochs)
         self.sharing: Sharing | None = None
         self.rows: list[dict[str, Any]] = []
         self.unscored: dict[str, str] = {}
@@ -70,7 +69,7 @@ class Scoring:
             for batch in self._batches(ROLES[population], EXPORTED_AT_ONCE):
                 for user, weights in self._exported(batch):
                     name = f"{file_name(numbers[user], user)}.safetensors"
-                    own = {"user": user, "epochs": self._epochs[-1]}
+                    own = {"user": user, "epochs": self._saved_epochs}
                     save_tensors(folder / population / name, weights, notes | own)
 
     @property
@@ -81,7 +80,7 @@ class Scoring:
         save_tensors(path, self._training.chosen, notes)
 
     def _exported(self, users: list[str]) -> Iterator[tuple[str, Tensors]]:
-        exchange, replies = self._ask(protocol.EXPORT, users, self._epochs[-1:])
+        exchange, replies = self._ask(protocol.EXPORT, users, [self._saved_epochs or 0])
         for asked, _, content in exchange.collect(replies):
             weights = protocol.by_number(protocol.read_tensors(content))
             yield from ((user, weights[at]) for at, user in enumerate(asked) if at in weights)

@@ -42,7 +42,7 @@ def score_table(results: Results, population: str) -> Table:
 
     chosen = "the round chosen on validation data" if _validated(results) else "the last round"
     by_epochs = f"Pers.k: after k epochs on the user's own train rows, from {chosen}. "
-    own = "Own model: the one that the user keeps, chosen on its validation rows. "
+    own = "Own model: the one that the user keeps. "
     return Table(
         title=f"{metric_name(results.metric)} on {population} users' test rows",
         columns=["Method", *map(model_name, epochs)],
@@ -170,6 +170,9 @@ def problems(results: Results) -> list[str]:
             f"This run is not complete: {len(manifest.cells)} of {manifest.planned_cells} cells "
             f"are done. {manifest.error or ''}".strip()
         )
+    notes += [
+        f"Left out, because it diverged: {cell.error}" for cell in manifest.cells if cell.error
+    ]
     for row in results.rows:
         lines = [line for cell in row.cells for line in cell.history]
         counts = {

@@ -24,6 +24,7 @@ from fedpersonal.seeding import derive_seed
 from fedpersonal.strategies.base import PersonalizedStrategy
 
 CHECKPOINT_SECONDS = 30
+STARTING_SECONDS = 600
 
 
 class Training:
@@ -42,7 +43,7 @@ class Training:
             users_per_round=settings.users_per_round,
             seed=cell.seed,
             evaluate_epochs=self.judged_epochs,
-            greeting_timeout=self.timeout,
+            greeting_timeout=max(self.timeout, STARTING_SECONDS),
             **method.model_dump(),
         )
         self.roster = self.strategy.greet(grid, self.config)

@@ -10,6 +10,7 @@ Everything draws from torch's global generator, which the caller seeds.
 """
 
 import copy
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Literal
@@ -19,7 +20,7 @@ from torch import Tensor, nn
 from torch.nn.functional import softplus
 
 from fedpersonal.learning.examples import Examples
-from fedpersonal.learning.learner import SCORING_BATCH, losses, score
+from fedpersonal.learning.learner import SCORING_BATCH, all_finite, losses, score
 from fedpersonal.schema import Schema, Task
 
 CHECK_EVERY = 20
@@ -79,9 +80,11 @@ class PersonalTrainer:
                     features = tuple(part.detach() for part in features)
             own_loss = self._losses(self._classifier, features[0], batches[0]).mean()
             borrowed_loss: Tensor = (self._losses(head, features[1], batches[1]) * weights).mean()
-            return own_share * own_loss + (1 - own_share) * borrowed_loss + penalty
+            return borrowed_loss.lerp(own_loss, own_share) + penalty
 
-        self._run(loss, steps, rate, also=head)
+        # Undone, the paper's stage would leave a model of own rows alone under the paper's name.
+        literal = adversary is not None and adversary.form == "paper"
+        self._run(loss, steps, rate, also=head, may_undo=not literal)
 
     def train(self, rows: Examples, steps: int, rate: float) -> None:
         batches = _batches(rows, self._recipe.batch_size)
@@ -103,13 +106,15 @@ class PersonalTrainer:
         steps: int,
         rate: float,
         also: nn.Module | None = None,
+        may_undo: bool = True,
     ) -> None:
         """Adam, at a rate that falls in a line to nothing."""
         if not steps:
             return
         trained = nn.ModuleList(filter(None, [self._network, also])).train()
         optimizer = torch.optim.Adam(trained.parameters(), rate, fused=True)
-        best, kept = self._merit(), copy.deepcopy(self._network.state_dict())
+        best = self._merit() if may_undo else -math.inf
+        kept = copy.deepcopy(self._network.state_dict())
         for step in range(1, steps + 1):
             optimizer.param_groups[0]["lr"] = rate * (1 - (step - 1) / steps)
             optimizer.zero_grad()
@@ -117,6 +122,8 @@ class PersonalTrainer:
             optimizer.step()
             if (step % CHECK_EVERY == 0 or step == steps) and (merit := self._merit()) >= best:
                 best, kept = merit, copy.deepcopy(self._network.state_dict())
+        if not all_finite(self._network.state_dict()):
+            raise FloatingPointError("its model is not finite; try a lower rate")
         self._network.load_state_dict(kept)
 
     def _merit(self) -> float:

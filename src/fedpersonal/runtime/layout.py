@@ -48,6 +48,8 @@ def plan_layout(runtime: RuntimeSettings, users_per_round: int, processors: Proc
     room = gpus * int(1 / runtime.gpus_per_worker) if runtime.gpus_per_worker else cpus
 
     useful = min(users_per_round, runtime.nodes or cpus, room) if on_ray else 1
+    if gpus and not runtime.gpus_per_worker:
+        useful = min(useful, gpus)  # a GPU does better with one large stack than many small ones
     workers = runtime.workers or max(1, min(useful, cpus // (runtime.threads or 1)))
     threads = runtime.threads or 1
     if workers * threads > cpus:

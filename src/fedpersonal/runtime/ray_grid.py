@@ -44,7 +44,7 @@ class RayGrid(SimulatedGrid):
         # A worker that dies is replaced, and its message is handled again.
         actor = actor.options(max_restarts=-1, max_task_retries=1, scheduling_strategy="SPREAD")
         # Wrapped, or Ray warns that a restart may not find them. This object keeps them alive.
-        references = cloudpickle.dumps(self._files)
+        references = cloudpickle.dumps(self._files)  # type: ignore[no-untyped-call]
         self._workers = [actor.remote(app, layout, references) for _ in range(layout.workers)]
 
     def await_workers(self, timeout: float) -> None:

@@ -145,6 +145,7 @@ class PersonalizedStrategy(Strategy, Generic[S]):
         metrics = MetricRecord(
             {
                 "users": len(trained),
+                "stacked": sum(user.stacked for user in trained),
                 "flops": sum(user.flops for user in trained),
                 # As if each user had a device of its own, so that layouts compare.
                 "bytes_down": len(exchange.request.users)

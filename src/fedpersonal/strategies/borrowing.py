@@ -8,7 +8,6 @@ import torch
 from fedpersonal import errands
 from fedpersonal.config.personal import BorrowingSettings
 from fedpersonal.errands import Errand
-from fedpersonal.errors import BadInputError
 from fedpersonal.learning.learner import Tensors, under_prefix
 from fedpersonal.learning.picking import area_under_curve, pick
 from fedpersonal.schema import Role
@@ -77,11 +76,7 @@ class Borrowing(PersonalStrategy[BorrowingSettings]):
             left_out = user if user in drawn or len(drawn) <= wanted else drawn[seed % len(drawn)]
             return [other for other in drawn if other != left_out]
         if isinstance(wanted, list):
-            for stranger in sorted(set(wanted) - set(everyone)):
-                raise BadInputError(
-                    f"methods.{self.settings.label}.neighbours: no training user is called "
-                    f"{stranger!r}; the first is {everyone[0]!r}"
-                )
+            self.settings.check_users(everyone)
             everyone = sorted(set(wanted))
         return [other for other in everyone if other != user]
 

@@ -52,6 +52,13 @@ class Courier:
         """For the tensors and rows of one errand."""
         return self.settings.message_bytes - MESSAGE_BYTES - ERRAND_BYTES
 
+    def check_room(self, size: int) -> None:
+        if size > self.room:
+            raise BadInputError(
+                f"methods.{self.settings.label}.message_bytes: one model or selector needs "
+                f"{size + MESSAGE_BYTES + ERRAND_BYTES}; raise it"
+            )
+
     def send(self, message_type: str, tasks: Sequence[Task]) -> list[Done]:
         """In the order of `tasks`. A node has one message in flight at a time."""
         by_node = defaultdict(list)
@@ -82,11 +89,7 @@ class Courier:
             errand, tensors, reply_bytes = tasks[position]
             own = ROW_BYTES * len(errand.rows) + reply_bytes
             alone = own + packed_bytes(tensors or {})
-            if alone > self.room:
-                raise BadInputError(
-                    f"methods.{self.settings.label}.message_bytes: one model or selector needs "
-                    f"{alone + MESSAGE_BYTES + ERRAND_BYTES}; raise it"
-                )
+            self.check_room(alone)
             size = ERRAND_BYTES + (own if id(tensors) in enclosed else alone)
             if size > left:
                 chunks.append([])

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from flwr.app import ConfigRecord, Message, RecordDict
 
 from fedpersonal import protocol
-from fedpersonal.errors import RunFailedError
+from fedpersonal.errors import all_failed
 from fedpersonal.learning.learner import Tensors
 from fedpersonal.protocol import Report, Request
 from fedpersonal.strategies.roster import Roster
@@ -48,8 +48,4 @@ class Exchange:
             yield users, report, reply.content
         failed = self.report.failed
         if failed and len(failed) + len(self.report.skipped) == len(self.request.users):
-            user = min(failed)
-            raise RunFailedError(
-                f"{self.request.method.label}, round {self.request.round}: every user failed. "
-                f"{user}: {failed[user]}"
-            )
+            raise all_failed(f"{self.request.method.label}, round {self.request.round}", failed)

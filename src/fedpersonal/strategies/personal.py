@@ -1,7 +1,7 @@
 """What AdvPL and its baselines do alike: relay samples, and have each user keep a model."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from logging import getLogger
 from statistics import fmean
@@ -59,6 +59,8 @@ class PersonalStrategy(Strategy, Generic[S]):
         self.schedule, self.settings = Schedule.parse(schedule), cast(S, parse_method(settings))
         self.ledger = Counter[tuple[str, str]]()
         self.accounts: dict[str, Account] = {}
+        # Told of each lot of samples as soon as it has left its owners.
+        self.on_fetch: Callable[[Counter[tuple[str, str]]], None] = lambda moved: None
         self._first: PersonalizedStrategy[Any] | None = None
         if first := self.settings.in_rounds:
             self._first = METHODS[first.name].load("strategies")(**schedule, **first.model_dump())
@@ -112,6 +114,7 @@ class PersonalStrategy(Strategy, Generic[S]):
             for at in range(0, len(rows), most)
         ]
         tasks = [Task(e, None, len(e.rows) * row_bytes + 2 * TENSOR_BYTES) for _, e in asked]
+        moved = Counter[tuple[str, str]]()
         came: dict[str, list[Tensors]] = {receiver: [] for receiver in wanted}
         reasons: dict[str, Counter[str]] = {receiver: Counter() for receiver in wanted}
         for (receiver, errand), (receipt, samples) in zip(
@@ -119,10 +122,12 @@ class PersonalStrategy(Strategy, Generic[S]):
         ):
             count = len(samples.get("targets", ()))
             if count:
-                self.ledger[errand.user, receiver] += count
+                moved[errand.user, receiver] += count
                 came[receiver].append(samples)
             if count < len(errand.rows):
                 reasons[receiver][receipt.error or receipt.note] += len(errand.rows) - count
+        self.ledger += moved
+        self.on_fetch(moved)
         for receiver, withheld in reasons.items():
             self.accounts[receiver].notes += [
                 f"{count} samples did not come: {reason}" for reason, count in withheld.items()

@@ -9,21 +9,25 @@ from fedpersonal.errands import Errand
 from fedpersonal.errors import RunFailedError
 from fedpersonal.learning.learner import Tensors
 from fedpersonal.schema import Role
-from fedpersonal.strategies.courier import Task
+from fedpersonal.strategies.courier import Task, packed_bytes
 from fedpersonal.strategies.personal import Account, PersonalStrategy
 from fedpersonal.strategies.roster import Roster
 
 
 class Pooled(PersonalStrategy[PersonalSettings]):
-    """The first training user receives the pool, and trains on it the model that all then get."""
+    """The first training user with consent receives the pool, and trains the model for all."""
 
     def begin(
         self, grid: Grid, roster: Roster, config: ConfigRecord, weights: Tensors, timeout: float
     ) -> None:
         super().begin(grid, roster, config, weights, timeout)
-        keeper, *others = roster.users[Role.TRAINING]
+        self.courier.check_room(packed_bytes(weights))
+        everyone = roster.users[Role.TRAINING]
+        keeper = next((u for u in everyone if roster.host(u) in roster.sharing_nodes), None)
+        if keeper is None:
+            raise RunFailedError(f"{self.settings.label}: no node allows sharing samples")
         account = self.accounts[keeper] = Account()
-        self.relay({keeper: {u: list(range(roster.about(u).train_rows)) for u in others}})
+        self.relay({keeper: {u: list(range(roster.about(u).train_rows)) for u in everyone}})
         task = Task(Errand(user=keeper, parts=account.parts), weights)
         ((receipt, self.shared),) = self.courier.send(errands.POOL, [task])
         account.parts = 0

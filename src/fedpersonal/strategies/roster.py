@@ -32,6 +32,7 @@ class Roster:
         self.trainable = sorted(first.trainable)
         self.latent_width = next((g.latent_width for _, g in in_order if g.latent_width), None)
         self.users: dict[Role, list[str]] = {role: [] for role in Role}
+        self.sharing_nodes = {node for node, greeting in in_order if greeting.shares_samples}
         self.stacking = first.stacking
         self._interchangeable = all(greeting.serves_anyone for _, greeting in in_order)
         self._hosts: dict[str, int] = {}
