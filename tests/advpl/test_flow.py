@@ -186,9 +186,8 @@ def test_it_starts_from_any_strategys_model(first):
 def test_vectors_and_regression_work_too(selector):
     def own(seed):
         rows = examples(40, seed, dtype=torch.float32).inputs
-        return User(
-            TrainRows(Examples(rows[:30], rows[:30, :3]), 5), Examples(rows[30:], rows[30:, :3])
-        )
+        rows = Examples(rows, rows[:, :3])
+        return User(TrainRows(rows[:30], 5), rows[:0], validation=rows[30:])
 
     users = {f"t{seed}": own(seed) for seed in range(3)}
     federation = Federation(users, split_network().float(), schema=Schema(Task.REGRESSION, (4,), 3))

@@ -4,10 +4,12 @@ import json
 import re
 from collections import defaultdict
 from statistics import fmean
+from unittest.mock import Mock
 
 import pytest
 import yaml
 from helpers import (
+    FEDERATED,
     assert_same,
     distance,
     history,
@@ -20,8 +22,8 @@ from helpers import (
 )
 
 from fedpersonal import load_model
+from fedpersonal.clients import simulation
 from fedpersonal.config.reading import read_experiment
-from fedpersonal.config.registry import METHODS
 from fedpersonal.datasets.images import ImagePopulation
 from fedpersonal.errors import BadInputError, RunFailedError
 from fedpersonal.experiments import folder as folder_module
@@ -55,7 +57,7 @@ def test_the_folder_is_as_the_docs_say(finished):
 
     rows = user_rows(finished)
     assert list(rows[0]) == USER_COLUMNS
-    assert {row["method"] for row in rows} == set(METHODS)
+    assert {row["method"] for row in rows} == {*FEDERATED, "local"}
     own = [row for row in rows if row["method"] == "afml"]
     assert len(own) == (12 + 5) * 3
     assert {(row["population"], row["user"].split("-")[0]) for row in own} == {
@@ -78,7 +80,7 @@ def test_users_csv_reproduces_the_tables(finished):
     shown = {}
     for population in ("seen", "unseen"):
         table = score_table(read_results(finished), population)
-        assert population in table.title and "chosen on validation users" in table.caption
+        assert population in table.title and "chosen on validation data" in table.caption
         for method, *entries in table.rows:
             cells = zip(table.columns[1:], entries, strict=True)
             shown |= {(population, method, column): entry for column, entry in cells if entry}
@@ -212,23 +214,33 @@ def unbroken(tmp_path_factory):
     return run(tmp_path_factory.mktemp("unbroken"), *STATEFUL)
 
 
-def test_a_failure_shows_in_the_folder_and_the_last_checkpoint_stays(
-    tmp_path, monkeypatch, unbroken
-):
-    load, loads = ImagePopulation.load, iter(range(1 + 4 + 4 + 4 + 4))
+def fail_in_round_4(folder, monkeypatch, spoil):
+    load, loads = ImagePopulation.load, iter(range(2 + 4 + 4 + 4 + 4))
 
     def load_then_spoil(people, index):
         someone = load(people, index)
         if next(loads, None) is None:
-            someone.train.all.inputs.fill_(float("nan"))
+            spoil(someone)
         return someone
 
+    simulation._node_of_all_users.cache_clear()  # its first load is among those counted
     with monkeypatch.context() as patch:
         patch.setattr(ImagePopulation, "load", load_then_spoil)
         with pytest.raises(RunFailedError, match=r"afml, round 4: every user failed\. training-"):
-            run(tmp_path, *STATEFUL)
+            run(folder, *STATEFUL)
+
+
+def test_a_nan_leaves_the_last_good_checkpoint(tmp_path, monkeypatch):
+    fail_in_round_4(tmp_path, monkeypatch, lambda user: user.train.all.inputs.fill_(float("nan")))
+    (path,) = (tmp_path / "checkpoints").iterdir()
+    tensors, notes = storage.load_tensors(path, "")
+    assert notes["done"] == 2 and all(tensor.isfinite().all() for tensor in tensors.values())
+
+
+def test_a_failure_shows_in_the_folder_and_the_run_resumes(tmp_path, monkeypatch, unbroken):
+    fail_in_round_4(tmp_path, monkeypatch, Mock(side_effect=OSError("the disk is away")))
     assert manifest(tmp_path)["status"] == "failed"
-    assert "not finite" in manifest(tmp_path)["error"] in (tmp_path / "error.txt").read_text()
+    assert "disk is away" in manifest(tmp_path)["error"] in (tmp_path / "error.txt").read_text()
     assert "0 of 2 cells" in write_report(read_results(tmp_path)).read_text()
     kept = saved_tensors(tmp_path, "checkpoints")
     assert distance(kept, saved_tensors(unbroken, "checkpoints")) > 0

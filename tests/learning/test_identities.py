@@ -170,7 +170,7 @@ def test_fedmaml_without_an_inner_rate_is_sgd_on_the_query_sets():
 def test_afml_without_its_terms_and_noise_is_head_only_fedmaml(kind):
     users = {f"t{seed}": user(seed, kind=kind) for seed in range(3)}
     federation = Federation(users, network(kind), schema=SCHEMAS[kind])
-    shared = {"rounds": 2, "batch_size": 3, "loss_after_epochs": [1, 2]}
+    shared = {"rounds": 2, "inner_rate": 0.2, "batch_size": 3, "loss_after_epochs": [1, 2]}
     off = {"latent_kl_weight": 0, "weight_kl_weight": 0, "shift_rate": 0, "noise": False}
     afml = federation.start("afml", **off, **shared)
     assert_same(afml, federation.start("fedmaml", adapt="head", **shared), 1e-9)

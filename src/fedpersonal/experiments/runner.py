@@ -55,7 +55,7 @@ def _run_cell(
         doing = f"{title}: {'training' if personal else 'scoring'} users"
         advance(0, doing)
         for users in scoring.score_users():
-            advance(users / cell.settings.users_per_round, doing)
+            advance(users * _user_work(cell), doing)
         scoring.save_models(folder.path / models)
     except DivergedError as diverged:
         error, scoring.rows = title + str(diverged).removeprefix(cell.method.label), []
@@ -80,7 +80,7 @@ def _run_cell(
 
 
 def _work(cell: Cell) -> float:
-    """In rounds, taking the scoring of a cohort's worth of users as one."""
+    """In rounds."""
     settings = cell.settings
     counts = settings.dataset.user_counts
     roles = {ROLES[population] for population in settings.evaluation.populations}
@@ -89,7 +89,13 @@ def _work(cell: Cell) -> float:
         rounds = cell.rounds
     else:
         rounds = max(cell.rounds, 1)
-    return rounds + sum(counts[role] for role in roles) / settings.users_per_round
+    return rounds + sum(counts[role] for role in roles) * _user_work(cell)
+
+
+def _user_work(cell: Cell) -> float:
+    """Scoring a cohort takes about a round, and training one user's own model several."""
+    personal = isinstance(cell.method, PersonalSettings)
+    return 10 if personal else 1 / cell.settings.users_per_round
 
 
 def _title(cell: Cell) -> str:

@@ -21,7 +21,7 @@ class Examples:
         return Examples(torch.cat([p.inputs for p in parts]), torch.cat([p.targets for p in parts]))
 
     def __len__(self) -> int:
-        return len(self.targets)
+        return self.targets.shape[0]
 
     def __getitem__(self, rows: slice | Tensor) -> "Examples":
         if isinstance(rows, Tensor):
