@@ -25,7 +25,8 @@ components.clientapp = "benchmark.flower_peer:client"
 config = {workload = "", out = ""}
 """
 
-server, client = ServerApp(), ClientApp()
+server = ServerApp()
+client = ClientApp()
 
 
 @cache
