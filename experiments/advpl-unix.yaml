@@ -8,7 +8,6 @@ methods:
   - pl-rand
   - pl-sim  # our selector alone
   - {name: advpl, label: weights alone, adversary_weight: 0}
-  - {name: advpl, label: by usefulness, usefulness: true}
   - advpl-paper
   - pl-euc
   - pl-cos

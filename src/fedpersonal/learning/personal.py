@@ -80,7 +80,7 @@ class PersonalTrainer:
                     features = tuple(part.detach() for part in features)
             own_loss = self._losses(self._classifier, features[0], batches[0]).mean()
             borrowed_loss: Tensor = (self._losses(head, features[1], batches[1]) * weights).mean()
-            return borrowed_loss.lerp(own_loss, own_share) + penalty
+            return torch.add(borrowed_loss.lerp(own_loss, own_share), penalty)
 
         # Undone, the paper's stage would leave a model of own rows alone under the paper's name.
         literal = adversary is not None and adversary.form == "paper"
