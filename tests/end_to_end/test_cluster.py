@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from helpers import as_flags, assert_same, manifest, plays, run, saved_tensors, user_rows
+from helpers import TINY, as_flags, assert_same, manifest, plays, run, saved_tensors, user_rows
 
 from fedpersonal.errors import BadInputError
 from fedpersonal.runtime.local_ray import SWITCHES
@@ -56,7 +56,11 @@ def test_both_machines_work_get_the_data_and_stay_up(cluster, data_folder, tmp_p
     text = data_folder / "shakespeare/pg100.txt"
     text.parent.mkdir(parents=True)
     text.write_text(plays())
-    flags = [*as_flags([*SETTINGS, f"runtime.address={address}"]), "--out", tmp_path / "joined"]
+    flags = [
+        *as_flags([*TINY, *SETTINGS, f"runtime={{address: '{address}'}}"]),
+        "--out",
+        tmp_path / "joined",
+    ]
     done = subprocess.run(
         ["fedpersonal", "run", *flags],
         env=environment | {"FEDPERSONAL_DATA": str(data_folder)},
