@@ -25,6 +25,7 @@ def test_it_is_valid(path):
     [
         ("advpl-unix-full", {"training_users": 2, "window": 4, "stride": 700}),
         ("advpl-shakespeare-full", {"training_users": 2, "window": 4, "stride": 5}),
+        ("advpl-shakespeare", {"training_users": 2, "window": 4}),
         ("shakespeare-paper-rates", {"training_users": 2, "unseen_users": 1, "window": 4}),
         ("cifar100-paper-rates", {"training_users": 2, "max_classes": 2, "examples_per_user": 4}),
     ],
