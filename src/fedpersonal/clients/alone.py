@@ -5,13 +5,14 @@ from typing import Generic, TypeVar
 
 from torch import nn
 
-from fedpersonal.config.personal import AloneSettings, PersonalSettings
+from fedpersonal.config.personal import AloneSettings, PersonalSettings, TrainedSettings
 from fedpersonal.learning.examples import Examples
 from fedpersonal.learning.learner import Tensors
 from fedpersonal.learning.personal import PersonalTrainer, Recipe
 from fedpersonal.schema import Schema
 
 S = TypeVar("S", bound=PersonalSettings)
+T = TypeVar("T", bound=TrainedSettings)
 A = TypeVar("A", bound=AloneSettings)
 
 
@@ -33,12 +34,14 @@ class PersonalMethod(Generic[S]):
         return network
 
 
-class Alone(PersonalMethod[A]):
+class Trained(PersonalMethod[T]):
     def trainer(self, network: nn.Module, validation: Examples) -> PersonalTrainer:
         settings = self.settings
         recipe = Recipe(settings.batch_size, settings.dropout)
         return PersonalTrainer(network, self.schema, recipe, validation)
 
+
+class Alone(Trained[A]):
     def train(
         self, shared: Tensors, own: Examples, validation: Examples, borrowed: Examples | None
     ) -> Tensors:
