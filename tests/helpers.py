@@ -16,13 +16,13 @@ from fedpersonal.config.reading import read_experiment
 from fedpersonal.config.registry import METHODS
 from fedpersonal.datasets.users import User
 from fedpersonal.experiments.launch import launch
-from fedpersonal.experiments.storage import load_tensors
 from fedpersonal.learning.examples import Examples, TrainRows
 from fedpersonal.learning.learner import Learner
 from fedpersonal.learning.stacking_rule import Stacking
 from fedpersonal.models.networks import build_network
 from fedpersonal.runtime.inline import InlineGrid
 from fedpersonal.schema import Role, Schema, Task, UserInfo
+from fedpersonal.storage import load_tensors
 
 FEDERATED = [name for name, method in METHODS.items() if method.settings.federated]
 VARIANTS = [

@@ -1,6 +1,7 @@
 """The command line. It imports the heavy parts only once its arguments have proved good."""
 
 import os
+import shlex
 import signal
 import sys
 from collections.abc import Iterator
@@ -11,9 +12,10 @@ from typing import Annotated
 
 import typer
 
-from fedpersonal.errors import BadInputError, RunFailedError
+from fedpersonal.errors import BadInputError, BadMessageError, RunFailedError
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
+MACHINES = "Real machines"
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -33,17 +35,20 @@ def options(
     """Personalized federated learning on Flower, PyTorch and Ray."""
 
 
+File = Annotated[
+    Path | None, typer.Argument(help="An experiment's YAML file. Without one, the demo.")
+]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Change a setting, such as rounds=50."),
+]
+Nodes = Annotated[int, typer.Option(min=1, help="How many machines hold data.")]
+
+
 @app.command()
 def run(
-    file: Annotated[
-        Path | None, typer.Argument(help="An experiment's YAML file. Without one, the demo.")
-    ] = None,
-    overrides: Annotated[
-        list[str] | None,
-        typer.Option(
-            "--set", metavar="KEY=VALUE", help="Change a setting, such as dataset.zeta=0.8."
-        ),
-    ] = None,
+    file: File = None,
+    overrides: Overrides = None,
     out: Annotated[
         Path | None,
         typer.Option(
@@ -78,21 +83,76 @@ def report(folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run fol
         show_results(results)
 
 
+@app.command(rich_help_panel=MACHINES)
+def shard(
+    out: Annotated[Path, typer.Option(metavar="DIR", help="A new folder for the federation.")],
+    file: File = None,
+    nodes: Nodes = 3,
+    overrides: Overrides = None,
+) -> None:
+    """Write an experiment's data as one shard for each machine."""
+    with _exit_status(resumes=False):
+        from fedpersonal.config.reading import read_experiment
+
+        experiment = read_experiment(file, overrides or ())
+
+        from fedpersonal.deployment.sharding import write_shards
+
+        for folder in write_shards(experiment, nodes, out.expanduser().absolute()):
+            print(f"Wrote {folder}")
+        print(f"Next:  fedpersonal deploy {shlex.quote(str(out))} --host SERVER")
+
+
+@app.command(rich_help_panel=MACHINES)
+def deploy(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="The folder that `shard` wrote.")],
+    host: Annotated[str, typer.Option(help="The name or address at which nodes find the server.")],
+    port: Annotated[int, typer.Option(min=1, max=65535, help="The server's port.")] = 9092,
+) -> None:
+    """Make certificates and keys, and print what to run on each machine."""
+    with _exit_status(resumes=False):
+        from fedpersonal.deployment.machines import equip, instructions
+
+        folder = folder.expanduser().absolute()
+        print(instructions(folder, equip(folder, host, port)))
+
+
+@app.command(rich_help_panel=MACHINES)
+def rehearse(
+    file: Annotated[
+        Path | None, typer.Argument(help="An experiment's YAML file. Without one, a short run.")
+    ] = None,
+    nodes: Nodes = 3,
+    overrides: Overrides = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="A new folder; by default under runs/.")
+    ] = None,
+) -> None:
+    """Run a real federation, with TLS and authentication, on this one machine."""
+    with _exit_status(resumes=False):
+        from fedpersonal.config.reading import REHEARSAL, read_experiment
+
+        experiment = read_experiment(file or REHEARSAL, overrides or ())
+
+        from fedpersonal.deployment import rehearsal
+        from fedpersonal.experiments.folder import new_folder
+
+        rehearsal.rehearse(experiment, nodes, out.expanduser().absolute() if out else new_folder())
+
+
 @contextmanager
-def _exit_status() -> Iterator[None]:
+def _exit_status(resumes: bool = True) -> Iterator[None]:
     try:
         yield
     except BadInputError as error:
         print(f"Error: {error}", file=sys.stderr)
         raise typer.Exit(BAD_INPUT) from None
-    except (RunFailedError, OSError) as error:
+    except (RunFailedError, BadMessageError, OSError) as error:
         print(f"The run failed: {error}", file=sys.stderr)
         raise typer.Exit(FAILED) from None
     except KeyboardInterrupt:
-        print(
-            "Stopped. To go on, repeat the command with --out and the folder named above.",
-            file=sys.stderr,
-        )
+        advice = " To go on, repeat the command with --out and the folder named above."
+        print(f"Stopped.{advice * resumes}", file=sys.stderr)
         raise typer.Exit(INTERRUPTED) from None
 
 

@@ -3,7 +3,7 @@
 from flwr.clientapp import ClientApp
 
 from fedpersonal.clients.handlers import add_handlers
-from fedpersonal.clients.simulation import open_simulated_node
+from fedpersonal.clients.opening import open_node
 
 app = ClientApp()
-add_handlers(app, open_simulated_node)
+add_handlers(app, open_node)

@@ -7,8 +7,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from fedpersonal.config.experiment import AnyMethod
-from fedpersonal.protocol import Body
+from fedpersonal.protocol import Body, Figure, Order, Reason
 
 DESCRIBE = "train.selector"  # learn a selector, and send it with the user's own scores
 SCORE = "query.scores"  # score the user's train rows with someone's selector
@@ -31,18 +30,16 @@ class Errand(Body):
     enclosure: int | None = None
 
 
-class Errands(Body):
-    method: AnyMethod
-    seed: int
+class Errands(Order):
     errands: list[Errand]
 
 
 class Receipt(Body):
     """`note` says why the user did less than was asked, and `error` why it failed."""
 
-    note: str = ""
-    error: str = ""
-    score: float | None = None
+    note: Reason = ""
+    error: Reason = ""
+    score: Figure | None = None
     examples: int = 0
 
 

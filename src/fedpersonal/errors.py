@@ -5,6 +5,10 @@ class BadInputError(ValueError):
     """Something that the user gave is wrong. The message names it and the remedy."""
 
 
+class BadMessageError(ValueError):
+    """A peer sent something that cannot be used."""
+
+
 class RunFailedError(RuntimeError):
     """A run began and could not go on."""
 
@@ -13,8 +17,11 @@ class DivergedError(RunFailedError):
     """Every user's result was not finite. Running it again would change nothing."""
 
 
+def diverged(reasons: dict[str, str]) -> bool:
+    return all(reason.startswith(FloatingPointError.__name__) for reason in reasons.values())
+
+
 def all_failed(where: str, reasons: dict[str, str]) -> RunFailedError:
-    diverged = all(reason.startswith(FloatingPointError.__name__) for reason in reasons.values())
     user = min(reasons)
-    kind = DivergedError if diverged else RunFailedError
+    kind = DivergedError if diverged(reasons) else RunFailedError
     return kind(f"{where}: every user failed. {user}: {reasons[user]}")

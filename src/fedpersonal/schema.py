@@ -1,8 +1,9 @@
 """What a server may know about the data: its shape and who holds it, never a row."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from enum import StrEnum
+from typing import Any
 
 
 class Role(StrEnum):
@@ -31,6 +32,13 @@ class Schema:
     task: Task
     input_shape: tuple[int, ...]
     outputs: int
+
+    def as_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "Schema":
+        return cls(Task(stored["task"]), tuple(stored["input_shape"]), stored["outputs"])
 
     @property
     def row_bytes(self) -> int:

@@ -1,5 +1,6 @@
 """The one ServerApp. Nodes import this module too, so the heavy imports wait until it runs."""
 
+from functools import partial
 from pathlib import Path
 
 from flwr.app import Context
@@ -8,18 +9,19 @@ from flwr.serverapp import Grid, ServerApp
 from fedpersonal.errors import BadInputError
 from fedpersonal.runtime.prompt_grid import PromptGrid
 
-# Flower unpacks the app with its own layout, and does not run it from there.
-APP_ROOT = Path(__file__).parents[2]
 
-app = ServerApp()
+def app_in(root: Path) -> ServerApp:
+    """`root` is where Flower has unpacked the app, which it does not run from there."""
+    app = ServerApp()
+    app.main()(partial(_main, root))
+    return app
 
 
-@app.main()
-def main(grid: Grid, context: Context) -> None:
+def _main(root: Path, grid: Grid, context: Context) -> None:
     from fedpersonal.config.reading import read_experiment, split_overrides
     from fedpersonal.experiments.folder import RunFolder, new_folder, note_refusal
     from fedpersonal.experiments.results import read_results
-    from fedpersonal.experiments.runner import run_cells
+    from fedpersonal.experiments.runner import run_experiment
     from fedpersonal.experiments.terminal import announce, show_results
 
     file, overrides, out = (
@@ -27,7 +29,7 @@ def main(grid: Grid, context: Context) -> None:
     )
     path = Path(out).expanduser().absolute() if out else new_folder()
     try:
-        experiment = read_experiment(APP_ROOT / file if file else None, split_overrides(overrides))
+        experiment = read_experiment(root / file if file else None, split_overrides(overrides))
     except BadInputError as error:
         note_refusal(path, error)
         raise
@@ -35,5 +37,5 @@ def main(grid: Grid, context: Context) -> None:
         if not folder.finished:
             announce(experiment, folder, "Flower's own nodes")
             with folder.running({"engine": "flower"}):
-                run_cells(experiment, folder, PromptGrid(grid))
+                run_experiment(experiment, folder, PromptGrid(grid))
     show_results(read_results(path))

@@ -2,7 +2,6 @@
 
 import pytest
 from advpl.federating import SHARING, Sharers
-from flwr.app import ConfigRecord
 from helpers import examples
 
 from fedpersonal import errands, protocol
@@ -29,7 +28,7 @@ def test_without_consent_no_sample_score_or_selector_leaves(method, config):
 
 def test_nor_when_the_server_asks_for_rows_outright_and_claims_consent():
     federation = Sharers(node_configs={1: {}}).run("pl")
-    federation.strategy.courier.config.update({"share-samples": 99, "simulated": True})
+    federation.strategy.courier.reception.config.update({"share-samples": 99, "simulated": True})
     federation.strategy.relay({"t0": {"t1": [0, 1, 2]}})
     assert len(federation.exchanges(errands.FETCH)) == 1
     assert federation.samples_sent() == []
@@ -49,10 +48,9 @@ def test_personal_models_leave_only_by_the_nodes_own_config(allowed):
     config = {"export-models": True} if allowed else {}
     federation = Sharers(nodes=1, node_configs={0: config})
     assert bool(federation.run("pl").models()) == allowed
-    shared, exchange = federation.start("fedavg-ft"), federation.strategy.exchange(1, ["t0"], [1])
-    messages = exchange.messages(protocol.EXPORT, shared, ConfigRecord())
-    (reply,) = federation.grid.send_and_receive(messages)
-    assert bool(protocol.read_tensors(reply.content)) == allowed
+    shared = federation.start("fedavg-ft")
+    federation.strategy.ask(protocol.EXPORT, 1, ["t0"], shared, 60, epochs=[1])
+    assert bool(protocol.read_tensors(federation.traffic[-1][1].content)) == allowed
 
 
 def test_the_cap_holds_across_runs_seeds_and_restarts(tmp_path):

@@ -1,17 +1,26 @@
 """The app under `flwr run`, on a real SuperLink and Flower's own simulation."""
 
+import re
 import socket
 import subprocess
+import time
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import pytest
-from helpers import TINY, assert_same, manifest, run, saved_tensors, user_rows
+from helpers import TINY, assert_same, history, manifest, run, saved_tensors, user_rows
+
+from fedpersonal.runtime.local_ray import end_processes
 
 pytestmark = pytest.mark.slow
 
+ROOT = Path(__file__).parents[2]
+ONE_CPU_EACH = "--federation-config", "num-supernodes=2 client-resources-num-cpus=1"
+
 
 @pytest.fixture(scope="module")
-def flwr_run(processes, tmp_path_factory):
+def flwr(processes, tmp_path_factory):
     home = tmp_path_factory.mktemp("home")
     (home / "ray_bootstrap_config.yaml").write_text("{}")
     (home / "data/shakespeare").mkdir(parents=True)
@@ -28,15 +37,25 @@ def flwr_run(processes, tmp_path_factory):
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     }
 
-    def start(out, overrides, *flags, experiment=""):
-        config = f'experiment="{experiment}" set="{" ".join(overrides)}" out="{out}"'
-        app = Path(__file__).parents[2]
-        command = ["flwr", "run", app, "--stream", "--run-config", config, *flags]
+    def start(app, config, *flags):
+        command = ["flwr", "run", ROOT / app, "--run-config", config, *flags]
         done = subprocess.run(
             command, env=environment, cwd=home, capture_output=True, text=True, timeout=240
         )
         assert done.returncode == 0, done.stderr
         return done.stdout + done.stderr
+
+    return start
+
+
+def run_config(out, overrides, experiment=""):
+    return f'experiment="{experiment}" set="{" ".join(overrides)}" out="{out}"'
+
+
+@pytest.fixture
+def flwr_run(flwr):
+    def start(out, overrides, *flags, experiment=""):
+        return flwr(".", run_config(out, overrides, experiment), "--stream", *flags)
 
     return start
 
@@ -53,6 +72,38 @@ def test_any_number_of_supernodes_gives_the_inline_result(flwr_run, tmp_path, no
     assert [row["user"] for row in user_rows(tmp_path / "flower")] == [
         row["user"] for row in user_rows(inline)
     ]
+
+
+def test_a_killed_server_resumes(flwr, flwr_run, processes, tmp_path):
+    settings = [*TINY, "methods=[afml]", "rounds=40"]
+    flwr(".", run_config(tmp_path / "flower", settings), *ONE_CPU_EACH)
+    while not any(tmp_path.glob("flower/checkpoints/*.safetensors")):
+        time.sleep(0.05)
+    for process in processes.alive():
+        with suppress(psutil.Error):
+            if any(file.path == str(tmp_path / "flower/.lock") for file in process.open_files()):
+                end_processes([process, *process.children(recursive=True)])
+    assert manifest(tmp_path / "flower")["status"] == "running"
+    assert "(resuming)" in flwr_run(tmp_path / "flower", settings, *ONE_CPU_EACH)
+    inline = run(tmp_path / "inline", *settings, "runtime.nodes=2")
+    assert user_rows(tmp_path / "flower") == user_rows(inline)
+    assert history(tmp_path / "flower") == history(inline)
+    assert_same(saved_tensors(tmp_path / "flower"), saved_tensors(inline))
+
+
+@pytest.mark.parametrize(
+    ("app", "config", "lowest", "highest"),
+    [
+        ("batchnorm", "strategy='afml'", 0.8, 1),
+        ("batchnorm", "strategy='advpl'", 0.8, 1),
+        ("regression", "rounds=40", 0, 0.05),
+        ("ordinary", "noise=0.05", 0.9, 1),
+    ],
+)
+def test_the_stand_alone_apps_learn(flwr, app, config, lowest, highest):
+    output = flwr(f"strategies/{app}", config, "--stream", *ONE_CPU_EACH)
+    assert (found := re.search(r"Mean test \w+: ([\d.]+)", output)), output
+    assert lowest <= float(found[1]) <= highest
 
 
 def test_a_failed_run_shows_in_its_folder_although_flower_exits_0(flwr_run, tmp_path):

@@ -21,13 +21,11 @@ from helpers import (
     with_other_held_out_rows,
 )
 
-from fedpersonal import load_model
-from fedpersonal.clients import simulation
+from fedpersonal import load_model, storage
 from fedpersonal.config.reading import read_experiment
 from fedpersonal.datasets.images import ImagePopulation
 from fedpersonal.errors import BadInputError, RunFailedError
 from fedpersonal.experiments import folder as folder_module
-from fedpersonal.experiments import storage
 from fedpersonal.experiments.folder import RunFolder, locked
 from fedpersonal.experiments.launch import launch
 from fedpersonal.experiments.measures import rounds_to_convergence
@@ -176,7 +174,7 @@ class Killed(BaseException):
     pass
 
 
-@pytest.mark.parametrize("writes", range(0, 24, 2))
+@pytest.mark.parametrize("writes", range(0, 28, 2))
 def test_a_run_stopped_at_any_write_ends_as_an_unbroken_one(
     writes, tmp_path, monkeypatch, unbroken
 ):
@@ -215,7 +213,7 @@ def unbroken(tmp_path_factory):
 
 
 def fail_in_round_4(folder, monkeypatch, spoil):
-    load, loads = ImagePopulation.load, iter(range(2 + 4 + 4 + 4 + 4))
+    load, loads = ImagePopulation.load, iter(range(1 + 4 + 4 + 4 + 4))
 
     def load_then_spoil(people, index):
         someone = load(people, index)
@@ -223,7 +221,6 @@ def fail_in_round_4(folder, monkeypatch, spoil):
             spoil(someone)
         return someone
 
-    simulation._node_of_all_users.cache_clear()  # its first load is among those counted
     with monkeypatch.context() as patch:
         patch.setattr(ImagePopulation, "load", load_then_spoil)
         with pytest.raises(RunFailedError, match=r"afml, round 4: every user failed\. training-"):
@@ -309,7 +306,7 @@ def test_a_damaged_record_is_named(tmp_path, name):
 
 def test_only_a_model_loads_as_one(finished):
     for path in (finished / "users.csv", next(finished.glob("checkpoints/*"))):
-        with pytest.raises(BadInputError, match="under a run's models/ folder"):
+        with pytest.raises(BadInputError, match="under a models/ folder"):
             load_model(path)
 
 

@@ -14,6 +14,7 @@ from fedpersonal.experiments import runner
 
 META = {
     "batch_size": 2,
+    "epochs": 7,
     "inner_rate": 0.011,
     "loss_after_epochs": 2,
     "server_optimizer": "sgd",
@@ -21,9 +22,10 @@ META = {
     "clip_norm": 1e-7,
 }
 OF_METHODS = {
-    "local": {"batch_size": 2, "rate": 0.7, "epochs": 3},
+    "local": {"batch_size": 2, "rate": 0.7, "epochs": 3, "after": "afml"},
     "fedavg-ft": {
         "batch_size": 2,
+        "epochs": 7,
         "local_epochs": 1,
         "local_rate": 0.011,
         "server_rate": 0.5,
@@ -35,6 +37,7 @@ OF_METHODS = {
     "fedper-meta": {
         "batch_size": 2,
         "order": "exact",
+        "epochs": 7,
         "local_steps": 1,
         "inner_rate": 0.011,
         "outer_rate": 0.011,
@@ -76,6 +79,9 @@ OF_THE_REST = {
     "model.convolutions": 2,
     "rounds": 3,
     "users_per_round": 2,
+    "quorum": 1,
+    "failure_rate": 0.4,
+    "evaluation.refit": True,
     "seeds": 1,
     "evaluation.every": 1,
     "evaluation.epochs": 3,
@@ -83,6 +89,9 @@ OF_THE_REST = {
     "save_personal_models": ["unseen"],
 }
 NEEDS = {
+    "methods.local.after": "methods=[afml, local]",
+    "quorum": "failure_rate=0.3",
+    "evaluation.refit": "dataset.validation_share=0.3",
     "methods.fedavg-ft.reptile_steps": "methods.fedavg-ft.reptile_after=1",
     "methods.fedavg-ft.reptile_rate": "methods.fedavg-ft.reptile_after=1",
     "dataset.concentration": "dataset.partition=dirichlet",

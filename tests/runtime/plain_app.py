@@ -24,6 +24,8 @@ def obey(message, context):
     orders = message.content["orders"]
     if "raise" in orders:
         raise KeyError("as ordered")
+    if "die" in orders:
+        os._exit(1)
     if "die once" in orders and not Path(orders["die once"]).exists():
         Path(orders["die once"]).touch()
         os._exit(1)

@@ -35,6 +35,11 @@ def order(node, orders=None):
     return Message(RecordDict({"orders": ConfigRecord(orders or {})}), node, "query")
 
 
+def seen(grid, message):
+    (reply,) = grid.send_and_receive([message])
+    return reply.content["seen"]["messages"]
+
+
 def test_flowers_own_fedavg_runs_on_it(grid):
     result = FedAvg(fraction_evaluate=0).start(grid, ArrayRecord([np.zeros(2)]), num_rounds=2)
     assert result.arrays.to_numpy_ndarrays()[0].tolist() == pytest.approx([2, 2])
@@ -56,17 +61,24 @@ def test_a_raising_client_gives_an_error_reply(grid):
 
 
 @pytest.mark.slow
-def test_a_late_reply_is_left_out(ray_grid):
-    assert ray_grid.send_and_receive([order(3, {"sleep": 2})], timeout=0.1) == []
-    (reply,) = ray_grid.send_and_receive([order(3)])
-    assert reply.content["seen"]["messages"] == 2
+def test_a_hung_worker_is_left_out_and_holds_up_no_later_round(ray_grid):
+    before = seen(ray_grid, order(3))
+    assert ray_grid.send_and_receive([order(3, {"sleep": 9999})], timeout=0.1) == []
+    assert seen(ray_grid, order(3)) == before + 1
 
 
 @pytest.mark.slow
 def test_a_dead_worker_is_replaced_and_its_work_redone(ray_grid, tmp_path):
-    (reply,) = ray_grid.send_and_receive([order(3, {"die once": str(tmp_path / "died")})])
+    before = seen(ray_grid, order(3))
+    assert seen(ray_grid, order(3, {"die once": str(tmp_path / "died")})) == before + 1
     assert (tmp_path / "died").exists()
-    assert reply.has_content()
+
+
+@pytest.mark.slow
+def test_a_message_that_kills_every_worker_costs_its_neighbours_nothing(ray_grid, monkeypatch):
+    monkeypatch.setattr("fedpersonal.runtime.ray_grid.MOST_DEATHS", 2)
+    replies = ray_grid.send_and_receive([order(2, {"die": True}), order(4)])
+    assert {r.metadata.src_node_id: r.has_error() for r in replies} == {2: True, 4: False}
 
 
 def test_prompt_polling_gets_every_reply_and_gives_up_in_time(monkeypatch):

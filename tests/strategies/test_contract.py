@@ -43,10 +43,8 @@ def training_traffic(federation):
 
 def exported(federation, weights, name, epochs=2):
     strategy = federation.strategy
-    exchange = strategy.exchange(1, [name], [epochs])
-    messages = exchange.messages(protocol.EXPORT, strategy.shared_tensors(weights), ConfigRecord())
-    (reply,) = federation.grid.send_and_receive(messages)
-    return {key[2:]: tensor for key, tensor in protocol.read_tensors(reply.content).items()}
+    shared = strategy.shared_tensors(weights)
+    return strategy.ask(protocol.EXPORT, 1, [name], shared, 60, epochs=[epochs])[1][name]
 
 
 def test_the_public_strategies_are_flowers():

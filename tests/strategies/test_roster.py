@@ -5,14 +5,16 @@ from helpers import SCHEMAS, Federation
 from fedpersonal.errors import BadInputError, RunFailedError
 from fedpersonal.protocol import Greeting
 from fedpersonal.schema import Role, UserInfo
+from fedpersonal.strategies.reception import Reception
 from fedpersonal.strategies.roster import Roster
+from fedpersonal.strategies.schedule import Schedule
 
 
 def test_the_server_waits_for_nodes_that_join_late():
     grid = Federation(nodes=3).grid
     arrivals = iter([[], [3], [3], [4, 2, 3]])
     grid.get_node_ids = lambda: next(arrivals)
-    roster = Roster.greet(grid, ConfigRecord(), timeout=60)
+    roster = Reception(grid, ConfigRecord(), Schedule()).roster
     assert roster.nodes == [2, 3, 4]
     assert roster.users[Role.TRAINING] == ["t0", "t1", "t2", "t3"]
 
@@ -21,7 +23,7 @@ def test_the_server_does_not_wait_for_ever():
     grid = Federation(nodes=3).grid
     grid.get_node_ids = lambda: [2, 3]
     with pytest.raises(RunFailedError, match="only 2 of 3 nodes answered"):
-        Roster.greet(grid, ConfigRecord(), timeout=0.3)
+        Reception(grid, ConfigRecord(), Schedule(wait=0.3))
 
 
 @pytest.mark.parametrize(

@@ -1,1 +1,5 @@
-"""The client side: message handlers, and each method's local half."""
+"""The client side: message handlers, and each method's work for one user."""
+
+from fedpersonal.clients.plugin import UserData, serve
+
+__all__ = ["UserData", "serve"]

@@ -1,7 +1,7 @@
 """`pl`, and the client half that every method with a kept model builds on."""
 
 import copy
-from typing import Generic, TypeVar
+from typing import ClassVar, Generic, TypeVar
 
 from torch import nn
 
@@ -19,6 +19,9 @@ A = TypeVar("A", bound=AloneSettings)
 class PersonalMethod(Generic[S]):
     """It is handed train and validation rows, never test rows."""
 
+    # False where the validation rows are needed to stop on.
+    refits: ClassVar[bool] = True
+
     def __init__(self, settings: S, network: nn.Module, schema: Schema) -> None:
         self.settings, self.schema, self._template = settings, schema, network
 
@@ -35,6 +38,8 @@ class PersonalMethod(Generic[S]):
 
 
 class Trained(PersonalMethod[T]):
+    refits = False
+
     def trainer(self, network: nn.Module, validation: Examples) -> PersonalTrainer:
         settings = self.settings
         recipe = Recipe(settings.batch_size, settings.dropout)

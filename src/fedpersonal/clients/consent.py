@@ -28,19 +28,19 @@ class Consent:
     exports: bool = False
 
     @classmethod
-    def of(cls, node_config: Mapping[str, object]) -> "Consent":
-        simulated = node_config.get(SIMULATED) is True or _in_flowers_simulation()
+    def of(cls, node_config: Mapping[str, object], folder: Path | None = None) -> "Consent":
+        simulated = is_simulated(node_config)
         exports = node_config.get(EXPORT, simulated) is True
         if CAP not in node_config:
             return cls(None if simulated else 0, None, exports)
-        cap, folder = node_config[CAP], node_config.get(FOLDER)
+        cap, folder = node_config[CAP], state_folder(node_config) or folder
         if type(cap) is not int or cap < 0:
             raise BadInputError(f"node config: `{CAP}` must be a whole number, but it is {cap!r}")
-        if cap and not (isinstance(folder, str) and Path(folder).is_absolute()):
+        if cap and not folder:
             raise BadInputError(
                 f"node config: `{CAP}` needs `{FOLDER}`, an absolute path for the node's record"
             )
-        return cls(cap, Path(str(folder), RECORD) if cap else None, exports)
+        return cls(cap, folder and folder / RECORD, exports)
 
     @property
     def given(self) -> bool:
@@ -51,7 +51,7 @@ class Consent:
 
         A row is known by its content, so no other seed or split makes it new or old.
         """
-        if self.cap is None or self.record is None:
+        if not self.cap or self.record is None:
             return torch.full((len(rows),), self.cap is None)
         self.record.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(f"{self.record}.lock"), self.record.open("a+", encoding="ascii") as file:
@@ -68,6 +68,18 @@ class Consent:
             file.flush()
             os.fsync(file.fileno())
         return torch.tensor(allowed, dtype=torch.bool)
+
+
+def state_folder(node_config: Mapping[str, object]) -> Path | None:
+    folder = node_config.get(FOLDER)
+    # Or the record of what has left would depend on where the node was started.
+    if folder is not None and not Path(str(folder)).is_absolute():
+        raise BadInputError(f"node config: `{FOLDER}` must be an absolute path, not {folder!r}")
+    return None if folder is None else Path(str(folder))
+
+
+def is_simulated(node_config: Mapping[str, object]) -> bool:
+    return node_config.get(SIMULATED) is True or _in_flowers_simulation()
 
 
 def _in_flowers_simulation() -> bool:

@@ -1,6 +1,5 @@
 """A node's side of AdvPL's phases. Only `test` reads a test row, and only `fetch` sends a row."""
 
-import hashlib
 import math
 from collections.abc import Callable
 from functools import cache, partial
@@ -21,6 +20,7 @@ from fedpersonal.learning.examples import Examples
 from fedpersonal.learning.learner import Tensors, all_finite, score, with_prefix
 from fedpersonal.learning.personal import predict
 from fedpersonal.models.selectors import Selector
+from fedpersonal.protocol import NO_ROWS
 from fedpersonal.schema import Role
 from fedpersonal.seeding import derive_seed
 
@@ -35,14 +35,13 @@ class ErrandWork:
 
     def __init__(self, node: Node, content: RecordDict) -> None:
         self._node, self._request = node, protocol.read_body(content, Errands)
-        method, seed = self._request.method, self._request.seed
+        method = self._request.method
         tensors = protocol.read_tensors(content)
         self._enclosed = protocol.by_number({k: t.to(node.device) for k, t in tensors.items()})
         self._method: Any = METHODS[method.name].load("clients")(
             method, node.learner.module, node.schema
         )
-        cell = f"{content.config_records[protocol.CONFIG]} {method.model_dump_json()} {seed}"
-        self._store = Store(node.state, hashlib.sha256(cell.encode()).hexdigest()[:16])
+        self._store = Store(node, self._request, content.config_records[protocol.CONFIG])
         self._user = cache(lambda name: node.load_user(name).to(node.device))
         self._roles = {user.id: user.role for user in node.users()}
         self._selectors: dict[int | None, Selector] = {}
@@ -101,23 +100,34 @@ class ErrandWork:
         if rows is None:
             return Receipt(note="no sample came"), {}
         self._seed("pool", errand.user)
-        return Receipt(), _finite(self._method.pool(shared, rows))
+        pooled = _finite(self._method.pool(shared, rows))
+        self._give_back(errand)
+        return Receipt(), pooled
 
     def personalize(self, errand: Errand, shared: Tensors) -> Outcome:
         (own, validation), borrowed = self._own_rows(errand.user), self._borrowed(errand)
-        self._seed("personal", errand.user)
-        kept = _finite(self._method.train(shared, own, validation, borrowed)) if len(own) else {}
-        self._store.put("model", errand.user, kept)
-        note = "" if len(own) else "it has no train rows, so it keeps the model that it was sent"
+
+        def trained(own: Examples, validation: Examples) -> Tensors:
+            self._seed("personal", errand.user)
+            return (
+                _finite(self._method.train(shared, own, validation, borrowed)) if len(own) else {}
+            )
+
+        kept = trained(own, validation)
         value = self._score(self._method.model(shared, kept), validation)
+        if self._request.refit and self._method.refits and len(validation):
+            kept = trained(Examples.joined([own, validation]), validation[:0])
+        self._store.put("model", errand.user, kept)
+        if self._node.folder:
+            self._store.keep_model(errand.user, self._method.model(shared, kept).state_dict())
+        self._give_back(errand)
+        note = "" if len(own) else "it has no train rows, so it keeps the model that it was sent"
         return Receipt(note=note, score=value, examples=len(validation)), {}
 
     def test(self, errand: Errand, shared: Tensors) -> Outcome:
         rows = self._user(errand.user).held_out
         value = self._score(self._kept_model(errand, shared), rows)
-        return Receipt(
-            note="" if len(rows) else "no rows to score", score=value, examples=len(rows)
-        ), {}
+        return Receipt(note="" if len(rows) else NO_ROWS, score=value, examples=len(rows)), {}
 
     def export(self, errand: Errand, shared: Tensors) -> Outcome:
         if not self._node.consent.exports:
@@ -137,10 +147,15 @@ class ErrandWork:
 
     def _borrowed(self, errand: Errand) -> Examples | None:
         parts = [
-            Examples(**self._store.get(f"samples {part}", errand.user, remove=True))
+            Examples(**self._store.get(f"samples {part}", errand.user))
             for part in range(errand.parts)
         ]
         return Examples.joined(parts).to(self._node.device) if parts else None
+
+    def _give_back(self, errand: Errand) -> None:
+        """Others' samples stay no longer than they are needed."""
+        for part in range(errand.parts):
+            self._store.remove(f"samples {part}", errand.user)
 
     def _kept_model(self, errand: Errand, shared: Tensors) -> nn.Module:
         kept = self._store.get("model", errand.user)

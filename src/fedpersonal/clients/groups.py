@@ -38,6 +38,14 @@ class Group:
         """With a first axis for users."""
         return {name: tensor.detach()[None] for name, tensor in tensors.items()}
 
+    def models(self, weights: Tensors) -> dict[str, Tensors]:
+        """Each user's own `state_dict`."""
+        stacked = self.by_user({name: weights[name] for name in self.node.learner.names})
+        return {
+            user: {name: each[at].clone() for name, each in stacked.items()}
+            for at, user in enumerate(self.users)
+        }
+
     def generator(self, seed: int, purpose: str, *keys: int) -> Randomness:
         """Also seeds the global generator, from which a network's dropout draws."""
         (name,) = self.users

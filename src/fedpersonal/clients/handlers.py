@@ -1,14 +1,15 @@
 """The message handlers: each works through the users that a request names."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from flwr.app import ConfigRecord, Context, Message, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
+from flwr.clientapp.typing import Mod
 
 from fedpersonal import protocol
-from fedpersonal.clients.consent import NO_EXPORT, Consent
+from fedpersonal.clients.consent import NO_EXPORT, Consent, state_folder
 from fedpersonal.clients.cost import UpdateCost
 from fedpersonal.clients.errand_handlers import HANDLERS
 from fedpersonal.clients.groups import Group
@@ -17,26 +18,39 @@ from fedpersonal.clients.work import Work
 from fedpersonal.datasets.users import User
 from fedpersonal.errors import BadInputError
 from fedpersonal.learning.aggregation import WeightedMean
-from fedpersonal.learning.learner import Tensors, all_finite
-from fedpersonal.protocol import Greeting, Refusal, Score, Training
+from fedpersonal.learning.learner import Tensors, all_finite, with_prefix
+from fedpersonal.protocol import NO_ROWS, Greeting, Refusal, Score, Training
+from fedpersonal.seeding import chance
 
 OpenNode = Callable[[Context, ConfigRecord], Node]
 Handler = Callable[[Node, RecordDict], RecordDict]
 
+NOT_PRIVATE = "the node's privacy mods would not cover this answer"
 
-def add_handlers(app: ClientApp, open_node: OpenNode) -> None:
+
+def add_handlers(app: ClientApp, open_node: OpenNode, privacy_mods: Sequence[Mod] = ()) -> None:
     def register(message_type: str, handler: Handler) -> None:
         def answer(message: Message, context: Context) -> Message:
             try:
                 node = open_node(context, message.content.config_records[protocol.CONFIG])
-                node = replace(node, consent=Consent.of(context.node_config), state=context.state)
+                folder = state_folder(context.node_config) or node.folder
+                node = replace(
+                    node,
+                    consent=Consent.of(context.node_config, folder),
+                    folder=folder,
+                    state=context.state,
+                    has_privacy_mods=bool(privacy_mods),
+                )
+                if privacy_mods and not _stays_private(message):
+                    raise BadInputError(NOT_PRIVATE)
             except BadInputError as error:
                 # Flower would wrap a raised error in tracebacks, and this one is for the user.
                 return Message(protocol.write(Refusal(reason=str(error))), reply_to=message)
             return Message(handler(node, message.content), reply_to=message)
 
         category, action = message_type.split(".")
-        getattr(app, category)(action)(answer)
+        mods = list(privacy_mods) if message_type == protocol.TRAIN else None
+        getattr(app, category)(action, mods=mods)(answer)
 
     register(protocol.GREET, greet)
     register(protocol.TRAIN, train)
@@ -46,10 +60,22 @@ def add_handlers(app: ClientApp, open_node: OpenNode) -> None:
         register(message_type, handler)
 
 
+def _stays_private(message: Message) -> bool:
+    """Only one user's weights may leave, through the mods: no score, loss, sample or model."""
+    kind = message.metadata.message_type
+    if kind not in (protocol.TRAIN, protocol.EVALUATE):
+        return kind == protocol.GREET
+    request = protocol.read_body(message.content, protocol.Request)
+    return request.private and len(request.users) == 1 and not request.epochs
+
+
 def greet(node: Node, content: RecordDict) -> RecordDict:
     learner, users, latent_width = node.learner, list(node.users()), None
-    if hasattr(learner.module, "encoder") and users:
-        inputs = node.load_user(users[0].id).train.all.inputs[:1].to(node.device)
+    someone = next((user for user in users if user.train_rows), None)
+    if node.has_privacy_mods:  # whether a user can train is all that the server needs
+        users = [replace(u, train_rows=min(u.train_rows, 2), validation_rows=0) for u in users]
+    if hasattr(learner.module, "encoder") and someone:
+        inputs = node.load_user(someone.id).train.all.inputs[:1].to(node.device)
         latent_width = learner.encoder.predict(learner.module.state_dict(), inputs).shape[-1]
     return protocol.write(
         Greeting(
@@ -62,6 +88,8 @@ def greet(node: Node, content: RecordDict) -> RecordDict:
             latent_width=latent_width,
             serves_anyone=node.serves_anyone,
             shares_samples=node.consent.given,
+            keeps_models=node.folder is not None,
+            has_privacy_mods=node.has_privacy_mods,
             stacking=node.stacking.rule,
         )
     )
@@ -71,6 +99,9 @@ def train(node: Node, content: RecordDict) -> RecordDict:
     work, mean = Work(node, content), WeightedMean()
     request, method = work.request, work.method(node.learner)
     flops = UpdateCost(method, work.shared)
+    for name in request.users if node.failure_rate else ():
+        if chance(request.seed, "failure", request.round, name) < node.failure_rate:
+            work.report.failed[name] = protocol.DROPPED
 
     def too_few_rows(user: User) -> str | None:
         count, support = len(user.train.all), user.train.support_size
@@ -97,25 +128,49 @@ def train(node: Node, content: RecordDict) -> RecordDict:
         work.report.trained.update(trained)
 
     work.for_each_group(train_group, too_few_rows)
+    if request.private:
+        return _private_reply(work, mean.result())
     return protocol.write(work.report, protocol.pack(mean.result()))
+
+
+def _private_reply(work: Work, update: Tensors) -> RecordDict:
+    """Named tensors in the order in which they came, and no other figure from the user's rows."""
+    for reason in (work.report.failed | work.report.skipped).values():
+        raise RuntimeError(reason)  # Flower's wrappers and mods understand only an error
+    report = protocol.Report(trained=dict.fromkeys(work.report.trained, Training(weight=1)))
+    content = protocol.write(report, ArrayRecord({name: update[name] for name in work.shared}))
+    content["metrics"] = MetricRecord()  # where adaptive clipping leaves its bit
+    return content
 
 
 def evaluate(node: Node, content: RecordDict) -> RecordDict:
     work = Work(node, content)
 
+    keep = work.request.keep if node.folder else None
+    if keep is not None:
+        work.store.keep_model(None, {name: work.shared[name] for name in node.learner.names})
+
     def score_group(group: Group) -> None:
-        held_out = group.held_out()
-        scores = {
-            epochs: group.learner.scores(weights, held_out)
-            for epochs, weights in work.personalized(group)
-        }
+        held_out, scores = group.held_out(), {}
+        wanted = {*work.request.epochs, *([] if keep is None else [keep])}
+        for epochs, weights in work.personalized(group, wanted):
+            if epochs in work.request.epochs and len(held_out):
+                scores[epochs] = group.learner.scores(weights, held_out)
+            for name, model in group.models(weights).items() if epochs == keep else ():
+                work.store.keep_model(name, model, epochs)
         if not all(math.isfinite(score) for each in scores.values() for score in each):
             raise FloatingPointError("its score is not finite; try a lower rate")
         for at, (name, user) in enumerate(group.users.items()):
             own = {epochs: each[at] for epochs, each in scores.items()}
-            work.report.scored[name] = Score(examples=len(user.held_out), by_epochs=own)
+            if own and len(user.held_out):
+                work.report.scored[name] = Score(examples=len(user.held_out), by_epochs=own)
+            else:
+                work.report.skipped[name] = NO_ROWS
 
-    work.for_each_group(score_group, lambda u: None if len(u.held_out) else "no rows to score")
+    def idle(user: User) -> str | None:
+        return NO_ROWS if keep is None and not len(user.held_out) else None
+
+    work.for_each_group(score_group, idle)
     return protocol.write(work.report)
 
 
@@ -127,11 +182,9 @@ def export(node: Node, content: RecordDict) -> RecordDict:
     def export_group(group: Group) -> None:
         if not node.consent.exports:
             raise PermissionError(NO_EXPORT)
-        *_, (_, weights) = work.personalized(group)
-        stacked = group.by_user({key: weights[key] for key in node.learner.names})
-        for at, name in enumerate(group.users):
-            position = work.request.users.index(name)
-            tensors.update({f"{position}/{key}": each[at].clone() for key, each in stacked.items()})
+        *_, (_, weights) = work.personalized(group, work.request.epochs)
+        for name, own in group.models(weights).items():
+            tensors.update(with_prefix(f"{work.request.users.index(name)}/", own))
 
     work.for_each_group(export_group, lambda user: None)
     return protocol.write(work.report, protocol.pack(tensors))

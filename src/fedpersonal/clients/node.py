@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
 
 import torch
 from flwr.app import RecordDict
@@ -15,10 +17,14 @@ from fedpersonal.schema import Schema, UserInfo
 
 @dataclass(frozen=True)
 class Node:
-    """A node that `serves_anyone` can load other nodes' users, and so share their work."""
+    """A node that `serves_anyone` can load other nodes' users, and so share their work.
 
-    partition: int
-    partitions: int
+    `network` says how to build the learner's network again, where we can. A node with a `folder`
+    keeps its users' state and models there, and any other in Flower's `state`.
+    """
+
+    partition: int | None
+    partitions: int | None
     users: Callable[[], Sequence[UserInfo]]
     load_user: Callable[[str], User]
     learner: Learner
@@ -26,6 +32,10 @@ class Node:
     schema: Schema
     data_hash: str = ""
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    network: dict[str, Any] | None = None
     serves_anyone: bool = False
+    failure_rate: float = 0.0
+    has_privacy_mods: bool = False
     consent: Consent = field(default_factory=Consent)
+    folder: Path | None = None
     state: RecordDict = field(default_factory=RecordDict)

@@ -1,30 +1,72 @@
-"""What a node keeps for its users between messages."""
+"""What a node keeps for its users: their state between messages, and their finished models."""
 
-from flwr.app import RecordDict
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from flwr.app import ConfigRecord
 
 from fedpersonal import protocol
+from fedpersonal.clients.node import Node
 from fedpersonal.learning.learner import Tensors
+from fedpersonal.storage import SHARED_FILE, digest, load_tensors, save_tensors, user_file
 
 _OURS = "fedpersonal/"
 
 
 class Store:
-    """In the node's Flower state, under a tag for the cell. Earlier cells' entries are dropped."""
+    """Under a tag for the run and cell. The tag is a hash, so nothing from a peer names a file.
 
-    def __init__(self, state: RecordDict, tag: str) -> None:
-        self._state, self._prefix = state, f"{_OURS}{tag}/"
-        for key in list(state):
-            if key.startswith(_OURS) and not key.startswith(self._prefix):
-                del state[key]
+    On the node's disk, which outlives its process. A node without one has only Flower's state,
+    and there earlier cells' entries are dropped.
+    """
+
+    def __init__(self, node: Node, order: protocol.Order, config: ConfigRecord) -> None:
+        self._node, self._order = node, order
+        cell = order.model_dump_json(include={"run", "method", "seed"})
+        self._tag = digest(f"{cell} {config.get(protocol.JOB)!s}")
+        for key in list(node.state):
+            if key.startswith(_OURS) and not key.startswith(_OURS + self._tag):
+                del node.state[key]
 
     def put(self, what: str, user: str, tensors: Tensors) -> None:
-        self._state[f"{self._prefix}{what}/{user}"] = protocol.pack(tensors)
+        if path := self._path(what, user):
+            save_tensors(path, tensors, self._notes(user))
+        else:
+            self._node.state[self._key(what, user)] = protocol.pack(tensors)
 
-    def get(self, what: str, user: str, *, remove: bool = False) -> Tensors:
-        key = f"{self._prefix}{what}/{user}"
-        if key not in self._state:
+    def get(self, what: str, user: str) -> Tensors:
+        path, key = self._path(what, user), self._key(what, user)
+        if path and path.exists():
+            return load_tensors(path, "run again")[0]
+        if key not in self._node.state:
             raise LookupError(f"its node has lost its {what}")
-        tensors = protocol.unpack(self._state.array_records[key])
-        if remove:
-            del self._state[key]
-        return tensors
+        return protocol.unpack(self._node.state.array_records[key])
+
+    def remove(self, what: str, user: str) -> None:
+        self._node.state.pop(self._key(what, user), None)
+        if path := self._path(what, user):
+            with suppress(FileNotFoundError):
+                path.unlink()
+
+    def keep_model(self, user: str | None, tensors: Tensors, epochs: int | None = None) -> None:
+        """For the owner to load. Without a user, the shared model."""
+        node, method = self._node, self._order.method
+        if node.folder:
+            notes = self._notes(user) | {
+                "network": method.own_network or node.network,
+                "schema": node.schema.as_json(),
+                "epochs": epochs,
+            }
+            name = SHARED_FILE if user is None else user_file(user)
+            save_tensors(node.folder / "models" / self._tag / name, tensors, notes)
+
+    def _notes(self, user: str | None) -> dict[str, Any]:
+        return {"user": user} | self._order.model_dump(include={"run", "round", "method", "seed"})
+
+    def _key(self, what: str, user: str) -> str:
+        return f"{_OURS}{self._tag}/{what}/{user}"
+
+    def _path(self, what: str, user: str) -> Path | None:
+        folder = self._node.folder
+        return folder and folder / "state" / self._tag / f"{digest(what)}-{user_file(user)}"

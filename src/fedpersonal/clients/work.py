@@ -1,7 +1,8 @@
 """One request on one node: which users can take part, and what became of each."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from fedpersonal import protocol
 from fedpersonal.clients.groups import Group, Stack, form_groups
 from fedpersonal.clients.method import ClientMethod
 from fedpersonal.clients.node import Node
+from fedpersonal.clients.store import Store
 from fedpersonal.config.registry import METHODS
 from fedpersonal.datasets.users import User
 from fedpersonal.learning.learner import Learner, Tensors
@@ -23,11 +25,15 @@ ROWS_AT_ONCE = 2**14
 
 class Work:
     def __init__(self, node: Node, content: RecordDict) -> None:
-        self.node, self.report = node, Report()
+        self.node, self.report, self._content = node, Report(), content
         self.request = protocol.read_body(content, Request)
         self.shared = {
             name: tensor.to(node.device) for name, tensor in protocol.read_tensors(content).items()
         }
+
+    @cached_property
+    def store(self) -> Store:
+        return Store(self.node, self.request, self._content.config_records[protocol.CONFIG])
 
     def method(self, learner: Learner) -> ClientMethod[Any]:
         request = self.request
@@ -47,6 +53,8 @@ class Work:
     def _loaded(self, reason_to_skip: Callable[[User], str | None]) -> Iterator[dict[str, User]]:
         users, rows = {}, 0
         for name in self.request.users:
+            if name in self.report.failed:
+                continue
             try:
                 user = self.node.load_user(name)
             except Exception as error:
@@ -54,6 +62,8 @@ class Work:
                 continue
             if self.request.validating and user.validation is not None:
                 user = replace(user, held_out=user.validation)
+            elif self.request.refit and not self.request.validating:
+                user = user.with_validation_rows_to_train()
             if reason := reason_to_skip(user):
                 self.report.skipped[name] = reason
                 continue
@@ -76,9 +86,9 @@ class Work:
     def _blame(self, name: str, error: Exception) -> None:
         self.report.failed[name] = f"{type(error).__name__}: {error}"
 
-    def personalized(self, group: Group) -> Iterator[tuple[int, Tensors]]:
-        """The users' weights after each requested number of epochs. It sees train rows alone."""
-        epochs, rows = self.request.epochs, group.train_rows().all
+    def personalized(self, group: Group, epochs: Collection[int]) -> Iterator[tuple[int, Tensors]]:
+        """The users' weights after each of these numbers of epochs. It sees train rows alone."""
+        rows = group.train_rows().all
         # A user without train rows is served by the shared model.
         for count in epochs:
             if count == 0 or not len(rows):

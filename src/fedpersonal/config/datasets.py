@@ -33,6 +33,11 @@ class DatasetSettings(Settings):
         return self.partition == "sc-non-iid"
 
     @property
+    def identity(self) -> dict[str, Any]:
+        """The settings that are the same on every machine."""
+        return self.model_dump(exclude={"path"})
+
+    @property
     def user_counts(self) -> dict[Role, int]:
         return {
             Role.TRAINING: self.training_users,

@@ -9,7 +9,16 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, SerializeAsAny, field_validator, model_validator
 
-from fedpersonal.config.base import Count, Natural, Positive, Settings, Several, listed, nearest
+from fedpersonal.config.base import (
+    Count,
+    Natural,
+    Positive,
+    Settings,
+    Several,
+    Share,
+    listed,
+    nearest,
+)
 from fedpersonal.config.datasets import DatasetSettings, parse_dataset
 from fedpersonal.config.keys import assign, method_label
 from fedpersonal.config.methods import MethodSettings
@@ -23,13 +32,14 @@ Device = Literal["auto", "cpu", "cuda"]
 AnyDataset = Annotated[SerializeAsAny[DatasetSettings], BeforeValidator(parse_dataset)]
 AnyMethod = Annotated[SerializeAsAny[MethodSettings], BeforeValidator(parse_method)]
 
-SWEEPABLE = ("dataset.", "model.", "methods.", "rounds", "users_per_round")
+SWEEPABLE = ("dataset.", "model.", "methods.", "rounds", "users_per_round", "failure_rate")
 
 
 class EvaluationSettings(Settings):
     every: Count = 20
     epochs: Several[Natural] = [0, 1, 5]
     populations: Populations = ["unseen", "seen"]
+    refit: bool = False
     against: Annotated[list[str], BeforeValidator(listed)] | None = None
 
 
@@ -45,6 +55,8 @@ class RuntimeSettings(Settings):
     stack_users: bool = True
     address: Annotated[str, Field(min_length=1)] | None = None
     timeout: Positive = 3600.0
+    wait: Positive = 600.0
+    min_nodes: Count | None = None
 
     @model_validator(mode="after")
     def _check_engine(self) -> Self:
@@ -64,6 +76,7 @@ class Job(Settings):
     seed: int
     device: Device
     stack_users: bool
+    failure_rate: Share = 0.0
 
 
 @dataclass(frozen=True)
@@ -74,6 +87,7 @@ class Cell:
     seed: int
     point: dict[str, Any]
     settings: "Experiment"
+    number: int
 
     @property
     def rounds(self) -> int:
@@ -88,6 +102,7 @@ class Cell:
             seed=self.seed,
             device=settings.runtime.device,
             stack_users=settings.runtime.stack_users,
+            failure_rate=settings.failure_rate,
         )
 
 
@@ -97,6 +112,9 @@ class Experiment(Settings):
     methods: Annotated[list[AnyMethod], BeforeValidator(listed), Field(min_length=1)]
     rounds: Count = 100
     users_per_round: Count = 10
+    quorum: Share = 0.5
+    max_weight_ratio: Annotated[float, Field(ge=1)] | None = 1000.0
+    failure_rate: Annotated[float, Field(ge=0, lt=1)] = 0.0
     seeds: Several[Natural] = [0]
     sweep: dict[str, Several[Any]] = {}
     evaluation: EvaluationSettings = EvaluationSettings()
@@ -122,15 +140,15 @@ class Experiment(Settings):
             renames = key.endswith((".label", ".name")) and key != "model.name"
             if renames or not key.startswith(SWEEPABLE):
                 raise ValueError(
-                    f"cannot sweep `{key}`; sweep rounds, users_per_round, model.KEY, "
-                    "or dataset.KEY and methods.LABEL.KEY other than names"
+                    f"cannot sweep `{key}`; sweep rounds, users_per_round, failure_rate, "
+                    "model.KEY, or dataset.KEY and methods.LABEL.KEY other than names"
                 )
         return sweep
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
         dataset = self.dataset
-        if self.model.name not in dataset.networks:
+        if self.model.name not in dataset.networks and not self.model.is_imported:
             raise ValueError(
                 f"model.name: `{self.model.name}` cannot read {dataset.name}; "
                 f"use {' or '.join(dataset.networks)}"
@@ -147,7 +165,15 @@ class Experiment(Settings):
                 raise ValueError(
                     f"evaluation.against: no method is called `{label}`; {nearest(label, labels)}"
                 )
-        for method in self.methods:
+        for at, method in enumerate(self.methods):
+            earlier = [other.label for other in self.methods[:at] if other.federated]
+            if method.starts_from not in (None, *earlier):
+                raise ValueError(
+                    f"methods.{method.label}.after: no federated method before it "
+                    f"is called `{method.starts_from}`"
+                )
+            if method.starts_from and method.starts_from in map(method_label, self.sweep):
+                raise ValueError(f"methods.{method.label}.after: `{method.starts_from}` is swept")
             if labels.count(method.label) > 1:
                 raise ValueError(f"methods: two are called `{method.label}`; give each a `label`")
             try:
@@ -172,13 +198,19 @@ class Experiment(Settings):
         labels = [method.label for method in self.methods]
         for key in self.sweep:  # refuses a label that no method has
             assign(copy.deepcopy(given), key, None)
-        return [
-            self._cell(given, position, seed, shared | own)
+        spelt_out = (
+            (position, seed, shared | own)
             for shared in self._points(None)
             for seed in self.seeds
             for position, label in enumerate(labels)
             for own in self._points(label)
-        ]
+        )
+        return [self._cell(given, number, *cell) for number, cell in enumerate(spelt_out)]
+
+    def predecessor(self, cell: Cell) -> Cell | None:
+        """The cell whose shared model this one starts from."""
+        earlier = reversed(self.cells[: cell.number])
+        return next((c for c in earlier if c.method.label == cell.method.starts_from), None)
 
     def _points(self, label: str | None) -> Iterator[dict[str, Any]]:
         keys = [key for key in self.sweep if method_label(key) == label]
@@ -186,7 +218,9 @@ class Experiment(Settings):
             yield dict(zip(keys, values, strict=True))
 
     @staticmethod
-    def _cell(given: dict[str, Any], position: int, seed: int, point: dict[str, Any]) -> Cell:
+    def _cell(
+        given: dict[str, Any], number: int, position: int, seed: int, point: dict[str, Any]
+    ) -> Cell:
         keys = copy.deepcopy(given)
         for key, value in point.items():
             assign(keys, key, value)
@@ -194,7 +228,7 @@ class Experiment(Settings):
             settings = Experiment.parse(keys)
         except BadInputError as error:
             raise BadInputError(f"sweep at {point}: {error}") from None
-        return Cell(settings.methods[position], seed, point, settings)
+        return Cell(settings.methods[position], seed, point, settings, number)
 
     def resolved(self) -> dict[str, Any]:
         """Every setting that all cells share, defaults included. Parsing it gives these cells."""

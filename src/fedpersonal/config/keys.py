@@ -50,6 +50,16 @@ def assign(settings: dict[str, Any], key: str, value: Any) -> None:
         settings[last] = value
 
 
+def first_difference(there: Any, here: Any, key: str = "") -> str | None:
+    if not (isinstance(there, dict) and isinstance(here, dict)):
+        return None if there == here else f"{key} is {there} there and {here} here"
+    found = (
+        first_difference(there.get(part), here.get(part), f"{key}.{part}".lstrip("."))
+        for part in there | here
+    )
+    return next(filter(None, found), None)
+
+
 def _spelt_out(entry: Any) -> Any:
     return {"name": entry} if isinstance(entry, str) else entry
 

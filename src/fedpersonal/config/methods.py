@@ -1,6 +1,6 @@
 """What every method's settings share, and those of the methods that train in rounds."""
 
-from typing import ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import field_validator, model_validator
 
@@ -53,6 +53,16 @@ class MethodSettings(Settings):
         """The method whose rounds are run."""
         return self if self.federated else None
 
+    @property
+    def starts_from(self) -> str | None:
+        """The label of an earlier method, whose shared model stands in for the first weights."""
+        return None
+
+    @property
+    def own_network(self) -> dict[str, Any] | None:
+        """The arguments of `build_network`, where the method's models are not the run's network."""
+        return None
+
     def check_data(self, dataset: DatasetSettings) -> None:
         """Raise ValueError if this method cannot work on such data."""
 
@@ -61,7 +71,13 @@ class MethodSettings(Settings):
 
 
 class SGDSettings(MethodSettings):
+    """`epochs` are those of personalization at which the method is judged and saved."""
+
     batch_size: Count = 20
+    epochs: Natural | None = None
+
+    def judged_epochs(self, asked: list[int]) -> list[int]:
+        return super().judged_epochs(asked) if self.epochs is None else [self.epochs]
 
 
 class LocalSettings(SGDSettings):
@@ -70,9 +86,11 @@ class LocalSettings(SGDSettings):
     name: Literal["local"] = "local"
     rate: Positive = 0.1
     epochs: Count = 50
+    after: str | None = None
 
-    def judged_epochs(self, asked: list[int]) -> list[int]:
-        return [self.epochs]
+    @property
+    def starts_from(self) -> str | None:
+        return self.after
 
 
 class FedAvgFTSettings(SGDSettings):

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from fedpersonal.config.base import Count, Settings
+from fedpersonal.config.base import Count, Settings, nearest
 
 WIDTHS: dict[str, dict[str, dict[str, Any]]] = {
     "vgg": {
@@ -21,9 +21,12 @@ WIDTHS: dict[str, dict[str, dict[str, Any]]] = {
 
 
 class ModelSettings(Settings):
-    """`size` gives the widths that are not set. A `shallow` network has no `hidden` layers."""
+    """`size` gives the widths that are not set. A `shallow` network has no `hidden` layers.
 
-    name: Literal["vgg", "lstm", "recurrent", "mlp"]
+    A `name` such as `package.module:function` is a network of the user's own.
+    """
+
+    name: str
     size: Literal["small", "full"] = "small"
     shallow: bool = False
     latent: Count | None = None
@@ -35,6 +38,16 @@ class ModelSettings(Settings):
 
     @model_validator(mode="after")
     def _resolve(self) -> Self:
+        if self.is_imported:
+            for key, field in type(self).model_fields.items():
+                if key != "name" and getattr(self, key) != field.default:
+                    raise ValueError(f"`{key}` has no effect on a network of your own; remove it")
+            return self
+        if self.name not in WIDTHS:
+            raise ValueError(
+                f"unknown name `{self.name}`; {nearest(self.name, WIDTHS)}, "
+                "or package.module:function"
+            )
         widths = WIDTHS[self.name][self.size]
         if self.shallow and self.name not in ("vgg", "mlp"):
             raise ValueError("`shallow` is for `vgg` and `mlp`; remove it")
@@ -44,6 +57,10 @@ class ModelSettings(Settings):
         recurrent = self.name == "recurrent"
         self._only_when(recurrent, "`name: recurrent`", layers=widths.get("layers"), context=None)
         return self
+
+    @property
+    def is_imported(self) -> bool:
+        return ":" in self.name
 
     @property
     def network(self) -> dict[str, Any]:

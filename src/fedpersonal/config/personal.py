@@ -16,14 +16,20 @@ SMALLEST_MESSAGE = 2**12
 class PersonalSettings(MethodSettings):
     federated: ClassVar[bool] = False
     moves_samples: ClassVar[bool] = True
+    # About how many rounds' time one user's model takes, for the progress bar.
+    rounds_per_user: ClassVar[float] = 10
 
     message_bytes: Annotated[int, Field(ge=SMALLEST_MESSAGE)] = 2**26
 
     def judged_epochs(self, asked: list[int]) -> list[int]:
         return []
 
+    @property
+    def shares_samples(self) -> bool:
+        return self.moves_samples
+
     def check_data(self, dataset: DatasetSettings) -> None:
-        if self.moves_samples and dataset.zeta not in (None, 1):
+        if self.shares_samples and dataset.zeta not in (None, 1):
             raise ValueError(
                 "a relabelled user's samples have wrong labels for anyone else; "
                 "set dataset.zeta to 1"
@@ -181,13 +187,22 @@ class TunedGlobalSettings(GlobalSettings, ClosingSettings):
 class NGramSettings(PersonalSettings):
     """A pooled count is worth `pooled_weight` of the user's own."""
 
+    rounds_per_user: ClassVar[float] = 0.5
+
     name: Literal["ngram"] = "ngram"
     order: Annotated[int, Field(ge=1, le=32)] = 7
     smoothing: Positive = 0.3
     pooled_weight: NonNegative = 0.03
 
+    @property
+    def shares_samples(self) -> bool:
+        return self.pooled_weight > 0
+
+    @property
+    def own_network(self) -> dict[str, Any]:
+        return self.model_dump(include={"name", "order", "smoothing"})
+
     def check_data(self, dataset: DatasetSettings) -> None:
         if not isinstance(dataset, SequenceSettings):
             raise ValueError(f"it counts tokens, and {dataset.name} has none")
-        if self.pooled_weight:
-            super().check_data(dataset)
+        super().check_data(dataset)

@@ -11,7 +11,7 @@ from fedpersonal.config.experiment import Experiment
 from fedpersonal.config.keys import assign
 from fedpersonal.errors import BadInputError
 
-DEMO = Path(__file__).with_name("demo.yaml")
+DEMO, REHEARSAL = (Path(__file__).with_name(f"{name}.yaml") for name in ("demo", "rehearsal"))
 
 
 def read_experiment(file: Path | None, overrides: Sequence[str] = ()) -> Experiment:

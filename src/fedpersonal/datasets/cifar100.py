@@ -8,8 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from fedpersonal.config.datasets import ImageSettings
-from fedpersonal.datasets.files import damaged, data_folder, download, preparing, write_whole
+from fedpersonal.datasets.files import damaged, data_folder, download, preparing
 from fedpersonal.datasets.images import ImagePopulation, ImageSet
+from fedpersonal.storage import replace_file
 
 URL = "https://www.cs.toronto.edu/~kriz/cifar-100-binary.tar.gz"
 ARCHIVE_SHA256 = "58a81ae192c23a4be8b1804d68e518ed807d710a4eb253b1f2a199162a40d8ec"
@@ -61,7 +62,7 @@ def _unpack(folder: Path, missing: list[Path]) -> None:
         path.parent.mkdir(exist_ok=True)
         # What came out of the publisher's verified archive is right by definition.
         _note_of(path).write_text(_SortedRecords(np.frombuffer(content, np.uint8)).digest)
-        write_whole(path, content)
+        replace_file(path, content)
 
 
 class _SortedRecords:

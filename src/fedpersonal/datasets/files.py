@@ -9,6 +9,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from fedpersonal.errors import BadInputError
+from fedpersonal.storage import replace_file
 
 DOWNLOAD_TIMEOUT = 30
 
@@ -56,17 +57,10 @@ def download(url: str, target: Path, sha256: str | None) -> None:
         ) from None
 
 
-def write_whole(path: Path, content: bytes) -> None:
-    path.parent.mkdir(exist_ok=True)
-    partial = path.with_suffix(".partial")
-    partial.write_bytes(content)
-    partial.replace(path)
-
-
 def keep_copy(name: str, content: bytes) -> None:
     """Add another machine's file to this one's data folder."""
     with preparing(data_folder() / Path(name).parts[0]):
-        write_whole(data_folder() / name, content)
+        replace_file(data_folder() / name, content)
 
 
 def damaged(path: Path, symptom: str) -> BadInputError:

@@ -93,6 +93,7 @@ class ImagePopulation:
         self._images, self._settings, self._seed = images, settings, seed
         self.schema = Schema(Task.CLASSIFICATION, images.pixels.shape[1:], images.classes)
         self.data_hash = images.data_hash
+        self.codebook = {"labels": [str(label) for label in range(images.classes)]}
         (rows,) = np.nonzero(~images.is_test)
         rows = rows[stratified_order(images.labels[rows], random_for(seed, "pools"))]
         cut = round(images.validation_share * len(rows))

@@ -8,9 +8,10 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 
 from fedpersonal.config.datasets import SchonlauSettings
-from fedpersonal.datasets.files import damaged, data_folder, download, preparing, write_whole
+from fedpersonal.datasets.files import damaged, data_folder, download, preparing
 from fedpersonal.datasets.sequences import SequencePopulation, fewest_tokens
 from fedpersonal.errors import BadInputError
+from fedpersonal.storage import replace_file
 
 SITE = "http://www.schonlau.net/masquerade"
 ARCHIVE, SUMMARY = "MasqueradeDat.gz", "masquerade_summary.txt"
@@ -67,7 +68,7 @@ def _unpack(archive: Path, missing: list[Path]) -> None:
                 file = members.extractfile(next(named))
                 assert file is not None
                 content = file.read()
-            write_whole(path, content)
+            replace_file(path, content)
     except (tarfile.TarError, EOFError, StopIteration):
         raise damaged(archive, "it does not hold every user's file") from None
 

@@ -32,6 +32,7 @@ class SequencePopulation:
         self._streams, self._settings, self._seed = streams, settings, seed
         task = Task.NEXT_TOKEN if settings.labels == "every" else Task.LAST_TOKEN
         self.schema, self.data_hash = Schema(task, (settings.window,), len(vocabulary)), data_hash
+        self.codebook = {"labels": list(vocabulary)}
         counts, names = settings.user_counts, list(streams)
         # The same for every seed, so that tuning on one never sees another's unseen users.
         order = random_for(0, "roles").permutation(len(names))

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -27,6 +27,12 @@ class User:
         validation = None if self.validation is None else self.validation.to(device)
         return User(self.train.to(device), self.held_out.to(device), validation)
 
+    def with_validation_rows_to_train(self) -> "User":
+        if self.validation is None:
+            return self
+        rows = Examples.joined([self.train.all, self.validation])
+        return User(TrainRows(rows, self.train.support_size), self.held_out)
+
 
 class Population(Protocol):
     """All users of a data set. Rows are made when asked for, so many users cost little."""
@@ -39,6 +45,10 @@ class Population(Protocol):
 
     @property
     def users(self) -> Sequence[UserInfo]: ...
+
+    @property
+    def codebook(self) -> dict[str, Any]:
+        """As JSON, what the numbers in the rows stand for."""
 
     def load(self, index: int) -> User: ...
 

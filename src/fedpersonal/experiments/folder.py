@@ -15,11 +15,12 @@ from typing import Any
 import yaml
 
 from fedpersonal.config.experiment import Experiment
+from fedpersonal.config.keys import first_difference
 from fedpersonal.config.reading import read_experiment
 from fedpersonal.errors import BadInputError, RunFailedError
 from fedpersonal.experiments import records
 from fedpersonal.experiments.records import CellRecord, Manifest, RoundRecord, Status
-from fedpersonal.experiments.storage import PARTIAL, replace_file, write_table
+from fedpersonal.storage import PARTIAL, replace_file, write_table
 
 PACKAGES = ("fedpersonal", "flwr", "ray", "torch", "numpy")
 
@@ -52,9 +53,11 @@ class RunFolder:
             raise BadInputError(f"{path} holds files that are not a run; choose another folder")
         self.manifest = records.read_manifest(path)
         stored = read_experiment(path / records.CONFIG)
-        if difference := _difference(_results_depend_on(stored), _results_depend_on(experiment)):
+        if difference := first_difference(
+            _results_depend_on(stored), _results_depend_on(experiment)
+        ):
             raise BadInputError(
-                f"{path} holds a run with other settings: {difference}; "
+                f"{path} holds a run with other settings: {difference.removeprefix('order.')}; "
                 "choose another folder, or give the same settings to resume it"
             )
 
@@ -97,7 +100,8 @@ class RunFolder:
                 self._set_status("failed", str(error) or type(error).__name__)
             raise
         except BaseException:
-            self._set_status("interrupted")
+            with suppress(OSError):
+                self._set_status("interrupted")
             raise
         self._set_status("finished")
 
@@ -183,21 +187,11 @@ def _creating(path: Path) -> Iterator[None]:
 def _results_depend_on(experiment: Experiment) -> dict[str, Any]:
     settings = experiment.resolved()
     del settings["runtime"]
+    settings["dataset"].pop("path", None)  # the data's hash tells whether it is the same
     methods = {method["label"]: method for method in settings["methods"]}
     # The order of methods and of swept keys decides the order of cells.
     order = {"methods": list(methods), "swept keys": list(settings["sweep"])}
     return {"order": order} | settings | {"methods": methods}
-
-
-def _difference(there: Any, here: Any, key: str = "") -> str | None:
-    if not (isinstance(there, dict) and isinstance(here, dict)):
-        name = key.removeprefix("order.")
-        return None if there == here else f"{name} is {there} there and {here} here"
-    found = (
-        _difference(there.get(part), here.get(part), f"{key}.{part}".lstrip("."))
-        for part in there | here
-    )
-    return next(filter(None, found), None)
 
 
 def _line(record: RoundRecord) -> str:

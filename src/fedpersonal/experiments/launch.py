@@ -15,9 +15,8 @@ from fedpersonal.config.personal import BorrowingSettings
 from fedpersonal.datasets import data_files, load_population
 from fedpersonal.datasets.files import data_folder
 from fedpersonal.experiments.folder import RunFolder, new_folder
-from fedpersonal.experiments.runner import run_cells
+from fedpersonal.experiments.runner import run_experiment
 from fedpersonal.experiments.terminal import announce
-from fedpersonal.experiments.training import STARTING_SECONDS
 from fedpersonal.learning.devices import reuse_freed_memory
 from fedpersonal.runtime.cluster import joined_cluster
 from fedpersonal.runtime.inline import InlineGrid
@@ -40,7 +39,7 @@ def launch(experiment: Experiment, out: Path | None, client_app: str = CLIENT_AP
             folder.check_data(data_hash)
             announce(experiment, folder, str(layout) + (f", at {address}" if address else ""))
             with folder.running(asdict(layout)), _engine(experiment, layout, client_app) as grid:
-                run_cells(experiment, folder, grid)
+                run_experiment(experiment, folder, grid)
     return folder.path
 
 
@@ -70,5 +69,5 @@ def _engine(experiment: Experiment, layout: Layout, client_app: str) -> Iterator
         from fedpersonal.runtime.ray_grid import RayGrid
 
         grid = RayGrid(client_app, layout, data_files(experiment.dataset) if joined else ())
-        grid.await_workers(STARTING_SECONDS)
+        grid.await_workers()
         yield grid

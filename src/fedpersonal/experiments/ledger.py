@@ -1,23 +1,21 @@
 """Who gave how many raw samples to whom."""
 
-import csv
 from collections.abc import Mapping
 from pathlib import Path
 
-from fedpersonal.experiments.storage import write_table
+from fedpersonal.storage import read_table, write_table
 
 COLUMNS = ["attempt", "giver", "receiver", "samples"]
 
 
 class Ledger:
-    """It only grows: a resumed cell sends its samples again, as its next `attempt`."""
+    """It only grows: a resumed cell goes on as its next `attempt`, and may repeat one batch."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
         self._rows: list[list[str]] = []
         if path.exists():
-            with path.open(encoding="utf-8-sig", newline="") as file:
-                self._rows = [row for row in csv.reader(file) if row][1:]
+            self._rows = [list(row.values()) for row in read_table(path)]
         self._attempt = str(len({row[0] for row in self._rows}) + 1)
         self.add({})
 

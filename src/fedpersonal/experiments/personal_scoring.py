@@ -1,84 +1,158 @@
-"""What follows any rounds of AdvPL or a baseline: sharing, training, scoring, and the ledger."""
+"""What follows any rounds of AdvPL or a baseline: sharing, training, scoring, and the ledger.
+
+Users go through these in batches. A checkpoint follows each, when no node holds anything that a
+later batch needs, so a resumed cell repeats at most one batch.
+"""
 
 import time
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from fedpersonal.config.experiment import Population
-from fedpersonal.config.personal import NGramSettings, PersonalSettings
+from pydantic import TypeAdapter
+
 from fedpersonal.config.registry import METHODS
-from fedpersonal.errors import RunFailedError, all_failed
-from fedpersonal.experiments.folder import RunFolder
+from fedpersonal.errors import all_failed
 from fedpersonal.experiments.ledger import Ledger
 from fedpersonal.experiments.records import RoundRecord, Sharing
-from fedpersonal.experiments.scoring import ROLES, Scoring
-from fedpersonal.experiments.storage import save_tensors, write_table
-from fedpersonal.experiments.training import Training
+from fedpersonal.experiments.scoring import POPULATIONS, Findings, Scoring
+from fedpersonal.experiments.training import AFRESH, Training, cell_name, schedule_of
 from fedpersonal.learning.learner import Tensors
 from fedpersonal.schema import Role
-from fedpersonal.strategies.personal import PersonalStrategy
+from fedpersonal.storage import load_tensors, save_tensors, write_table
+from fedpersonal.strategies.personal import PersonalStrategy, Progress
+
+# A checkpoint grows with the users who are done, so of thousands not every batch gets one.
+MOST_CHECKPOINTS = 50
+
+
+@dataclass
+class _Checkpoint:
+    done: list[str]
+    progress: Progress
+    findings: Findings
+
+
+_CHECKPOINT = TypeAdapter(_Checkpoint)
 
 
 class PersonalScoring(Scoring):
-    def __init__(self, training: Training, folder: RunFolder, name: str) -> None:
-        super().__init__(training)
-        self._folder, self._files = folder, folder.path / "sharing" / name
-        method = self._method = training.cell.method
-        assert isinstance(method, PersonalSettings)
-        self._strategy: PersonalStrategy[Any] = METHODS[method.name].load("strategies")(
-            seed=training.cell.seed, **method.model_dump()
+    def __init__(self, training: Training, folder: Path) -> None:
+        super().__init__(training, folder)
+        cell, self._started = training.cell, time.monotonic()
+        self._files = folder / "sharing" / cell_name(cell)
+        self._checkpoint = training.checkpoint.with_suffix(".users.safetensors")
+        self._done: list[str] = []
+        self._strategy: PersonalStrategy[Any] = METHODS[cell.method.name].load("strategies")(
+            **schedule_of(cell, training.run_id), **cell.method.model_dump()
         )
-        self._saved_epochs = None
 
-    def score_users(self) -> Iterator[int]:
-        training, strategy, started = self._training, self._strategy, time.monotonic()
-        roster, evaluation = training.roster, self._settings.evaluation
-        populations = {ROLES[population]: population for population in evaluation.populations}
+    def _begin(self, resume: bool) -> None:
+        training, strategy = self.training, self._strategy
+        shared = None
+        if self._checkpoint.exists():
+            shared, notes = load_tensors(self._checkpoint, AFRESH)
+            if resume:
+                saved = _CHECKPOINT.validate_python(notes)
+                self._done, strategy.progress, self.findings = (
+                    saved.done,
+                    saved.progress,
+                    saved.findings,
+                )
+        if strategy.settings.shares_samples:
+            strategy.on_fetch = Ledger(self._files / "ledger.csv").add
+        strategy.begin(training.reception, training.chosen, training.timeout, training.chosen_round)
+        if shared is not None:
+            strategy.shared = shared
+            return
+        strategy.prepare()
+        # Only where something was trained for all.
+        if strategy.shared and (training.cell.rounds or strategy.shared is not training.chosen):
+            self.save_model(self.models, None, strategy.shared)
+        self._save()
+
+    def run(self) -> Iterator[float]:
+        roster, strategy = self.training.roster, self._strategy
         validating = Role.VALIDATION if roster.users[Role.VALIDATION] else Role.TRAINING
-        roles = {validating, *populations, *map(ROLES.get, self._settings.save_personal_models)}
-        validation = []
-        strategy.on_fetch = Ledger(self._files / "ledger.csv").add
+        roles = [role for role in reversed(Role) if role in (validating, *self.roles())]
+        total = sum(len(roster.users[role]) for role in roles)
         try:
-            strategy.begin(
-                training.grid, roster, training.config, training.chosen, training.timeout
-            )
-            for role in filter(roles.__contains__, reversed(Role)):
-                for users in strategy.personalize(roster.users[role]):
-                    self._write_accounts()
-                    if role in populations:
-                        self._test(populations[role], users)
-                    if role is validating is Role.VALIDATION:
-                        validation += [receipt.score for receipt in strategy.test(users)]
-                    elif role is validating:
-                        validation += [strategy.accounts[user].validation for user in users]
-                    yield len(users)
+            self._begin(resume=True)
+            done = set(self._done)
+            yield len(done) / total
+            batches = [
+                (role, batch)
+                for role in roles
+                for batch in strategy.batches([u for u in roster.users[role] if u not in done])
+            ]
+            for number, (role, batch) in enumerate(batches):
+                self._serve(role, batch, validates=role is validating)
+                self._done += batch
+                if number % (len(batches) // MOST_CHECKPOINTS + 1) == 0:
+                    self._save()
+                yield len(batch) / total
+            self._save()
         finally:
             self._write_accounts()
-        self._log([score for score in validation if score is not None], started)
+        self._conclude()
 
-    def _test(self, population: Population, users: list[str]) -> None:
-        for user, receipt in zip(users, self._strategy.test(users), strict=True):
+    def _serve(self, role: Role, batch: list[str], validates: bool) -> None:
+        strategy, findings = self._strategy, self.findings
+        users = strategy.train(batch)
+        # A validation user's held-out rows are its validation rows.
+        tested = self.is_scored(role) or role is Role.VALIDATION
+        for user, receipt in zip(users, strategy.test(users) if tested else (), strict=tested):
             if receipt.score is None:
-                self.unscored[user] = receipt.error or receipt.note
+                findings.unscored[user] = receipt.error or receipt.note
+            elif role is Role.VALIDATION:
+                findings.validation[user] = receipt.examples, receipt.score
             else:
-                self._add_row(population, user, None, receipt.examples, receipt.score)
+                self.add_row(role, user, None, receipt.examples, receipt.score)
+        for user in users if validates and role is Role.TRAINING else ():
+            if (score := strategy.accounts[user].validation) is not None:
+                findings.validation[user] = strategy.roster.about(user).validation_rows, score
+        for user, weights in self._exported(users) if self.is_saved(role) else ():
+            self.save_model(self.models / POPULATIONS[role], user, weights)
 
-    def _log(self, validation: list[float], started: float) -> None:
-        cell, strategy, accounts = self._training.cell, self._strategy, self._strategy.accounts
-        failed = {user: account.error for user, account in accounts.items() if account.error}
+    def make_models(self, users: list[str]) -> Iterator[tuple[str, Tensors]]:
+        self._begin(resume=False)
+        for batch in self._strategy.batches(users):
+            yield from self._exported(self._strategy.train(batch))
+        self.findings.unsaved |= self._failures()
+
+    def _exported(self, users: list[str]) -> Iterator[tuple[str, Tensors]]:
+        for user, (receipt, weights) in zip(users, self._strategy.export(users), strict=True):
+            if receipt.error:
+                self.findings.unsaved[user] = receipt.error
+            else:
+                yield user, weights
+
+    def _failures(self) -> dict[str, str]:
+        return {user: own.error for user, own in self._strategy.accounts.items() if own.error}
+
+    def _save(self) -> None:
+        state = _Checkpoint(self._done, self._strategy.progress, self.findings)
+        notes = _CHECKPOINT.dump_python(state, mode="json")
+        save_tensors(self._checkpoint, self._strategy.shared, notes)
+        self._write_accounts()
+
+    def _conclude(self) -> None:
+        cell, progress, failed = self.training.cell, self._strategy.progress, self._failures()
+        accounts = progress.accounts.values()
         if len(failed) == len(accounts):
+            self._checkpoint.unlink()  # so that a resumed run tries them again
             raise all_failed(cell.method.label, failed)
-        self.unscored |= failed
-        aucs = [account.auc for account in accounts.values() if account.auc is not None]
+        self.findings.unscored |= failed
+        aucs = [account.auc for account in accounts if account.auc is not None]
         self.sharing = Sharing(
-            samples=strategy.ledger.total(),
+            samples=progress.samples,
             auc=fmean(aucs) if aucs else None,
-            noted=sum(bool(account.notes) for account in accounts.values()),
+            noted=sum(bool(account.notes) for account in accounts),
         )
-        courier = strategy.courier
-        record = RoundRecord(
+        validation = [score for _, score in self.findings.validation.values()]
+        self.last_line = RoundRecord(
             method=cell.method.label,
             seed=cell.seed,
             sweep=cell.point,
@@ -86,47 +160,19 @@ class PersonalScoring(Scoring):
             personal=True,
             validation=fmean(validation) if validation else None,
             users=len(accounts) - len(failed),
-            bytes_down=courier.sent_bytes,
-            bytes_up=courier.received_bytes,
-            message_bytes_down=courier.sent_bytes,
-            message_bytes_up=courier.received_bytes,
-            seconds=round(time.monotonic() - started, 5),
+            bytes_down=progress.sent_bytes,
+            bytes_up=progress.received_bytes,
+            message_bytes_down=progress.sent_bytes,
+            message_bytes_up=progress.received_bytes,
+            seconds=round(time.monotonic() - self._started, 5),
             failed=failed,
         )
-        self._folder.log_round(record, durably=True)
 
     def _write_accounts(self) -> None:
-        accounts = self._strategy.accounts
+        rows = [
+            [user, a.received, a.auc, a.validation, "; ".join(filter(None, [*a.notes, a.error]))]
+            for user, a in sorted(self._strategy.accounts.items())
+        ]
         write_table(
-            self._files / "users.csv",
-            ["user", "received", "auc", "validation", "note"],
-            [
-                [
-                    user,
-                    a.received,
-                    a.auc,
-                    a.validation,
-                    "; ".join(filter(None, [*a.notes, a.error])),
-                ]
-                for user, a in sorted(accounts.items())
-            ],
+            self._files / "users.csv", ["user", "received", "auc", "validation", "note"], rows
         )
-
-    @property
-    def _network(self) -> dict[str, Any]:
-        if isinstance(self._method, NGramSettings):
-            return self._method.model_dump(include={"name", "order", "smoothing"})
-        return super()._network
-
-    def _save_shared(self, path: Path, notes: dict[str, Any]) -> None:
-        """Only where something was trained for all."""
-        shared = self._strategy.shared
-        if shared and (self._training.cell.rounds or shared is not self._training.chosen):
-            save_tensors(path, shared, notes)
-
-    def _exported(self, users: list[str]) -> Iterator[tuple[str, Tensors]]:
-        served = [user for user in users if not self._strategy.accounts[user].error]
-        for user, (receipt, weights) in zip(served, self._strategy.export(served), strict=True):
-            if receipt.error:
-                raise RunFailedError(f"the model of {user} could not be saved: {receipt.error}")
-            yield user, weights

@@ -2,18 +2,21 @@
 
 import csv
 import json
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from fedpersonal.errors import BadInputError
-from fedpersonal.experiments.storage import FORMAT_VERSION, check_format
+from fedpersonal.storage import FORMAT_VERSION, check_format, read_table
 
 CONFIG, MANIFEST, HISTORY, USERS = "config.yaml", "run.json", "history.jsonl", "users.csv"
+SELECTED, CODEBOOK = "selected", "codebook.json"
+MODELS, CHECKPOINTS, VALIDATION = "models", "checkpoints", "validation"
 REPORT, ERROR, LOCK = "report.html", "error.txt", ".lock"
 
 USER_COLUMNS = ["method", "seed", "user", "population", "epochs", "examples", "metric", "value"]
@@ -33,6 +36,7 @@ class RoundRecord(BaseModel):
     validation: float | None = None
     validation_by_epochs: dict[int, float] = {}
     users: int = 0
+    applied: bool = True
     stacked: int = 0
     bytes_down: int = 0
     bytes_up: int = 0
@@ -68,6 +72,7 @@ class CellRecord(BaseModel):
     history_lines: int
     user_rows: int
     unscored: dict[str, str]
+    unsaved: dict[str, str] = {}
     sharing: Sharing | None = None
     error: str | None = None
 
@@ -76,6 +81,7 @@ class Manifest(BaseModel):
     """run.json."""
 
     format: int = FORMAT_VERSION
+    id: str = Field(default_factory=lambda: uuid.uuid4().hex)
     status: Status = "running"
     error: str | None = None
     started: str
@@ -108,8 +114,8 @@ def read_history(folder: Path, lines: int) -> list[RoundRecord]:
 
 def read_users(folder: Path, rows: int) -> list[dict[str, str]]:
     path = folder / USERS
-    with _reading(path), path.open(encoding="utf-8-sig", newline="") as file:
-        found = _exactly(rows, list(islice(csv.DictReader(file), rows)))
+    with _reading(path):
+        found = _exactly(rows, list(islice(read_table(path), rows)))
         for row in found:
             _ = int(row["epochs"] or 0), float(row["value"]), row["population"]
         return found

@@ -9,8 +9,8 @@ import jinja2
 from fedpersonal.experiments import figures, records
 from fedpersonal.experiments.report_page import PAGE
 from fedpersonal.experiments.results import Results, Row
-from fedpersonal.experiments.storage import replace_file
 from fedpersonal.experiments.tables import all_tables, problems
+from fedpersonal.storage import replace_file
 
 
 def write_report(results: Results) -> Path:

@@ -1,4 +1,4 @@
-"""Opening a model that a run saved."""
+"""Opening a model that a run or a node saved."""
 
 import os
 from pathlib import Path
@@ -6,22 +6,72 @@ from pathlib import Path
 from torch import nn
 
 from fedpersonal.errors import BadInputError
-from fedpersonal.experiments.storage import load_tensors
+from fedpersonal.experiments.records import MANIFEST, MODELS, SELECTED
 from fedpersonal.models.networks import build_network
-from fedpersonal.schema import Schema, Task
+from fedpersonal.schema import Schema
+from fedpersonal.storage import SHARED_FILE, load_tensors, open_tensors, user_file
 
-REMEDY = "name a .safetensors file under a run's models/ folder"
+REMEDY = "name a .safetensors file under a models/ folder"
 
 
-def load_model(path: str | os.PathLike[str]) -> nn.Module:
-    """A file from a run's `models/` as a plain network, ready to predict."""
-    if Path(path).is_dir():
-        raise BadInputError(f"{path} is a folder; {REMEDY}")
-    tensors, notes = load_tensors(Path(path), REMEDY)
+def load_model(
+    path: str | os.PathLike[str],
+    user: str | None = None,
+    *,
+    method: str | None = None,
+    network: nn.Module | None = None,
+) -> nn.Module:
+    """A saved model as a plain network, ready to predict.
+
+    `path` is its file, or the folder of a run, a fit or a node. There it is `user`'s model, or
+    without one the shared model; `method` is a label, needed where there are several. A model of a
+    plug-in is loaded into `network`.
+    """
+    file = Path(path).expanduser()
+    if file.is_dir():
+        file = ModelFolder(file, method).file_of(None if user is None else str(user))
+    tensors, notes = load_tensors(file, REMEDY)
     if "network" not in notes:
-        raise BadInputError(f"{path} is not a model; {REMEDY}")
-    stored = notes["schema"]
-    schema = Schema(Task(stored["task"]), tuple(stored["input_shape"]), stored["outputs"])
-    network = build_network(schema, 0, **notes["network"])
-    network.load_state_dict({name: tensors[name] for name in network.state_dict()})
+        raise BadInputError(f"{file} is not a model; {REMEDY}")
+    if network is None:
+        if notes["network"] is None:
+            raise BadInputError(f"{file} is of an app's own network; give one as `network`")
+        network = build_network(Schema.from_json(notes["schema"]), 0, **notes["network"])
+    try:
+        network.load_state_dict({name: tensors[name] for name in network.state_dict()})
+    except (KeyError, RuntimeError) as error:
+        raise BadInputError(f"{file} does not fit this network: {error}") from None
     return network.eval()
+
+
+class ModelFolder:
+    """Of a node's runs of one method the latest counts, and of a fit the selected models."""
+
+    def __init__(self, folder: Path, method: str | None = None) -> None:
+        self._folder, self._method = folder, method
+        self._cells = sorted((folder / MODELS).glob("*/"))
+        if (selected := folder / MODELS / SELECTED) in self._cells:
+            self._cells = [c for c in self._cells if (c == selected) == (method is None)]
+
+    def find(self, user: str | None) -> Path | None:
+        name = SHARED_FILE if user is None else user_file(user)
+        files = (cell / part / name for cell in self._cells for part in ("", "seen", "unseen"))
+        labels = {
+            file: open_tensors(file, REMEDY)[1]["method"]["label"]
+            for file in files
+            if file.exists()
+        }
+        found = [file for file, label in labels.items() if self._method in (None, label)]
+        if len(kinds := sorted({labels[file] for file in found})) > 1:
+            raise BadInputError(f"{self._folder} has models of {', '.join(kinds)}; name a `method`")
+        if len(found) > 1 and (self._folder / MANIFEST).exists():
+            raise BadInputError(f"{self._folder} has several such models; name one, as {found[0]}")
+        return max(found, key=lambda file: file.stat().st_mtime_ns, default=None)
+
+    def file_of(self, user: str | None) -> Path:
+        if file := self.find(user):
+            return file
+        whose = "no shared model" if user is None else f"no model for the user {user!r}"
+        raise BadInputError(
+            f"{self._folder} has {whose}" + (f" by `{self._method}`" if self._method else "")
+        )

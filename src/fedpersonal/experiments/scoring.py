@@ -1,100 +1,128 @@
 """What follows a cell's rounds: every user's test score, and the models that are kept."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from flwr.app import Message
-
 from fedpersonal import protocol
 from fedpersonal.config.experiment import Population
-from fedpersonal.errors import RunFailedError
-from fedpersonal.experiments.records import USER_COLUMNS, Sharing
-from fedpersonal.experiments.storage import file_name, save_tensors
-from fedpersonal.experiments.training import Training
+from fedpersonal.experiments.records import MODELS, USER_COLUMNS, RoundRecord, Sharing
+from fedpersonal.experiments.training import Training, cell_name
 from fedpersonal.learning.learner import Tensors
-from fedpersonal.protocol import Report
 from fedpersonal.schema import Role
-from fedpersonal.strategies.exchange import Exchange
+from fedpersonal.storage import SHARED_FILE, save_tensors, user_file
 
 ROLES: dict[Population, Role] = {"unseen": Role.UNSEEN, "seen": Role.TRAINING}
+POPULATIONS = {role: population for population, role in ROLES.items()}
 
 # Users in one exchange: few enough to keep the progress bar moving and exports small.
 SCORED_AT_ONCE, EXPORTED_AT_ONCE = 100, 10
 
 
-class Scoring:
-    def __init__(self, training: Training) -> None:
-        self._training, self._settings = training, training.cell.settings
-        self._epochs = sorted({*self._settings.evaluation.epochs, *training.judged_epochs})
-        self._saved_epochs: int | None = max(training.judged_epochs)
+@dataclass
+class Findings:
+    """`validation` has each user's rows and score. The last two give a reason for each user."""
+
+    rows: list[dict[str, Any]] = field(default_factory=list)
+    validation: dict[str, tuple[int, float]] = field(default_factory=dict)
+    unscored: dict[str, str] = field(default_factory=dict)
+    unsaved: dict[str, str] = field(default_factory=dict)
+
+
+class Scoring(ABC):
+    def __init__(self, training: Training, folder: Path) -> None:
+        self.training, self.settings = training, training.cell.settings
+        self.models = folder / MODELS / cell_name(training.cell)
+        self.findings = Findings()
         self.sharing: Sharing | None = None
-        self.rows: list[dict[str, Any]] = []
-        self.unscored: dict[str, str] = {}
+        self.last_line: RoundRecord | None = None
+        self.saved_epochs = max(
+            training.cell.method.judged_epochs(self.settings.evaluation.epochs), default=None
+        )
 
-    def score_users(self) -> Iterator[int]:
-        """Fills `rows`, and yields the number of users in each batch that is done."""
-        for population, role in ROLES.items():
-            if population in self._settings.evaluation.populations:
-                for users in self._batches(role, SCORED_AT_ONCE):
-                    exchange, replies = self._ask(protocol.EVALUATE, users, self._epochs)
-                    self._add_rows(population, exchange.gather(replies))
-                    yield len(users)
+    @abstractmethod
+    def run(self) -> Iterator[float]:
+        """Fills `findings` and `models`, and yields each further share of the work that is done."""
 
-    def _add_rows(self, population: Population, report: Report) -> None:
-        self.unscored |= dict(sorted((report.failed | report.skipped).items()))
-        for user, score in sorted(report.scored.items()):
-            for epochs, value in sorted(score.by_epochs.items()):
-                self._add_row(population, user, epochs, score.examples, value)
+    @abstractmethod
+    def make_models(self, users: list[str]) -> Iterator[tuple[str, Tensors]]:
+        """These users' models, without the others' work. Those that are missing are `unsaved`."""
 
-    def _add_row(
-        self, population: Population, user: str, epochs: int | None, examples: int, value: float
-    ) -> None:
-        cell, metric = self._training.cell, self._training.roster.schema.task.metric
-        values = cell.method.label, cell.seed, user, population, epochs, examples, metric, value
-        self.rows.append(dict(zip(USER_COLUMNS, values, strict=True)))
+    def roles(self) -> list[Role]:
+        """Those that are scored or saved. A real node keeps a model for every user of its own."""
+        wanted = [*self.settings.evaluation.populations, *self.settings.save_personal_models]
+        everyone = self.training.roster.keeps_models
+        return [role for role in reversed(Role) if everyone or POPULATIONS.get(role) in wanted]
 
-    def save_models(self, folder: Path) -> None:
-        training = self._training
+    def is_scored(self, role: Role) -> bool:
+        return POPULATIONS.get(role) in self.settings.evaluation.populations
+
+    def is_saved(self, role: Role) -> bool:
+        return POPULATIONS.get(role) in self.settings.save_personal_models
+
+    def add_row(self, role: Role, user: str, epochs: int | None, rows: int, value: float) -> None:
+        cell, metric = self.training.cell, self.training.roster.schema.task.metric
+        values = cell.method.label, cell.seed, user, POPULATIONS[role], epochs, rows, metric, value
+        self.findings.rows.append(dict(zip(USER_COLUMNS, values, strict=True)))
+
+    def save_model(self, folder: Path, user: str | None, weights: Tensors) -> None:
+        """Without a user, the shared model."""
+        training, method = self.training, self.training.cell.method
         notes = {
-            "network": self._network,
-            "schema": asdict(training.roster.schema),
-            "method": training.cell.method.model_dump(),
+            "network": method.own_network or self.settings.model.network,
+            "schema": training.roster.schema.as_json(),
+            "method": method.model_dump(),
             "round": training.chosen_round,
+            "user": user,
+            "epochs": 0 if user is None else self.saved_epochs,
         }
-        self._save_shared(folder / "shared.safetensors", notes)
-        for population in self._settings.save_personal_models:
-            numbers = {user: at for at, user in enumerate(training.roster.users[ROLES[population]])}
-            for batch in self._batches(ROLES[population], EXPORTED_AT_ONCE):
-                for user, weights in self._exported(batch):
-                    name = f"{file_name(numbers[user], user)}.safetensors"
-                    own = {"user": user, "epochs": self._saved_epochs}
-                    save_tensors(folder / population / name, weights, notes | own)
+        save_tensors(folder / (SHARED_FILE if user is None else user_file(user)), weights, notes)
 
-    @property
-    def _network(self) -> dict[str, Any]:
-        return self._settings.model.network
 
-    def _save_shared(self, path: Path, notes: dict[str, Any]) -> None:
-        save_tensors(path, self._training.chosen, notes)
+class RoundsScoring(Scoring):
+    """Each user's model follows from the chosen round's, so a resumed cell simply starts over."""
 
-    def _exported(self, users: list[str]) -> Iterator[tuple[str, Tensors]]:
-        exchange, replies = self._ask(protocol.EXPORT, users, [self._saved_epochs or 0])
-        for asked, _, content in exchange.collect(replies):
-            weights = protocol.by_number(protocol.read_tensors(content))
-            yield from ((user, weights[at]) for at, user in enumerate(asked) if at in weights)
-        for user, reason in exchange.report.failed.items():
-            raise RunFailedError(f"the model of {user} could not be saved: {reason}")
+    def run(self) -> Iterator[float]:
+        training, roster = self.training, self.training.roster
+        self.findings.validation = training.validation
+        self.save_model(self.models, None, training.chosen)
+        total = sum(len(roster.users[role]) for role in self.roles())
+        # A real node takes seconds for each message, whatever it holds.
+        size = SCORED_AT_ONCE * (1 if roster.interchangeable else len(roster.nodes))
+        for role in self.roles():
+            for users in _batches(roster.users[role], size):
+                self._score(role, users)
+                for user, weights in self.make_models(users) if self.is_saved(role) else ():
+                    self.save_model(self.models / POPULATIONS[role], user, weights)
+                yield len(users) / total
 
-    def _batches(self, role: Role, size: int) -> Iterator[list[str]]:
-        users = self._training.roster.users[role]
-        return (users[start : start + size] for start in range(0, len(users), size))
+    def _score(self, role: Role, users: list[str]) -> None:
+        wanted = {*self.settings.evaluation.epochs, *self.training.judged_epochs}
+        epochs = sorted(wanted) if self.is_scored(role) else []
+        if epochs or self.training.roster.keeps_models:
+            report, _ = self._ask(protocol.EVALUATE, users, epochs=epochs, keep=self.saved_epochs)
+            left_out = report.failed | (report.skipped if epochs else {})
+            self.findings.unscored |= dict(sorted(left_out.items()))
+            for user, score in sorted(report.scored.items()):
+                for count, value in sorted(score.by_epochs.items()):
+                    self.add_row(role, user, count, score.examples, value)
+
+    def make_models(self, users: list[str]) -> Iterator[tuple[str, Tensors]]:
+        for batch in _batches(users, EXPORTED_AT_ONCE):
+            report, models = self._ask(protocol.EXPORT, batch, epochs=[self.saved_epochs])
+            self.findings.unsaved |= report.failed
+            yield from models.items()
 
     def _ask(
-        self, message_type: str, users: list[str], epochs: list[int]
-    ) -> tuple[Exchange, list[Message]]:
-        training = self._training
-        exchange = training.strategy.exchange(training.chosen_round, users, epochs)
-        messages = exchange.messages(message_type, training.chosen, training.config)
-        return exchange, list(training.grid.send_and_receive(messages, timeout=training.timeout))
+        self, message_type: str, users: list[str], **keys: Any
+    ) -> tuple[protocol.Report, dict[str, Tensors]]:
+        training = self.training
+        return training.strategy.ask(
+            message_type, training.chosen_round, users, training.chosen, training.timeout, **keys
+        )
+
+
+def _batches(users: list[str], size: int) -> Iterator[list[str]]:
+    return (users[start : start + size] for start in range(0, len(users), size))

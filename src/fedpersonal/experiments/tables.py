@@ -179,11 +179,14 @@ def problems(results: Results) -> list[str]:
             "failed in rounds": sum(len(line.failed) for line in lines),
             "skipped in rounds": sum(len(line.skipped) for line in lines),
             "not scored": sum(len(cell.record.unscored) for cell in row.cells),
+            "without a saved model": sum(len(cell.record.unsaved) for cell in row.cells),
         }
         if found := [f"{count} {what}" for what, count in counts.items() if count]:
             notes.append(
                 f"Users of {row.name}: {', '.join(found)}. history.jsonl and run.json say why."
             )
+        if idle := sum(not line.applied for line in lines):
+            notes.append(f"Rounds of {row.name} that had no quorum and changed nothing: {idle}.")
     return notes
 
 

@@ -16,22 +16,45 @@ from fedpersonal.config.personal import PersonalSettings
 from fedpersonal.config.registry import METHODS
 from fedpersonal.experiments.folder import RunFolder
 from fedpersonal.experiments.measures import is_better
-from fedpersonal.experiments.records import RoundRecord
-from fedpersonal.experiments.storage import load_tensors, save_tensors
+from fedpersonal.experiments.records import CHECKPOINTS, RoundRecord
 from fedpersonal.learning.learner import Tensors, under_prefix, with_prefix
 from fedpersonal.models.networks import build_network
 from fedpersonal.seeding import derive_seed
+from fedpersonal.storage import file_name, load_tensors, save_tensors
 from fedpersonal.strategies.base import PersonalizedStrategy
+from fedpersonal.strategies.reception import Reception
+from fedpersonal.strategies.roster import Roster
 
 CHECKPOINT_SECONDS = 30
-STARTING_SECONDS = 600
+AFRESH = "delete it to train that method afresh"
+
+
+def cell_name(cell: Cell) -> str:
+    return file_name(cell.number, cell.method.label)
+
+
+def schedule_of(cell: Cell, run_id: str) -> dict[str, Any]:
+    settings = cell.settings
+    return {
+        **settings.model_dump(include={"users_per_round", "quorum", "max_weight_ratio"}),
+        **settings.runtime.model_dump(include={"wait", "min_nodes"}),
+        "seed": cell.seed,
+        "refit": settings.evaluation.refit,
+        "run_id": run_id,
+    }
 
 
 class Training:
-    """`chosen` is all that users need of the round that did best on validation users."""
+    """`chosen` is all that users need of the round that did best on validation users.
 
-    def __init__(self, cell: Cell, grid: Grid, checkpoint: Path) -> None:
-        self.cell, self.grid, self._checkpoint = cell, grid, checkpoint
+    `validation` has each of those users' rows and score in that round.
+    """
+
+    def __init__(
+        self, cell: Cell, grid: Grid, folder: Path, run_id: str, predecessor: Cell | None = None
+    ) -> None:
+        self.cell, self.grid, self.run_id = cell, grid, run_id
+        self.checkpoint = _checkpoint(folder, cell)
         settings = cell.settings
         personal = isinstance(cell.method, PersonalSettings)
         # A personal method without a federated start needs only the greeting and first weights.
@@ -40,24 +63,29 @@ class Training:
         self.timeout = settings.runtime.timeout
         self.config = ConfigRecord({protocol.JOB: cell.job.model_dump_json()})
         self.strategy: PersonalizedStrategy[Any] = METHODS[method.name].load("strategies")(
-            users_per_round=settings.users_per_round,
-            seed=cell.seed,
-            evaluate_epochs=self.judged_epochs,
-            greeting_timeout=max(self.timeout, STARTING_SECONDS),
-            **method.model_dump(),
+            evaluate_epochs=self.judged_epochs, **schedule_of(cell, run_id), **method.model_dump()
         )
-        self.roster = self.strategy.greet(grid, self.config)
+        self.reception: Reception = self.strategy.greet(grid, self.config)
         network = build_network(
             self.roster.schema, derive_seed(cell.seed, "initial weights"), **settings.model.network
         )
-        self._arrays = ArrayRecord(network.state_dict())
+        weights = dict(network.state_dict())
+        if predecessor:
+            earlier, _ = load_tensors(_checkpoint(folder, predecessor), "run in a new folder")
+            weights = {name: earlier[f"chosen:{name}"] for name in weights}
+        self._arrays = ArrayRecord(weights)
         self.rounds = range(1, cell.rounds + 1) if cell.rounds or personal else range(1)
         self.done = 0
-        self.chosen: Tensors = {} if self.rounds else network.state_dict()
+        self.chosen: Tensors = {} if self.rounds else weights
         self.chosen_round = 0
+        self.validation: dict[str, tuple[int, float]] = {}
         self._best: float | None = None
-        if checkpoint.exists():
+        if self.checkpoint.exists():
             self._restore()
+
+    @property
+    def roster(self) -> Roster:
+        return self.reception.roster
 
     def run(self, folder: RunFolder) -> Iterator[RoundRecord]:
         """Each remaining round, once it is logged."""
@@ -92,9 +120,10 @@ class Training:
         if validate:
             messages = strategy.configure_evaluate(server_round, self._arrays, self.config, grid)
             replies = grid.send_and_receive(messages, timeout=self.timeout) if messages else []
-            strategy.aggregate_evaluate(server_round, replies)
+            counts = strategy.aggregate_evaluate(server_round, replies) is not None
             note_users()
-            scores = found["validation_by_epochs"] = strategy.last_report.mean_scores()
+            scores = strategy.last_report.mean_scores() if counts else {}
+            found["validation_by_epochs"] = scores
             found["validation"] = fmean(scores.values()) if scores else None
             self._consider(server_round, found["validation"])
         # Since the round before, so that the lines add up to all the time that was spent.
@@ -113,6 +142,10 @@ class Training:
         metric = self.roster.schema.task.metric
         if self._best is None or (score is not None and is_better(metric, score, self._best)):
             self._best, self.chosen_round = score, server_round
+            self.validation = {
+                user: (own.examples, own.by_epochs[max(self.judged_epochs)])
+                for user, own in self.strategy.last_report.scored.items()
+            }
             self.chosen = self.strategy.shared_tensors(dict(self._arrays.to_torch_state_dict()))
 
     def _save(self) -> None:
@@ -122,15 +155,16 @@ class Training:
             | with_prefix("chosen:", self.chosen)
         )
         notes = {"done": self.done, "chosen_round": self.chosen_round, "best": self._best}
-        save_tensors(self._checkpoint, tensors, notes)
+        save_tensors(self.checkpoint, tensors, notes | {"validation": self.validation})
 
     def _restore(self) -> None:
-        tensors, notes = load_tensors(self._checkpoint, "delete it to train that method afresh")
+        tensors, notes = load_tensors(self.checkpoint, AFRESH)
         self._arrays = ArrayRecord(under_prefix("model:", tensors))
         self.strategy.load_state(under_prefix("server:", tensors))
         self.chosen = under_prefix("chosen:", tensors)
-        self.done, self.chosen_round, self._best = (
-            notes["done"],
-            notes["chosen_round"],
-            notes["best"],
-        )
+        self.done, self.chosen_round = notes["done"], notes["chosen_round"]
+        self._best, self.validation = notes["best"], notes["validation"]
+
+
+def _checkpoint(folder: Path, cell: Cell) -> Path:
+    return folder / CHECKPOINTS / f"{cell_name(cell)}.safetensors"

@@ -12,7 +12,9 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 from torch.nn.functional import cross_entropy
+from torch.nn.modules.batchnorm import _BatchNorm
 
+from fedpersonal.errors import BadInputError
 from fedpersonal.learning.examples import Examples
 from fedpersonal.learning.second_order import TwiceDifferentiable
 from fedpersonal.schema import Task
@@ -32,7 +34,9 @@ class Learner:
         if len(list(module.parameters())) < len(
             list(module.named_parameters(remove_duplicate=False))
         ):
-            raise ValueError(f"{type(module).__name__} has tied weights, which are not supported")
+            raise BadInputError(
+                f"{type(module).__name__} has tied weights, which are not supported"
+            )
         self.module = module.train()
         self.task = task
         self._local_names = {prefix + name: name for name in module.state_dict()}
@@ -41,6 +45,7 @@ class Learner:
             prefix + name for name, tensor in module.named_parameters() if tensor.requires_grad
         )
         self.buffers = tuple(name for name in self.names if name not in self.trainable)
+        self._batch_norms = [part for part in module.modules() if isinstance(part, _BatchNorm)]
         self._recurrent = any(isinstance(part, nn.RNNBase) for part in module.modules())
 
     @cached_property
@@ -69,7 +74,15 @@ class Learner:
         return self.per_user(self._forward)(own, inputs)
 
     def _forward(self, own: Tensors, inputs: Tensor) -> Tensor:
-        outputs: Tensor = functional_call(self.module, own, (inputs,), tie_weights=False)
+        # A lone row has no variance, so BatchNorm takes its running statistics for it.
+        paused = [part for part in self._batch_norms if part.training and len(inputs) == 1]
+        try:
+            for part in paused:
+                part.eval()
+            outputs: Tensor = functional_call(self.module, own, (inputs,), tie_weights=False)
+        finally:
+            for part in paused:
+                part.train()
         return outputs
 
     def loss(self, weights: Tensors, batch: Examples) -> Tensor:

@@ -1,6 +1,8 @@
 """The two papers' networks and a small dense one. None uses BatchNorm."""
 
 import math
+import pkgutil
+import sys
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fedpersonal.errors import BadInputError
 from fedpersonal.learning.ngram import NGram
 from fedpersonal.schema import Schema, Task
 
@@ -104,7 +107,34 @@ NETWORKS: dict[str, Callable[..., nn.Module]] = {
 def build_network(schema: Schema, seed: int, name: str, **widths: Any) -> nn.Module:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        return NETWORKS[name](schema, **widths)
+        return NETWORKS[name](schema, **widths) if name in NETWORKS else _imported(name, schema)
+
+
+def blank_row(schema: Schema) -> Tensor:
+    """An input that any network for this schema can read."""
+    dtype = torch.int64 if schema.task.reads_tokens else torch.float32
+    return torch.zeros(1, *schema.input_shape, dtype=dtype)
+
+
+def _imported(path: str, schema: Schema) -> nn.Module:
+    """As `python -m` would find it: installed, or in the working directory."""
+    if "" not in sys.path:
+        sys.path.append("")
+    try:
+        network = pkgutil.resolve_name(path)(schema.input_shape, schema.outputs)
+        with torch.no_grad():
+            width = network.eval()(blank_row(schema)).shape[-1]
+    except Exception as error:
+        raise BadInputError(
+            f"model: `{path}` failed ({type(error).__name__}: {error}); it must take (input_shape, "
+            f"outputs), here ({schema.input_shape}, {schema.outputs}), and return an nn.Module"
+        ) from None
+    if width != schema.outputs:
+        raise BadInputError(
+            f"model: `{path}` gives {width} outputs for a row, not {schema.outputs}"
+        )
+    trainable: nn.Module = network.train()
+    return trainable
 
 
 def _network(encoder: nn.Module, classifier: nn.Module) -> nn.Module:

@@ -1,9 +1,11 @@
 """What our two Grids share."""
 
+import time
 import uuid
 from abc import abstractmethod
 from collections.abc import Iterable
 from concurrent.futures import Future, wait
+from typing import Any
 
 from flwr.app import Context, Error, Message, RecordDict, UserConfig
 from flwr.clientapp import ClientApp
@@ -23,27 +25,37 @@ class NodeHost:
         self._app, self._nodes = app, nodes
         self._contexts: dict[int, Context] = {}
 
-    def answer(self, message: Message) -> Message:
-        node = message.metadata.dst_node_id
+    def context(self, node: int) -> Context:
         if node not in self._contexts:
             config = {"partition-id": node - FIRST_NODE_ID, "num-partitions": self._nodes}
             own: UserConfig = {**config, "simulated": True}
             self._contexts[node] = Context(RUN_ID, node, own, RecordDict(), {})
+        return self._contexts[node]
+
+    def answer(self, message: Message) -> Message:
         try:
-            return self._app(message, self._contexts[node])
+            return self._app(message, self.context(message.metadata.dst_node_id))
         except Exception as error:
-            return _error_reply(message, ErrorCode.CLIENT_APP_RAISED_EXCEPTION, error)
+            return error_reply(message, ErrorCode.CLIENT_APP_RAISED_EXCEPTION, error)
 
 
 class SimulatedGrid(Grid):
     def __init__(self, nodes: int) -> None:
         self._node_ids = range(FIRST_NODE_ID, FIRST_NODE_ID + nodes)
-        self._pending: dict[str, tuple[Message, Future[Message]]] = {}
+        self._pending: dict[str, tuple[Message, Future[Any]]] = {}
         self.set_run(Run.create_empty(RUN_ID))
 
     @abstractmethod
-    def deliver(self, message: Message) -> Future[Message]:
+    def deliver(self, message: Message) -> Future[Any]:
         """Start work on a message. A node must handle its messages one at a time, in order."""
+
+    def finish(self, message: Message, work: Future[Any]) -> Message | Future[Any]:
+        """The reply, or the work begun again."""
+        reply: Message = work.result()
+        return reply
+
+    def abandon(self, messages: list[Message]) -> None:
+        """Stop work whose replies would come too late."""
 
     def set_run(self, run: Run) -> None:
         self._run = run
@@ -83,22 +95,27 @@ class SimulatedGrid(Grid):
         replies = []
         for message_id in message_ids:
             if message_id in self._pending and self._pending[message_id][1].done():
-                message, future = self._pending.pop(message_id)
-                error = future.exception()
-                lost = error and _error_reply(message, ErrorCode.CLIENT_APP_CRASHED, error)
-                replies.append(lost or future.result())
+                message, work = self._pending.pop(message_id)
+                if isinstance(outcome := self.finish(message, work), Message):
+                    replies.append(outcome)
+                else:
+                    self._pending[message_id] = message, outcome
         return replies
 
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None
     ) -> list[Message]:
-        message_ids = self.push_messages(messages)
-        wait([self._pending[message_id][1] for message_id in message_ids], timeout)
-        replies = self.pull_messages(message_ids)
-        for message_id in message_ids:  # too late to matter
-            self._pending.pop(message_id, None)
+        waiting, replies, started = self.push_messages(messages), [], time.monotonic()
+        while waiting:
+            left = None if timeout is None else max(started + timeout - time.monotonic(), 0)
+            late = wait([self._pending[message_id][1] for message_id in waiting], left).not_done
+            replies += self.pull_messages(waiting)
+            waiting = [message_id for message_id in waiting if message_id in self._pending]
+            if late:
+                self.abandon([self._pending.pop(message_id)[0] for message_id in waiting])
+                break
         return replies
 
 
-def _error_reply(message: Message, code: int, error: BaseException) -> Message:
+def error_reply(message: Message, code: int, error: BaseException) -> Message:
     return Message(Error(code, f"{type(error).__name__}: {error}"), reply_to=message)

@@ -7,9 +7,10 @@ import site
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -44,7 +45,7 @@ def local_ray(layout: Layout, gpus: int, variables: Mapping[str, str]) -> Iterat
             # Ray reads this switch when it is imported, which the caller may have done already.
             sys.modules["ray._private.ray_constants"].ENABLE_RAY_CLUSTER = False  # type: ignore[attr-defined]
             try:
-                with keeping_signal_handlers():
+                with _stopping_afterwards():
                     ray.init(
                         address="local",
                         num_cpus=layout.workers * layout.threads,
@@ -60,7 +61,7 @@ def local_ray(layout: Layout, gpus: int, variables: Mapping[str, str]) -> Iterat
                     # Listed first: Ray's agents outlive their parent, and then cannot be traced.
                     started = set(psutil.Process().children(recursive=True)) - before
                     ray.shutdown()
-                    _end(started)
+                    end_processes(started)
 
 
 def _object_store_bytes() -> int | None:
@@ -70,7 +71,7 @@ def _object_store_bytes() -> int | None:
     )
 
 
-def _end(processes: set[psutil.Process]) -> None:
+def end_processes(processes: Collection[psutil.Process]) -> None:
     for process in processes:
         with suppress(psutil.NoSuchProcess):
             process.kill()
@@ -92,10 +93,24 @@ def environment(variables: Mapping[str, str]) -> Iterator[None]:
 
 
 @contextmanager
-def keeping_signal_handlers(meanwhile: signal.Handlers | None = None) -> Iterator[None]:
+def _stopping_afterwards() -> Iterator[None]:
+    """Ray forks. Python would print a Ctrl-C that lands in a fork's hook, and then forget it."""
+    received: list[int] = []
+    with keeping_signal_handlers(meanwhile=lambda number, frame: received.append(number)):
+        try:
+            yield
+        except Exception:
+            if not received:  # otherwise the signal ended one of Ray's own processes
+                raise
+    for number in received:
+        signal.raise_signal(number)
+
+
+@contextmanager
+def keeping_signal_handlers(meanwhile: Any = None) -> Iterator[None]:
     """Ray installs a SIGTERM handler of its own, and a second Ctrl-C must not stop a clean-up."""
     in_main_thread = threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGINT, signal.SIGTERM) if in_main_thread else ()
+    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if in_main_thread else ()
     handlers = {number: signal.getsignal(number) for number in numbers}
     if meanwhile is not None:
         for number in numbers:

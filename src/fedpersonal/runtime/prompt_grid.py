@@ -8,6 +8,7 @@ from flwr.serverapp import Grid
 from flwr.supercore.run import Run
 
 SHORTEST_PAUSE, LONGEST_PAUSE = 0.005, 1.0
+SHORTEST_LIFE = 1.0
 
 
 class PromptGrid(Grid):
@@ -23,7 +24,12 @@ class PromptGrid(Grid):
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None
     ) -> list[Message]:
-        pending, started = set(self.push_messages(messages)), time.monotonic()
+        messages = list(messages)
+        for message in messages if timeout else ():
+            # Or a node that returns would work through requests that nobody waits for.
+            message.metadata.ttl = max(timeout or 0, SHORTEST_LIFE)
+        # A message to a node that has just left gets no id.
+        pending, started = set(filter(None, self.push_messages(messages))), time.monotonic()
         replies: list[Message] = []
         while pending:
             waited = time.monotonic() - started

@@ -1,5 +1,6 @@
 """What every strategy does alike: greet, sample users, send the model, and average the replies."""
 
+import secrets
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -12,29 +13,25 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 
 from fedpersonal import protocol
-from fedpersonal.config.base import Count, Natural, Positive, Settings, Several
 from fedpersonal.config.methods import MethodSettings
-from fedpersonal.learning.aggregation import ServerOptimizer, WeightedMean
+from fedpersonal.errors import BadInputError, all_failed, diverged
+from fedpersonal.learning.aggregation import ServerOptimizer
 from fedpersonal.learning.learner import Tensors, under_prefix, with_prefix
 from fedpersonal.protocol import Report, Request
+from fedpersonal.schema import Role
+from fedpersonal.strategies.aggregator import Aggregator, Update
 from fedpersonal.strategies.exchange import Exchange
-from fedpersonal.strategies.roster import Roster
+from fedpersonal.strategies.privacy import Clipping, check_private, refusal
+from fedpersonal.strategies.reception import Reception
+from fedpersonal.strategies.replies import ABSENCES
+from fedpersonal.strategies.roster import Roster, sample_cohort
+from fedpersonal.strategies.schedule import Schedule
 
 S = TypeVar("S", bound=MethodSettings)
 
 logger = getLogger("fedpersonal")
 
 _EXTRA, _OPTIMIZER = "extra:", "optimizer:"
-
-
-class Schedule(Settings):
-    """The arguments that every strategy takes beside its method's settings."""
-
-    users_per_round: Count = 10
-    seed: Natural = 0
-    evaluate_every: Count = 1
-    evaluate_epochs: Several[Natural] = [1, 5]
-    greeting_timeout: Positive = 600.0
 
 
 @dataclass
@@ -53,12 +50,13 @@ class PersonalizedStrategy(Strategy, Generic[S]):
     settings_type: ClassVar[type[MethodSettings]]
 
     def __init__(self, **settings: Any) -> None:
-        schedule = {key: settings.pop(key) for key in Schedule.model_fields if key in settings}
-        self.schedule = Schedule.parse(schedule)
+        self.schedule = Schedule.take_from(settings)
         self.settings = cast(S, self.settings_type.parse(settings))
         self.optimizer = self.make_optimizer()
-        self.last_report = Report()
-        self._roster: Roster | None = None
+        self.aggregator = Aggregator(self.schedule, self.settings.label)
+        self.last_report, self.last_round = Report(), 0
+        self.reception: Reception | None = None
+        self.clipping: Clipping | None = None
         self._extras: Tensors | None = None
 
     @abstractmethod
@@ -72,124 +70,226 @@ class PersonalizedStrategy(Strategy, Generic[S]):
         """Trained tensors that are not part of the model."""
         return {}
 
-    def greet(self, grid: Grid, config: ConfigRecord) -> Roster:
-        if self._roster is None:
-            self._roster = Roster.greet(grid, config, self.schedule.greeting_timeout)
-        return self._roster
+    def why_not_private(self) -> str | None:
+        """Flower clips `reply - weights`, and its noise is sized for their plain mean."""
+        return f"the replies of {type(self).__name__} are gradients, not weights; use FedAvgFT"
+
+    def greet(self, grid: Grid, config: ConfigRecord) -> Reception:
+        if self.reception is None or self.reception.grid is not grid:
+            self.reception = Reception(grid, config, self.schedule)
+        return self.reception
+
+    @property
+    def roster(self) -> Roster:
+        assert self.reception is not None
+        return self.reception.roster
+
+    @property
+    def private(self) -> bool:
+        return self.clipping is not None or self.roster.has_privacy_mods
 
     def shared_tensors(self, weights: Tensors) -> Tensors:
         """All that a user needs in order to personalize."""
-        assert self._roster is not None
         if self._extras is None:
-            trainable = {name: weights[name] for name in self._roster.trainable}
-            self._extras = self.initial_extras(trainable, self._roster.latent_width)
+            for name in sorted(set(self.roster.trainable) - set(weights)):
+                raise BadInputError(f"the nodes' network has `{name}`, which the arrays lack")
+            trainable = {name: weights[name] for name in self.roster.trainable}
+            self._extras = self.initial_extras(trainable, self.roster.latent_width)
         return weights | self._extras
 
     def exchange(
-        self,
-        server_round: int,
-        users: list[str],
-        epochs: Sequence[int] = (),
-        validating: bool = False,
+        self, message_type: str, server_round: int, users: list[str], **keys: Any
     ) -> Exchange:
-        assert self._roster is not None
+        schedule = self.schedule
         request = Request(
+            run=schedule.run_id,
             method=self.settings,
-            seed=self.schedule.seed,
+            seed=schedule.seed,
             round=server_round,
+            refit=schedule.refit,
             users=users,
-            epochs=sorted(epochs),
-            validating=validating,
+            private=self.private,
+            **keys,
         )
-        return Exchange(self._roster, request)
+        return Exchange(self.roster, message_type, request)
+
+    def check_privacy(self, weights: Tensors) -> None:
+        if cause := self.why_not_private():
+            raise refusal(cause)
+        check_private(self.schedule, weights, self.clipping)
+
+    def private_cohort(self, users: Sequence[str], server_round: int) -> list[str]:
+        """From a secret seed: whoever knew the cohorts would undo what sampling hides."""
+        size = self.clipping.users if self.clipping else self.schedule.users_per_round
+        if self.clipping and len(users) < size:
+            raise refusal(f"`num_sampled_clients` is {size}, and only {len(users)} users can train")
+        return sample_cohort(users, size, secrets.randbits(63), server_round)
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> list[Message]:
-        roster, weights = self.greet(grid, config), dict(arrays.to_torch_state_dict())
-        cohort = roster.cohort(self.schedule.users_per_round, self.schedule.seed, server_round)
-        exchange = self.exchange(server_round, cohort)
-        self._round = _Round(exchange, weights, self.shared_tensors(weights))
-        return exchange.messages(protocol.TRAIN, self._round.shared, config)
+        weights, self.clipping = dict(arrays.to_torch_state_dict()), Clipping.of_caller()
+        reception, schedule = self.greet(grid, config), self.schedule
+        roster = reception.refresh()
+        if self.private:
+            self.check_privacy(weights)
+            if any(len(greeting.users) > 1 for greeting in roster.greetings.values()):
+                raise refusal("a node has several users, and Flower clips each node's reply")
+            # Flower's clipping divides by the length of an update, so nobody idle may be asked.
+            able = [u for u in roster.users[Role.TRAINING] if roster.about(u).train_rows > 1]
+            cohort = self.private_cohort(able, server_round)
+        else:
+            cohort = roster.cohort(schedule.users_per_round, schedule.seed, server_round)
+        if roster.away:
+            reception.await_users(cohort, schedule.quorum)
+        exchange = self.exchange(protocol.TRAIN, server_round, cohort)
+        self._round, self.last_round = (
+            _Round(exchange, weights, self.shared_tensors(weights)),
+            server_round,
+        )
+        return exchange.messages(self._round.shared, config)
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord]:
-        exchange, mean = self._round.exchange, WeightedMean()
-        for _, report, content in exchange.collect(replies):
-            if report.trained:
-                weight = sum(user.weight for user in report.trained.values())
-                mean.add(protocol.read_tensors(content), weight)
-        self._note(server_round, exchange.report)
-        update = mean.result()
-        metrics = self._train_metrics(update)
-        if not update:
-            logger.warning(
-                "Round %s changes nothing: no sampled user has rows to train", server_round
-            )
-            return None, metrics
-        return ArrayRecord(self._apply(server_round, update)), metrics
+        exchange = self._round.exchange
+        report = self.last_report = exchange.report
+        updates = [
+            Update(trained, tensors)
+            for users, tensors in exchange.collect(replies)
+            if (trained := [user for user in users if user in report.trained])
+        ]
+        if self.private:
+            report.trained.update(dict.fromkeys(report.trained, protocol.Training(weight=1)))
+        mean = self.aggregator.mean(
+            server_round,
+            updates,
+            self._round.shared,
+            report,
+            clipping=self.clipping,
+            asked_everyone=len(exchange.request.users) == len(self.roster.users[Role.TRAINING]),
+            faults=exchange.faults,
+        )
+        metrics = self._train_metrics(applied=bool(mean))
+        return ArrayRecord(self._apply(server_round, mean)) if mean else None, metrics
 
     def _apply(self, server_round: int, update: Tensors) -> Tensors:
         """Buffers take the users' mean as it is. Only trained tensors reach `step`."""
-        assert self._roster is not None and self._extras is not None
-        trained = sorted([*self._roster.trainable, *self._extras])
+        assert self._extras is not None
+        trained = sorted([*self.roster.trainable, *self._extras])
         current = {name: self._round.shared[name] for name in trained}
         new = update | self.step(server_round, current, {name: update[name] for name in trained})
         self._extras = {name: new[name] for name in self._extras}
         return {name: new[name] for name in self._round.weights}
 
-    def _train_metrics(self, update: Tensors) -> MetricRecord:
-        exchange = self._round.exchange
+    def _train_metrics(self, applied: bool) -> MetricRecord:
+        exchange, size = self._round.exchange, protocol.tensor_bytes(self._round.shared)
         trained = exchange.report.trained.values()
         metrics = MetricRecord(
             {
-                "users": len(trained),
+                **head_count(exchange.report, applied),
                 "stacked": sum(user.stacked for user in trained),
                 "flops": sum(user.flops for user in trained),
                 # As if each user had a device of its own, so that layouts compare.
-                "bytes_down": len(exchange.request.users)
-                * protocol.tensor_bytes(self._round.shared),
-                "bytes_up": len(trained) * protocol.tensor_bytes(update),
+                "bytes_down": len(exchange.request.users) * size,
+                "bytes_up": len(trained) * size,
                 "message_bytes_down": exchange.sent_bytes,
                 "message_bytes_up": exchange.received_bytes,
             }
         )
-        if trained:
-            metrics["train_loss"] = fmean(user.loss for user in trained)
+        if losses := [user.loss for user in trained if user.loss is not None]:
+            metrics["train_loss"] = fmean(losses)
         return metrics
+
+    def is_due(self, server_round: int) -> bool:
+        every = self.schedule.evaluate_every
+        return every > 0 and server_round % every == 0 and self.clipping is None
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> list[Message]:
         """Scores validation users. Unseen users are kept for the end."""
-        due = server_round % self.schedule.evaluate_every == 0
-        users = self.greet(grid, config).validators if due else []
+        roster = self.greet(grid, config).roster
+        users = roster.validators if self.is_due(server_round) and not self.private else []
+        epochs = sorted(self.schedule.evaluate_epochs)
         self._evaluation = self.exchange(
-            server_round, users, self.schedule.evaluate_epochs, validating=True
+            protocol.EVALUATE, server_round, users, epochs=epochs, validating=True
         )
         if not users:
             return []
         shared = self.shared_tensors(dict(arrays.to_torch_state_dict()))
-        return self._evaluation.messages(protocol.EVALUATE, shared, config)
+        return self._evaluation.messages(shared, config)
 
     def aggregate_evaluate(
         self, server_round: int, replies: Iterable[Message]
     ) -> MetricRecord | None:
-        assert self._roster is not None
-        report = self._evaluation.gather(replies)
-        self._note(server_round, report)
-        if not report.scored:
+        """None without a quorum, since a few users' mean cannot be compared with other rounds'."""
+        self._evaluation.collect(replies)
+        report = self.last_report = self._evaluation.report
+        for user, reason in report.failed.items():
+            logger.warning("Round %s: no score from %s: %s", server_round, user, reason)
+        if report.failed and not report.scored and diverged(report.failed):
+            raise all_failed(f"{self.settings.label}, round {server_round}", report.failed)
+        able = len(report.scored) + len(report.failed)
+        if len(report.scored) < max(self.schedule.quorum * able, 1):
             return None
-        metric = self._roster.schema.task.metric
+        metric = self.roster.schema.task.metric
         return MetricRecord(
             {f"{metric}_after_{epochs}": score for epochs, score in report.mean_scores().items()}
         )
 
-    def _note(self, server_round: int, report: Report) -> None:
-        self.last_report = report
+    def ask(
+        self,
+        message_type: str,
+        server_round: int,
+        users: list[str],
+        shared: Tensors,
+        timeout: float,
+        **keys: Any,
+    ) -> tuple[Report, dict[str, Tensors]]:
+        """Outside the rounds nobody can stand in, so an absent node is awaited and asked again."""
+        assert self.reception is not None
+        reception, report = self.reception, Report()
+        models: dict[str, Tensors] = {}
+        for _ in range(2):
+            reception.await_users(users)
+            exchange = self.exchange(message_type, server_round, users, **keys)
+            messages = exchange.messages(shared, reception.config)
+            replies = reception.grid.send_and_receive(messages, timeout=timeout) if messages else []
+            for asked, tensors in exchange.collect(replies):
+                models |= exchange.models(asked, tensors, self._model_of(shared))
+            for user in users:
+                report.failed.pop(user, None)
+            report.add(exchange.report)
+            if not (users := [user for user in users if report.failed.get(user) in ABSENCES]):
+                break
+        return report, models
+
+    def _model_of(self, shared: Tensors) -> Tensors:
+        return {name: tensor for name, tensor in shared.items() if name not in (self._extras or ())}
+
+    def personalize(
+        self, grid: Grid, arrays: ArrayRecord, timeout: float = 3600
+    ) -> dict[str, float]:
+        """Have every user adapt `arrays` and keep the model on its node.
+
+        Returns the test score of each user who has test rows, and none under differential privacy.
+        """
+        roster = self.greet(grid, ConfigRecord()).refresh()
+        users = [user for role in Role for user in roster.users[role]]
+        shared, last = (
+            self.shared_tensors(dict(arrays.to_torch_state_dict())),
+            max(self.schedule.evaluate_epochs),
+        )
+        epochs = [] if self.private else [last]
+        report, _ = self.ask(
+            protocol.EVALUATE, self.last_round, users, shared, timeout, epochs=epochs, keep=last
+        )
         for user, reason in report.failed.items():
-            logger.warning("Round %s: left out %s: %s", server_round, user, reason)
+            logger.warning("No model for %s: %s", user, reason)
+        if len(report.failed) == len(users):
+            raise all_failed(self.settings.label, report.failed)
+        return {user: score.by_epochs[last] for user, score in sorted(report.scored.items())}
 
     def summary(self) -> None:
         for key, value in [*self.schedule, *self.settings]:
@@ -204,3 +304,7 @@ class PersonalizedStrategy(Strategy, Generic[S]):
         self._extras = under_prefix(_EXTRA, state)
         if self.optimizer:
             self.optimizer.state = under_prefix(_OPTIMIZER, state)
+
+
+def head_count(report: Report, applied: bool) -> dict[str, int]:
+    return {"users": len(report.trained), "left_out": len(report.failed), "applied": int(applied)}

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 
@@ -13,6 +14,7 @@ from fedpersonal.learning.picking import area_under_curve, pick
 from fedpersonal.schema import Role
 from fedpersonal.seeding import derive_seed
 from fedpersonal.strategies.courier import TENSOR_BYTES, Done, Task, packed_bytes
+from fedpersonal.strategies.enclosures import check_scores, check_selector
 from fedpersonal.strategies.personal import PersonalStrategy
 from fedpersonal.strategies.roster import sample_cohort
 
@@ -21,8 +23,6 @@ SCORE_BYTES = 8
 
 class Borrowing(PersonalStrategy[BorrowingSettings]):
     """The server sees selectors and scores, and of the samples only those that it picks."""
-
-    _profile_bytes: int | None = None
 
     def gather(self, users: Sequence[str]) -> None:
         described = {
@@ -33,7 +33,12 @@ class Borrowing(PersonalStrategy[BorrowingSettings]):
         profiles = {user: under_prefix(errands.PROFILE, own) for user, own in described.items()}
         pairs = [(user, owner) for user in described for owner in self._neighbours(user)]
         tasks = [
-            Task(Errand(user=owner), profiles[user], self._score_bytes(owner))
+            Task(
+                Errand(user=owner),
+                profiles[user],
+                self._score_bytes(owner),
+                partial(check_scores, self.roster.about(owner).train_rows),
+            )
             for user, owner in pairs
         ]
         offers: dict[str, dict[str, Done]] = {user: {} for user in described}
@@ -46,16 +51,19 @@ class Borrowing(PersonalStrategy[BorrowingSettings]):
         enclosed = self.shared if getattr(self.settings, "usefulness", False) else None
         done: dict[str, Done] = {}
         while waiting := [user for user in users if user not in done]:
-            if self._profile_bytes is None:
+            if self.progress.profile_bytes is None:
                 waiting = list({self.roster.host(user): user for user in waiting}.values())
+            size = self.progress.profile_bytes or 0
             tasks = [
-                Task(Errand(user=u), enclosed, (self._profile_bytes or 0) + self._score_bytes(u))
+                Task(Errand(user=u), enclosed, size + self._score_bytes(u), check_selector)
                 for u in waiting
             ]
             for user, one in zip(waiting, self.courier.send(errands.DESCRIBE, tasks), strict=True):
                 done[user] = one
                 if one.tensors:
-                    self._profile_bytes = packed_bytes(under_prefix(errands.PROFILE, one.tensors))
+                    self.progress.profile_bytes = packed_bytes(
+                        under_prefix(errands.PROFILE, one.tensors)
+                    )
         return [done[user] for user in users]
 
     def _score_bytes(self, user: str) -> int:

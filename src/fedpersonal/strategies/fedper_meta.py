@@ -12,3 +12,6 @@ class FedPerMeta(PersonalizedStrategy[FedPerMetaSettings]):
 
     def step(self, server_round: int, current: Tensors, mean: Tensors) -> Tensors:
         return mean
+
+    def why_not_private(self) -> str | None:
+        return None

@@ -1,8 +1,9 @@
 """What AdvPL and its baselines do alike: relay samples, and have each user keep a model."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from logging import getLogger
 from statistics import fmean
 from typing import Any, Generic, TypeVar, cast
@@ -12,27 +13,36 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
-from fedpersonal import errands
+from fedpersonal import errands, protocol
 from fedpersonal.config.personal import PersonalSettings
 from fedpersonal.config.registry import METHODS, parse_method
-from fedpersonal.errands import Errand, Receipt
+from fedpersonal.errands import Errand, Errands, Receipt
+from fedpersonal.errors import BadInputError, all_failed
 from fedpersonal.learning.learner import Tensors
 from fedpersonal.schema import Role
-from fedpersonal.strategies.base import PersonalizedStrategy, Schedule
+from fedpersonal.strategies.base import PersonalizedStrategy
 from fedpersonal.strategies.courier import (
     ROW_BYTES,
     TENSOR_BYTES,
     Courier,
     Done,
     Task,
+    Traffic,
     packed_bytes,
 )
+from fedpersonal.strategies.enclosures import check_samples
+from fedpersonal.strategies.privacy import Clipping, refusal
+from fedpersonal.strategies.reception import Reception
 from fedpersonal.strategies.roster import Roster
+from fedpersonal.strategies.schedule import Schedule
 
 S = TypeVar("S", bound=PersonalSettings)
 
 # Users who go through the phases together. It bounds the scores and samples that the server holds.
 USERS_AT_ONCE = 10
+NOT_PRIVATE = "AdvPL moves raw samples, which no noise hides; use FedAvgFT"
+
+logger = getLogger("fedpersonal")
 
 
 @dataclass
@@ -47,6 +57,15 @@ class Account:
     error: str = ""
 
 
+@dataclass
+class Progress(Traffic):
+    """All that the server remembers between batches of users, apart from the shared model."""
+
+    accounts: dict[str, Account] = field(default_factory=dict)
+    samples: int = 0
+    profile_bytes: int | None = None
+
+
 class PersonalStrategy(Strategy, Generic[S]):
     """Any rounds are those of the federated `start`. The models stay with their users.
 
@@ -55,43 +74,68 @@ class PersonalStrategy(Strategy, Generic[S]):
     """
 
     def __init__(self, **settings: Any) -> None:
-        schedule = {key: settings.pop(key) for key in Schedule.model_fields if key in settings}
-        self.schedule, self.settings = Schedule.parse(schedule), cast(S, parse_method(settings))
-        self.ledger = Counter[tuple[str, str]]()
-        self.accounts: dict[str, Account] = {}
+        self.schedule = Schedule.take_from(settings)
+        self.settings = cast(S, parse_method(settings))
+        self.ledger, self.progress = Counter[tuple[str, str]](), Progress()
         # Told of each lot of samples as soon as it has left its owners.
         self.on_fetch: Callable[[Counter[tuple[str, str]]], None] = lambda moved: None
         self._first: PersonalizedStrategy[Any] | None = None
         if first := self.settings.in_rounds:
-            self._first = METHODS[first.name].load("strategies")(**schedule, **first.model_dump())
+            both = self.schedule.model_dump() | first.model_dump()
+            self._first = METHODS[first.name].load("strategies")(**both)
 
-    def begin(
-        self, grid: Grid, roster: Roster, config: ConfigRecord, weights: Tensors, timeout: float
-    ) -> None:
-        self.roster, self.shared = roster, weights
-        self.courier = Courier(grid, roster, config, self.settings, self.schedule.seed, timeout)
+    def begin(self, reception: Reception, weights: Tensors, timeout: float, rounds: int) -> None:
+        """`weights` are the first ones, or those of the last of `rounds`."""
+        if reception.roster.has_privacy_mods:
+            raise refusal(NOT_PRIVATE)
+        schedule = self.schedule
+        blank = Errands(
+            run=schedule.run_id,
+            method=self.settings,
+            seed=schedule.seed,
+            round=rounds,
+            refit=schedule.refit,
+            errands=[],
+        )
+        self.shared = {} if self.settings.own_network else weights
+        self.courier = Courier(
+            reception, blank, self.settings.message_bytes, timeout, self.progress
+        )
+
+    @property
+    def roster(self) -> Roster:
+        return self.courier.reception.roster
+
+    @property
+    def accounts(self) -> dict[str, Account]:
+        return self.progress.accounts
+
+    def prepare(self) -> None:
+        """Whatever is done once for all users. It may replace `shared`."""
+
+    def check_model(self, tensors: Tensors) -> None:
+        protocol.checked_model(tensors, None if self.settings.own_network else self.shared)
 
     def gather(self, users: Sequence[str]) -> None:
         """Bring these users the samples that they are to train on."""
 
-    def personalize(self, users: Sequence[str]) -> Iterator[list[str]]:
-        """Yields each batch of users once they hold their models."""
+    def batches(self, users: Sequence[str]) -> list[list[str]]:
         size = max(USERS_AT_ONCE, len(self.roster.nodes))
-        for at in range(0, len(users), size):
-            batch = list(users[at : at + size])
-            self.accounts |= {user: self.accounts.get(user, Account()) for user in batch}
-            self.gather(batch)
-            tasks = [
-                Task(Errand(user=user, parts=self.accounts[user].parts), self.shared)
-                for user in batch
-            ]
-            for user, (receipt, _) in zip(
-                batch, self.courier.send(errands.PERSONALIZE, tasks), strict=True
-            ):
-                account = self.accounts[user]
-                account.validation, account.error = receipt.score, receipt.error
-                account.notes += filter(None, [receipt.note])
-            yield [user for user in batch if not self.accounts[user].error]
+        return [list(users[at : at + size]) for at in range(0, len(users), size)]
+
+    def train(self, batch: Sequence[str]) -> list[str]:
+        """Returns those of the users who now hold their models."""
+        self.accounts.update({user: self.accounts.get(user, Account()) for user in batch})
+        self.gather(batch)
+        tasks = [Task(Errand(user=u, parts=self.accounts[u].parts), self.shared) for u in batch]
+        done = self.courier.send(errands.PERSONALIZE, tasks)
+        for user, (receipt, _) in zip(batch, done, strict=True):
+            account = self.accounts[user]
+            account.validation, account.error, account.parts = receipt.score, receipt.error, 0
+            account.notes += filter(None, [receipt.note])
+            if receipt.error:
+                logger.warning("No model for %s: %s", user, receipt.error)
+        return [user for user in batch if not self.accounts[user].error]
 
     def test(self, users: Sequence[str]) -> list[Receipt]:
         tasks = [Task(Errand(user=user), self.shared) for user in users]
@@ -99,13 +143,13 @@ class PersonalStrategy(Strategy, Generic[S]):
 
     def export(self, users: Sequence[str]) -> list[Done]:
         size = packed_bytes(self.shared)
-        return self.courier.send(
-            errands.EXPORT, [Task(Errand(user=user), self.shared, size) for user in users]
-        )
+        tasks = [Task(Errand(user=user), self.shared, size, self.check_model) for user in users]
+        return self.courier.send(errands.EXPORT, tasks)
 
     def relay(self, wanted: dict[str, dict[str, list[int]]]) -> None:
         """Fetch rows by receiver and giver, note in the ledger what came, and deliver it."""
-        row_bytes = self.roster.schema.row_bytes
+        schema = self.roster.schema
+        row_bytes = schema.row_bytes
         most = max((self.courier.room - 2 * TENSOR_BYTES) // (row_bytes + ROW_BYTES), 1)
         asked = [
             (receiver, Errand(user=giver, rows=rows[at : at + most]))
@@ -113,7 +157,14 @@ class PersonalStrategy(Strategy, Generic[S]):
             for giver, rows in by_giver.items()
             for at in range(0, len(rows), most)
         ]
-        tasks = [Task(e, None, len(e.rows) * row_bytes + 2 * TENSOR_BYTES) for _, e in asked]
+        tasks = [
+            Task(
+                errand,
+                reply_bytes=len(errand.rows) * row_bytes + 2 * TENSOR_BYTES,
+                check=partial(check_samples, schema, len(errand.rows)),
+            )
+            for _, errand in asked
+        ]
         moved = Counter[tuple[str, str]]()
         came: dict[str, list[Tensors]] = {receiver: [] for receiver in wanted}
         reasons: dict[str, Counter[str]] = {receiver: Counter() for receiver in wanted}
@@ -127,6 +178,7 @@ class PersonalStrategy(Strategy, Generic[S]):
             if count < len(errand.rows):
                 reasons[receiver][receipt.error or receipt.note] += len(errand.rows) - count
         self.ledger += moved
+        self.progress.samples += moved.total()
         self.on_fetch(moved)
         for receiver, withheld in reasons.items():
             self.accounts[receiver].notes += [
@@ -167,11 +219,23 @@ class PersonalStrategy(Strategy, Generic[S]):
         result = super().start(
             grid, initial_arrays, rounds, timeout, config, evaluate_config, evaluate_fn
         )
-        roster = Roster.greet(grid, config, self.schedule.greeting_timeout)
-        weights = dict((result.arrays or initial_arrays).to_torch_state_dict())
-        self.begin(grid, roster, config, weights, timeout)
-        served = sum(map(len, self.personalize(roster.users[Role.TRAINING])))
-        metrics = MetricRecord({"users": served, "samples": self.ledger.total()})
+        reception = (self._first and self._first.reception) or Reception(
+            grid, config, self.schedule
+        )
+        self.progress = Progress()
+        self.begin(
+            reception,
+            dict((result.arrays or initial_arrays).to_torch_state_dict()),
+            timeout,
+            rounds,
+        )
+        self.prepare()
+        roster = self.roster
+        served = sum(len(self.train(batch)) for batch in self.batches(roster.users[Role.TRAINING]))
+        if self.accounts and not served:
+            raise all_failed(self.settings.label, {u: a.error for u, a in self.accounts.items()})
+        counts = {"users": served, "left_out": len(self.accounts) - served}
+        metrics = MetricRecord({**counts, "samples": self.progress.samples})
         if scores := [a.validation for a in self.accounts.values() if a.validation is not None]:
             metrics[roster.schema.task.metric] = fmean(scores)
         result.arrays, result.evaluate_metrics_clientapp[rounds + 1] = (
@@ -180,9 +244,26 @@ class PersonalStrategy(Strategy, Generic[S]):
         )
         return result
 
+    def personalize(
+        self, grid: Grid, arrays: ArrayRecord, timeout: float = 3600
+    ) -> dict[str, float]:
+        """After `start`: a model for each user who has none yet, and everyone's test score."""
+        if not hasattr(self, "courier"):
+            raise BadInputError("call `start` before `personalize`")
+        self.shared, self.courier.timeout = dict(arrays.to_torch_state_dict()), timeout
+        roster = self.courier.reception.refresh()
+        users = sorted(user for role in Role for user in roster.users[role])
+        served = [user for user, account in self.accounts.items() if not account.error]
+        for batch in self.batches(sorted(set(users) - set(served))):
+            served += self.train(batch)
+        scores = zip(served, self.test(served), strict=True)
+        return {user: receipt.score for user, receipt in scores if receipt.score is not None}
+
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
+        if Clipping.of_caller():
+            raise refusal(NOT_PRIVATE)
         return self._rounds.configure_train(server_round, arrays, config, grid)
 
     def aggregate_train(

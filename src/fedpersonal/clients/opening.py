@@ -1,31 +1,43 @@
-"""A simulated node, which takes its share of a built-in data set."""
+"""Opening a node of our own app: a real one on its shard, or a simulated one on its share."""
 
 from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache
+from pathlib import Path
 
 import torch
 from flwr.app import ConfigRecord, Context
 
 from fedpersonal import protocol
+from fedpersonal.clients.consent import is_simulated
 from fedpersonal.clients.node import Node
 from fedpersonal.config.experiment import Job
+from fedpersonal.config.keys import first_difference
 from fedpersonal.datasets import load_population
-from fedpersonal.datasets.users import User
+from fedpersonal.datasets.shards import Shard
+from fedpersonal.datasets.users import Population, User
+from fedpersonal.errors import BadInputError
 from fedpersonal.learning.devices import choose_device, reuse_freed_memory
 from fedpersonal.learning.learner import Learner
 from fedpersonal.learning.stacking_rule import Stacking
-from fedpersonal.models.networks import build_network
+from fedpersonal.models.networks import blank_row, build_network
 
+SHARD, NETWORK = "shard", "network"
 # Of rows that one worker keeps on its GPU.
 RESIDENT_BYTES = 2**30
 
 
-def open_simulated_node(context: Context, config: ConfigRecord) -> Node:
-    partition, partitions = (
-        int(context.node_config[key]) for key in ("partition-id", "num-partitions")
-    )
-    whole = _node_of_all_users(str(config[protocol.JOB]))
+def open_node(context: Context, config: ConfigRecord) -> Node:
+    own, job_json = context.node_config, str(config[protocol.JOB])
+    if SHARD in own:
+        return _node_of_shard(Path(str(own[SHARD])).absolute(), own.get(NETWORK), job_json)
+    # Only a simulation, whose nodes are the server's own processes, may be told what to read.
+    if not is_simulated(own):
+        raise BadInputError(
+            f"node config: a real node needs `{SHARD}`, a file that `fedpersonal shard` wrote"
+        )
+    partition, partitions = (int(own[key]) for key in ("partition-id", "num-partitions"))
+    whole = _node_of_all_users(job_json)
     return replace(
         whole,
         partition=partition,
@@ -34,19 +46,40 @@ def open_simulated_node(context: Context, config: ConfigRecord) -> Node:
     )
 
 
+def _node_of_shard(path: Path, allowed_network: object, job_json: str) -> Node:
+    job, shard = Job.model_validate_json(job_json), Shard(path)
+    if difference := first_difference(shard.settings, job.dataset.identity, "dataset"):
+        raise BadInputError(
+            f"the shard of node {shard.partition} is of other data: {difference}; "
+            "give the settings that it was written with, or write new shards"
+        )
+    if job.model.is_imported and job.model.name != allowed_network:
+        raise BadInputError(
+            f"node {shard.partition} imports no network at the server's word; "
+            f"to allow this one, add {NETWORK}='{job.model.name}' to its node config"
+        )
+    node = _node(shard, job)
+    return replace(node, partition=shard.partition, partitions=shard.partitions, folder=path.parent)
+
+
 @lru_cache(maxsize=1)
 def _node_of_all_users(job_json: str) -> Node:
     """One copy of the data and the network, however many nodes this process serves."""
-    reuse_freed_memory()
     job = Job.model_validate_json(job_json)
-    population, device = load_population(job.dataset, job.seed), choose_device(job.device)
+    node = _node(load_population(job.dataset, job.seed), job)
+    return replace(node, serves_anyone=True)
+
+
+def _node(population: Population, job: Job) -> Node:
+    reuse_freed_memory()
+    device = choose_device(job.device)
     network = build_network(population.schema, job.seed, **job.model.network).to(device)
     learner = Learner(network, population.schema.task)
     positions = {user.id: position for position, user in enumerate(population.users)}
     load = ResidentUsers(lambda user: population.load(positions[user]), device)
     stacking = Stacking.one_by_one("runtime.stack_users is off")
     if job.stack_users:
-        inputs = load(population.users[0].id).train.all.inputs[:1]
+        inputs = blank_row(population.schema).to(device)
         stacking = Stacking.choose(learner, inputs, device.type)
     return Node(
         partition=0,
@@ -58,7 +91,8 @@ def _node_of_all_users(job_json: str) -> Node:
         schema=population.schema,
         data_hash=population.data_hash,
         device=device,
-        serves_anyone=True,
+        network=job.model.network,
+        failure_rate=job.failure_rate,
     )
 
 

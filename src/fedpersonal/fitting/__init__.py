@@ -1,0 +1,1 @@
+"""A model for each user of someone's own data: fit, predict and adapt."""

@@ -1,0 +1,121 @@
+"""Writing files so that a reader, or a crash, never meets half of one."""
+
+import csv
+import hashlib
+import json
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import safetensors
+import safetensors.torch
+
+from fedpersonal.errors import BadInputError
+from fedpersonal.learning.learner import Tensors
+
+# Of run folders and of every file in them.
+FORMAT_VERSION = 1
+PARTIAL = ".partial"
+SHARED_FILE = "shared.safetensors"
+# A plain signed number is no formula. Apostrophes count too, so that the guard can be taken off.
+_FORMULA = re.compile(r"(?![-+]?\d+(\.\d+)?([eE][-+]?\d+)?\Z)'*(\s*[-+=@]|[\t\r])")
+
+
+def replace_file(path: Path, content: str | bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(path.name + PARTIAL)
+    try:
+        with partial.open("wb") as file:
+            file.write(content.encode() if isinstance(content, str) else content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+    # Or a power cut could keep a later file's new name and lose this one's.
+    folder = os.open(path.parent, os.O_RDONLY)
+    try:
+        os.fsync(folder)
+    finally:
+        os.close(folder)
+
+
+def write_table(path: Path, columns: list[str], rows: Iterable[Sequence[Any]]) -> None:
+    replace_file(path, table_text(columns, rows))
+
+
+def table_text(columns: list[str], rows: Iterable[Sequence[Any]]) -> str:
+    """Text that a spreadsheet would run as a formula gets an apostrophe before it."""
+    lines: list[str] = []
+    # The writer quotes only those line breaks that its own line ending has.
+    writer = csv.writer(SimpleNamespace(write=lines.append), lineterminator="\r\n")
+    for row in chain([columns], rows):
+        writer.writerow(["'" + c if isinstance(c, str) and _FORMULA.match(c) else c for c in row])
+    return "".join(f"{line[:-2]}\n" for line in lines)
+
+
+def read_table(path: Path) -> Iterator[dict[str, str]]:
+    """One that `write_table` wrote, with its text as it was given."""
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        for row in csv.DictReader(file):
+            yield {key: _unguarded(cell) for key, cell in row.items()}
+
+
+def _unguarded(cell: str) -> str:
+    return cell[1:] if cell[:1] == "'" and _FORMULA.match(cell[1:]) else cell
+
+
+def storable(tensors: Tensors) -> Tensors:
+    return {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+
+
+def save_tensors(path: Path, tensors: Tensors, notes: dict[str, Any]) -> None:
+    metadata = {"fedpersonal": json.dumps({"format": FORMAT_VERSION, **notes})}
+    copies = {name: tensor.clone() for name, tensor in storable(tensors).items()}
+    replace_file(path, safetensors.torch.save(copies, metadata))
+
+
+def open_tensors(path: Path, remedy: str) -> tuple[Any, dict[str, Any]]:
+    """The mapped file, of which no tensor has been read, and its notes."""
+    try:
+        file = safetensors.safe_open(path, "pt")
+        notes = json.loads((file.metadata() or {})["fedpersonal"])
+    except (OSError, KeyError, ValueError, safetensors.SafetensorError) as error:
+        raise BadInputError(f"{path} is missing, damaged or not ours ({error}); {remedy}") from None
+    check_format(notes, path)
+    return file, notes
+
+
+def load_tensors(path: Path, remedy: str) -> tuple[Tensors, dict[str, Any]]:
+    file, notes = open_tensors(path, remedy)
+    return {name: file.get_tensor(name).clone() for name in sorted(file.keys())}, notes
+
+
+def check_format(notes: dict[str, Any], path: Path) -> None:
+    if notes.get("format") != FORMAT_VERSION:
+        raise BadInputError(
+            f"{path} has format version {notes.get('format')}, and this fedpersonal reads "
+            f"version {FORMAT_VERSION}; upgrade fedpersonal"
+        )
+
+
+def file_name(number: int, text: str) -> str:
+    """The number makes it unique. The text, made harmless, is only there to be recognized."""
+    return f"{number:03}-{_harmless(text)}".rstrip("-")
+
+
+def user_file(user: str) -> str:
+    """The same in every folder, so that a user's model is found without an index."""
+    return f"{digest(user)}-{_harmless(user)}".rstrip("-") + ".safetensors"
+
+
+def digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:16]
+
+
+def _harmless(text: str) -> str:
+    return re.sub(r"[^a-z0-9]+", "-", text.lower())[-40:].strip("-")

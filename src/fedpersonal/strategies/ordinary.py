@@ -1,0 +1,115 @@
+"""Rounds with ordinary Flower clients, which know only plain `train` and `evaluate` messages."""
+
+import math
+import time
+from collections.abc import Iterable, Iterator
+from logging import getLogger
+
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
+from flwr.serverapp import Grid
+
+from fedpersonal import protocol
+from fedpersonal.errors import BadMessageError, RunFailedError
+from fedpersonal.learning.learner import Tensors
+from fedpersonal.protocol import Report, Training
+from fedpersonal.strategies.aggregator import Update
+from fedpersonal.strategies.reception import POLL_SECONDS
+from fedpersonal.strategies.replies import answers
+from fedpersonal.strategies.schedule import Schedule
+
+EXAMPLES = "num-examples"
+USUAL_MIN_NODES = 2  # as in Flower's own FedAvg
+
+
+def connected(grid: Grid, schedule: Schedule, needed: int = 0) -> list[str]:
+    fewest = max(schedule.min_nodes or USUAL_MIN_NODES, needed)
+    deadline = time.monotonic() + schedule.wait
+    while len(nodes := sorted(grid.get_node_ids())) < fewest:
+        if time.monotonic() > deadline:
+            raise RunFailedError(
+                f"only {len(nodes)} of {fewest} nodes connected within {schedule.wait:g} s"
+            )
+        time.sleep(POLL_SECONDS)
+    return [str(node) for node in nodes]
+
+
+class OrdinaryExchange:
+    """Each node counts as one user, named by the node's id."""
+
+    def __init__(
+        self,
+        kind: str,
+        server_round: int,
+        nodes: list[str],
+        arrays: ArrayRecord,
+        config: ConfigRecord,
+    ) -> None:
+        keys = ConfigRecord({**config, "server-round": server_round})
+        content = RecordDict({"arrays": arrays, "config": keys})
+        self._sent = {
+            int(n): Message(content, int(n), kind, group_id=str(server_round)) for n in nodes
+        }
+        self.messages, self.report = list(self._sent.values()), Report()
+        self._metrics: dict[str, MetricRecord] = {}
+
+    def updates(self, replies: Iterable[Message], current: Tensors, equally: bool) -> list[Update]:
+        found = []
+        for node, content, examples in self._opened(replies):
+            try:
+                with protocol.reading():
+                    (arrays,) = content.array_records.values()
+                    tensors = protocol.unpack(arrays)
+            except BadMessageError as error:
+                self.report.failed[node] = str(error)
+                continue
+            for name, tensor in tensors.items():
+                if name in current and tensor.is_floating_point():
+                    finite = tensor.isfinite().all()  # casting to an integer would hide a NaN
+                    tensors[name] = tensor.to(current[name].dtype) if finite else tensor
+            self.report.trained[node] = Training(weight=1 if equally else examples)
+            found.append(Update([node], tensors))
+        return found
+
+    def scores(self, server_round: int, replies: Iterable[Message]) -> MetricRecord | None:
+        nodes = [node for node, _, _ in self._opened(replies)]
+        for node, reason in self.report.failed.items():
+            getLogger("fedpersonal").warning(
+                "Round %s: no score from %s: %s", server_round, node, reason
+            )
+        return self.mean_metrics(nodes) or None
+
+    def mean_metrics(self, nodes: Iterable[str]) -> MetricRecord:
+        """The clients' own figures, weighted by their examples."""
+        sums: dict[str, tuple[float, float]] = {}
+        for metrics in map(self._metrics.__getitem__, nodes):
+            examples = _examples(metrics)
+            for key, value in metrics.items():
+                if key != EXAMPLES and not isinstance(value, list) and math.isfinite(value):
+                    total, weight = sums.get(key, (0.0, 0.0))
+                    sums[key] = total + examples * value, weight + examples
+        return MetricRecord({key: total / weight for key, (total, weight) in sums.items()})
+
+    def _opened(self, replies: Iterable[Message]) -> Iterator[tuple[str, RecordDict, float]]:
+        for number, answer in answers(self._sent, replies).items():
+            node = str(number)
+            try:
+                if isinstance(answer, str):
+                    raise BadMessageError(answer)
+                protocol.check_size(answer)
+                metrics = next(iter(answer.metric_records.values()), MetricRecord())
+                examples = _examples(metrics)
+            except BadMessageError as error:
+                self.report.failed[node] = str(error)
+                continue
+            if examples:
+                self._metrics[node] = metrics
+                yield node, answer, examples
+            else:
+                self.report.skipped[node] = "it has no examples"
+
+
+def _examples(metrics: MetricRecord) -> float:
+    value = metrics.get(EXAMPLES)
+    if not isinstance(value, int | float) or not 0 <= value < math.inf:
+        raise BadMessageError(f"its `{EXAMPLES}` is {value!r:.40}, not a number from 0 up")
+    return value

@@ -1,0 +1,25 @@
+"""The arguments that every strategy takes beside its method's settings."""
+
+import uuid
+from typing import Annotated, Any, Self
+
+from pydantic import Field
+
+from fedpersonal.config.base import Count, Natural, Positive, Settings, Several, Share
+
+
+class Schedule(Settings):
+    users_per_round: Count = 10
+    seed: Natural = 0
+    evaluate_every: Natural = 1
+    evaluate_epochs: Several[Natural] = [1, 5]
+    quorum: Share = 0.5
+    max_weight_ratio: Annotated[float, Field(ge=1)] | None = 1000.0
+    min_nodes: Count | None = None
+    wait: Positive = 600.0
+    refit: bool = False
+    run_id: str = Field(default_factory=lambda: uuid.uuid4().hex)
+
+    @classmethod
+    def take_from(cls, settings: dict[str, Any]) -> Self:
+        return cls.parse({key: settings.pop(key) for key in cls.model_fields if key in settings})

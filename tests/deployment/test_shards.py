@@ -1,0 +1,176 @@
+"""Shards, the nodes that read them, and each machine's credentials."""
+
+import stat
+import subprocess
+
+import pytest
+import torch
+from advpl.test_through_the_runner import methods
+from cryptography import x509
+from cryptography.x509.verification import PolicyBuilder, Store
+from helpers import TINY, assert_same, manifest, plays, run, saved_tensors, snapshot, user_rows
+
+import fedpersonal
+from fedpersonal.client_app import app
+from fedpersonal.config.reading import read_experiment
+from fedpersonal.datasets import load_population
+from fedpersonal.datasets.shards import Shard
+from fedpersonal.deployment.machines import equip
+from fedpersonal.deployment.sharding import SHARD, write_shards
+from fedpersonal.errors import BadInputError
+from fedpersonal.experiments.folder import RunFolder
+from fedpersonal.experiments.runner import run_experiment
+from fedpersonal.learning.learner import score
+from fedpersonal.runtime.inline import InlineGrid
+from fedpersonal.storage import load_tensors
+
+TEXT = "dataset={name: shakespeare, training_users: 3, validation_users: 0, unseen_users: 1}"
+
+
+def tiny(*overrides):
+    return read_experiment(None, [*TINY, *overrides])
+
+
+def on_real_nodes(folders, out, experiment, **config):
+    """As on SuperNodes, nothing but the disk lasts from one message to the next."""
+    grid = InlineGrid(app, len(folders))
+    deliver = grid.deliver
+
+    def afresh(message):
+        context = grid._host.context(message.metadata.dst_node_id)
+        context.state.clear()
+        context.node_config.clear()
+        context.node_config.update({"shard": str(folders[context.node_id - 2] / SHARD)} | config)
+        if not context.node_config["shard"]:
+            del context.node_config["shard"]
+        return deliver(message)
+
+    grid.deliver = afresh
+    with RunFolder.open(out, experiment) as folder, folder.running({}):
+        run_experiment(experiment, folder, grid)
+    return out
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [["dataset.validation_share=0.2"], [TEXT, "dataset.window=4", "users_per_round=2"]],
+    ids=["images", "text"],
+)
+def test_shards_hold_every_user_once_and_whole(overrides, tmp_path, data_folder):
+    (data_folder / "shakespeare").mkdir(parents=True)
+    (data_folder / "shakespeare/pg100.txt").write_text(plays())
+    experiment = tiny(*overrides)
+    whole = load_population(experiment.dataset, 0)
+    folders = write_shards(experiment, 3, tmp_path / "federation")
+    for partition, folder in enumerate(folders):
+        shard = Shard(folder / SHARD)
+        assert (shard.users, shard.schema) == (whole.users[partition::3], whole.schema)
+        for at in range(len(shard.users)):
+            ours, theirs = shard.load(at), whole.load(partition + 3 * at)
+            assert ours.train.support_size == theirs.train.support_size
+            for part in (lambda u: u.train.all, lambda u: u.held_out, lambda u: u.validation):
+                assert (part(ours) is None) == (part(theirs) is None)
+                if part(ours) is not None:
+                    assert_same(vars(part(ours)), vars(part(theirs)))
+        assert '"labels": [' in (folder / "codebook.json").read_text()
+    server = tmp_path / "federation/server"
+    assert read_experiment(server / "app/experiment.yaml").resolved() == experiment.resolved()
+    assert not list(server.rglob("*.safetensors"))
+
+
+def test_real_nodes_agree_with_the_simulation_and_keep_their_users_models(tmp_path):
+    settings = "dataset.zeta=1", methods("afml", "advpl"), "save_personal_models=[unseen]"
+    experiment = tiny(*settings)
+    folders = write_shards(experiment, 3, tmp_path / "federation")
+    out = on_real_nodes(folders, tmp_path / "real", experiment, **{"share-samples": 999})
+    simulated = run(tmp_path / "simulated", *settings, "runtime.nodes=3")
+    assert user_rows(out) == user_rows(simulated)
+    shared = saved_tensors(out)
+    assert {name.partition(":")[0] for name in shared} == {"models/000-afml/shared.safetensors"}
+    assert_same(shared, {name: saved_tensors(simulated)[name] for name in shared}, 1e-5)
+    for cell in manifest(out)["cells"]:
+        assert set(cell["unsaved"].values()) == {
+            "PermissionError: its node does not allow exporting models"
+        }
+
+    logged = {(row["method"], row["user"]): float(row["value"]) for row in user_rows(out)}
+    for folder in folders:
+        shard = Shard(folder / SHARD)
+        for at, someone in enumerate(shard.users):
+            rows = shard.load(at).held_out
+            for method in ("afml", "advpl"):
+                with torch.no_grad():
+                    outputs = fedpersonal.load_model(folder, someone.id, method=method)(rows.inputs)
+                value = score(shard.schema.task, outputs, rows.targets)
+                assert value == logged.get((method, someone.id), value)
+        notes = [load_tensors(path, "")[1] for path in folder.glob("*/*/*.safetensors")]
+        assert {note["run"] for note in notes} == {manifest(out)["id"]}
+        assert {note["round"] for note in notes} == {0, manifest(out)["cells"][0]["chosen_round"]}
+        # A model of each method, what AdvPL keeps between messages, the shared model; no sample.
+        assert len(notes) == 3 * len(shard.users) + 1
+    with pytest.raises(BadInputError, match="has models of advpl, afml; name a `method`"):
+        fedpersonal.load_model(folders[0], "training-000")
+    with pytest.raises(BadInputError, match="no model for the user 'training-001'"):
+        fedpersonal.load_model(folders[0], "training-001", method="afml")
+
+
+def test_a_node_that_allows_it_exports(tmp_path):
+    experiment = tiny("methods=[local]", "save_personal_models=[unseen]")
+    folders = write_shards(experiment, 2, tmp_path / "federation")
+    out = on_real_nodes(folders, tmp_path / "real", experiment, **{"export-models": True})
+    assert len(list(out.glob("models/*/unseen/*"))) == 5
+
+
+@pytest.mark.parametrize(
+    ("override", "config", "message"),
+    [
+        ("rounds=1", {"shard": ""}, "a real node needs `shard`"),
+        ("rounds=1", {"shard": "/no/such/file"}, "missing, damaged or not ours"),
+        ("dataset.zeta=0.9", {}, "of other data: dataset.zeta is 0.2 there and 0.9 here"),
+        ("model={name: 'this:s'}", {}, "imports no network at the server's word"),
+        ("model={name: 'this:s'}", {"network": "that:s"}, "add network='this:s'"),
+    ],
+)
+def test_a_real_node_reads_and_imports_only_what_its_config_names(
+    override, config, message, tmp_path, capsys
+):
+    folders = write_shards(tiny(), 2, tmp_path / "federation")
+    with pytest.raises(BadInputError, match=message):
+        on_real_nodes(folders, tmp_path / "real", tiny(override), **config)
+    assert "Zen" not in capsys.readouterr().out  # which importing `this` prints
+
+
+@pytest.mark.parametrize(
+    ("nodes", "overrides", "message"),
+    [(99, [], "only 21 users"), (2, ["sweep.dataset.zeta=[0, 1]"], "shards hold one data set")],
+)
+def test_what_cannot_be_sharded_is_refused(nodes, overrides, message, tmp_path):
+    with pytest.raises(BadInputError, match=message):
+        write_shards(tiny(*overrides), nodes, tmp_path / "federation")
+    assert snapshot(tmp_path) == {}
+
+
+def test_credentials_are_private_valid_and_never_overwritten(tmp_path):
+    write_shards(tiny(), 2, tmp_path)
+    for host in ("$(reboot)", "https://fl.example.org", "0.0.0.0"):
+        with pytest.raises(BadInputError, match="--host"):
+            equip(tmp_path, host, 9092)
+    equip(tmp_path, "fl.example.org", 9092)
+    private = {p for p, content in snapshot(tmp_path).items() if b"PRIVATE KEY" in content}
+    assert {path.name for path in private} == {"server.key", "node.key"} and len(private) == 3
+    assert {stat.S_IMODE(path.stat().st_mode) for path in private} == {0o600}
+    authority, own = (
+        x509.load_pem_x509_certificate((tmp_path / name).read_bytes())
+        for name in ("node-1/ca.crt", "server/server.crt")
+    )
+    policy = PolicyBuilder().store(Store([authority]))
+    assert policy.build_server_verifier(x509.DNSName("fl.example.org")).verify(own, [])
+    for script in tmp_path.rglob("*.sh"):
+        subprocess.run(["sh", "-n", script], check=True)
+        assert "insecure" not in script.read_text()
+    before = snapshot(tmp_path)
+    with pytest.raises(BadInputError, match="has its keys already"):
+        equip(tmp_path, "fl.example.org", 9092)
+    with pytest.raises(BadInputError, match="is not empty"):
+        write_shards(tiny(), 2, tmp_path)
+    assert snapshot(tmp_path) == before

@@ -1,0 +1,91 @@
+"""A real SuperLink and three SuperNodes, with TLS and node authentication."""
+
+import shutil
+import time
+
+import pytest
+from advpl.test_through_the_runner import methods
+from helpers import TINY, assert_same, history, manifest, run, saved_tensors, user_rows
+
+import fedpersonal
+from fedpersonal.config.reading import read_experiment
+from fedpersonal.datasets.shards import Shard
+from fedpersonal.deployment.credentials import node_keys, write_private
+from fedpersonal.deployment.machines import RUN, START
+from fedpersonal.deployment.rehearsal import LOG, Rehearsal
+from fedpersonal.deployment.sharding import SHARD
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
+
+SETTINGS = [
+    "dataset={name: digits, zeta: 1, training_users: 6, validation_users: 0, unseen_users: 0,"
+    " examples_per_user: 20}",
+    methods("afml", "advpl"),
+    "rounds=2",
+    "users_per_round=6",
+    "runtime.timeout=240",
+]
+
+
+def until(condition, seconds=600):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+
+
+@pytest.fixture(scope="module")
+def federation(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("a federation")
+    rehearsal = Rehearsal(read_experiment(None, [*TINY, *SETTINGS]), 3, folder)
+    with rehearsal.running():
+        yield rehearsal
+
+
+def log(folder):
+    return (folder / LOG).read_text()
+
+
+def test_afml_and_advpl_agree_with_the_simulation(federation, tmp_path):
+    out = tmp_path / "real"
+    assert federation.start(federation.server / RUN, [out]).wait() == 0, log(federation.server)
+    simulated = run(tmp_path / "simulated", *SETTINGS, "runtime.nodes=3")
+    assert [line["failed"] for line in history(out)] == [{}] * 3
+    assert_same(saved_tensors(out), saved_tensors(simulated), 1e-5)
+    assert user_rows(out) == user_rows(simulated)
+    assert manifest(out)["cells"][1]["sharing"]["samples"] == 6 * 12
+    assert [path.name for path in federation.server.rglob("*.safetensors")] == []
+    for node in federation.nodes:
+        for someone in Shard(node / SHARD).users:
+            for method in ("afml", "advpl"):
+                assert fedpersonal.load_model(node, someone.id, method=method)
+
+
+def test_an_unregistered_node_is_refused(federation, tmp_path):
+    stranger = tmp_path / "stranger"
+    stranger.mkdir()
+    shutil.copy(federation.nodes[0] / "ca.crt", stranger)
+    script = (federation.nodes[0] / START).read_text().splitlines()
+    (stranger / START).write_text(
+        "\n".join(x.split(" --port ")[0] + " --port 0 \\" if " --port " in x else x for x in script)
+    )
+    write_private(stranger / "node.key", node_keys()[0])
+    federation.start(stranger / START)
+    until(lambda: "on attempt 1" in log(stranger), 120)
+    federation.stop(stranger / START)
+    assert "305" in log(stranger) and "SuperNode ID" not in log(stranger)
+
+
+def test_a_run_outlives_a_killed_node_which_then_returns(federation, tmp_path):
+    out, victim = tmp_path / "real", federation.nodes[2]
+    shutil.rmtree(victim / "models", ignore_errors=True)
+    running = federation.start(federation.server / RUN, [out, "methods=[afml]", "rounds=3"])
+    until(lambda: (out / "history.jsonl").exists() and history(out))
+    federation.stop(victim / START)
+    federation.start_node(victim)
+    assert running.wait() == 0, log(federation.server)
+    theirs = [someone.id for someone in Shard(victim / SHARD).users]
+    assert [sorted(line["failed"]) for line in history(out)][:2] == [[], theirs]
+    assert all(line["applied"] for line in history(out))
+    assert len({row["user"] for row in user_rows(out)}) == 6
+    assert all(fedpersonal.load_model(victim, name) for name in theirs)
