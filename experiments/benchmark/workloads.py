@@ -86,7 +86,8 @@ class Workload:
     def network(self, channels_last: bool = False) -> nn.Module:
         """Ours, by default in torch's usual memory layout, as a peer's user would write it."""
         seed = derive_seed(SEED, "initial weights")
-        network = build_network(self.population.schema, seed, **self.experiment.model.network)
+        schema = self.population.schema
+        network = build_network(schema, seed, **self.experiment.model.network(schema))
         if self.experiment.model.name == "vgg" and not channels_last:
             network.encoder[0] = nn.Identity()
         return network

@@ -8,14 +8,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import metadata
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
+import fedpersonal
 from fedpersonal.errors import BadInputError, BadMessageError, RunFailedError
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
-MACHINES = "Real machines"
+OWN, MACHINES = "Your own data", "Real machines"
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -43,20 +44,77 @@ Overrides = Annotated[
     typer.Option("--set", metavar="KEY=VALUE", help="Change a setting, such as rounds=50."),
 ]
 Nodes = Annotated[int, typer.Option(min=1, help="How many machines hold data.")]
+Out = Annotated[
+    Path | None,
+    typer.Option(
+        metavar="DIR",
+        help="The run folder; an unfinished run in it is resumed. By default, new under runs/.",
+    ),
+]
+Data = Annotated[
+    Path,
+    typer.Argument(
+        help="A table, a folder with a file for each user, images as USER/CLASS/FILE, "
+        "or LEAF's JSON."
+    ),
+]
+Fit = Annotated[Path, typer.Argument(metavar="DIR", help="The folder that `fit` wrote.")]
+
+
+def _column(purpose: str) -> Any:
+    return typer.Option(metavar="COLUMN", help=purpose)
+
+
+@app.command(rich_help_panel=OWN)
+def fit(
+    data: Data,
+    user: Annotated[str | None, _column("The column that tells users apart.")] = None,
+    label: Annotated[str | None, _column("The column to predict.")] = None,
+    drop: Annotated[list[str] | None, _column("Leave this column out; may be repeated.")] = None,
+    time: Annotated[str | None, _column("Split each user's rows in this order.")] = None,
+    overrides: Overrides = None,
+    out: Out = None,
+) -> None:
+    """Give each user of your data a model, and show whom personalizing helped."""
+    with _exit_status():
+        fedpersonal.fit(
+            data,
+            user=user,
+            label=label,
+            drop=drop or (),
+            time=time,
+            out=out,
+            settings=overrides or (),
+        )
+
+
+@app.command(rich_help_panel=OWN)
+def predict(
+    folder: Fit,
+    data: Data,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE.csv", help="By default, standard output.")
+    ] = None,
+    overrides: Overrides = None,
+) -> None:
+    """Predict each row of DATA with its user's model."""
+    with _exit_status(resumes=False):
+        from fedpersonal.fitting.predicting import write_predictions
+
+        columns = fedpersonal.predict(folder, data, settings=overrides or ())
+        write_predictions(columns, out and out.expanduser(), data.expanduser())
+
+
+@app.command(rich_help_panel=OWN)
+def adapt(folder: Fit, data: Data, overrides: Overrides = None) -> None:
+    """Make models for new users from their labelled rows, with no retraining."""
+    with _exit_status(resumes=False):
+        for user, method in fedpersonal.adapt(folder, data, settings=overrides or ()).items():
+            print(f"{user!r} has a model, by `{method}`")
 
 
 @app.command()
-def run(
-    file: File = None,
-    overrides: Overrides = None,
-    out: Annotated[
-        Path | None,
-        typer.Option(
-            metavar="DIR",
-            help="The run folder; an unfinished run in it is resumed. By default, new under runs/.",
-        ),
-    ] = None,
-) -> None:
+def run(file: File = None, overrides: Overrides = None, out: Out = None) -> None:
     """Train and compare methods on simulated users."""
     with _exit_status():
         from fedpersonal.config.reading import read_experiment

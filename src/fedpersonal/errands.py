@@ -17,6 +17,7 @@ POOL = "train.pooled"  # train the shared model on the delivered rows
 PERSONALIZE = "train.personal"  # train and keep the user's own model
 TEST = "evaluate.personal"
 EXPORT = "query.personal"
+FORGET = "query.forget"  # drop the kept model, from a node that has only memory
 
 PROFILE, OWN_SCORES = "profile/", "own scores"
 

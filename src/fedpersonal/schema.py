@@ -29,16 +29,21 @@ class Task(StrEnum):
 
 @dataclass(frozen=True)
 class Schema:
+    """A score times `unit` is in the data's own terms, where its targets were standardized."""
+
     task: Task
     input_shape: tuple[int, ...]
     outputs: int
+    unit: float = 1.0
 
     def as_json(self) -> dict[str, Any]:
         return asdict(self)
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Schema":
-        return cls(Task(stored["task"]), tuple(stored["input_shape"]), stored["outputs"])
+        return cls(
+            Task(stored["task"]), tuple(stored["input_shape"]), stored["outputs"], stored["unit"]
+        )
 
     @property
     def row_bytes(self) -> int:

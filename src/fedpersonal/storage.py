@@ -20,7 +20,6 @@ from fedpersonal.learning.learner import Tensors
 # Of run folders and of every file in them.
 FORMAT_VERSION = 1
 PARTIAL = ".partial"
-SHARED_FILE = "shared.safetensors"
 # A plain signed number is no formula. Apostrophes count too, so that the guard can be taken off.
 _FORMULA = re.compile(r"(?![-+]?\d+(\.\d+)?([eE][-+]?\d+)?\Z)'*(\s*[-+=@]|[\t\r])")
 
@@ -108,8 +107,10 @@ def file_name(number: int, text: str) -> str:
     return f"{number:03}-{_harmless(text)}".rstrip("-")
 
 
-def user_file(user: str) -> str:
-    """The same in every folder, so that a user's model is found without an index."""
+def model_file(user: str | None) -> str:
+    """Without a user, the shared model's. The same in every folder, so no index is needed."""
+    if user is None:
+        return "shared.safetensors"
     return f"{digest(user)}-{_harmless(user)}".rstrip("-") + ".safetensors"
 
 

@@ -5,7 +5,7 @@ import tarfile
 import numpy as np
 import pytest
 
-from fedpersonal.config.datasets import parse_dataset
+from fedpersonal.config.registry import parse_dataset
 from fedpersonal.datasets import cifar100, load_population
 from fedpersonal.datasets.files import data_folder as real_data_folder
 from fedpersonal.errors import BadInputError

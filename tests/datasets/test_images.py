@@ -4,7 +4,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedpersonal.config.datasets import parse_dataset
+from fedpersonal.config.registry import parse_dataset
 from fedpersonal.datasets import digits, load_population
 from fedpersonal.datasets.images import ImagePopulation, ImageSet
 from fedpersonal.datasets.partitions import spread_evenly

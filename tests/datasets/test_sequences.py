@@ -8,7 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedpersonal.config.datasets import parse_dataset
+from fedpersonal.config.registry import parse_dataset
 from fedpersonal.datasets import load_population, schonlau
 from fedpersonal.datasets.files import data_folder as real_data_folder
 from fedpersonal.datasets.sequences import SequencePopulation, fewest_tokens

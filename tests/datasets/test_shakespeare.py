@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from fedpersonal.config.datasets import parse_dataset
+from fedpersonal.config.registry import parse_dataset
 from fedpersonal.datasets import load_population, shakespeare
 from fedpersonal.datasets.files import data_folder as real_data_folder
 from fedpersonal.datasets.plays import ALPHABET, speeches_by_role

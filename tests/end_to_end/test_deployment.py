@@ -1,5 +1,6 @@
 """A real SuperLink and three SuperNodes, with TLS and node authentication."""
 
+import re
 import shutil
 import time
 
@@ -12,7 +13,7 @@ from fedpersonal.config.reading import read_experiment
 from fedpersonal.datasets.shards import Shard
 from fedpersonal.deployment.credentials import node_keys, write_private
 from fedpersonal.deployment.machines import RUN, START
-from fedpersonal.deployment.rehearsal import LOG, Rehearsal
+from fedpersonal.deployment.rehearsal import LOG, Rehearsal, free_ports
 from fedpersonal.deployment.sharding import SHARD
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
@@ -65,10 +66,8 @@ def test_an_unregistered_node_is_refused(federation, tmp_path):
     stranger = tmp_path / "stranger"
     stranger.mkdir()
     shutil.copy(federation.nodes[0] / "ca.crt", stranger)
-    script = (federation.nodes[0] / START).read_text().splitlines()
-    (stranger / START).write_text(
-        "\n".join(x.split(" --port ")[0] + " --port 0 \\" if " --port " in x else x for x in script)
-    )
+    script = (federation.nodes[0] / START).read_text()
+    (stranger / START).write_text(re.sub(r"--port \d+", f"--port {free_ports(1)[0]}", script))
     write_private(stranger / "node.key", node_keys()[0])
     federation.start(stranger / START)
     until(lambda: "on attempt 1" in log(stranger), 120)

@@ -2,13 +2,13 @@
 
 import errno
 import multiprocessing
-import os
 import random
 import signal
 from pathlib import Path
 
 import pytest
 from advpl.federating import quick
+from end_to_end.dying import run_until_killed
 from helpers import assert_same, history, manifest, run, saved_tensors, user_rows
 
 from fedpersonal import storage
@@ -29,22 +29,6 @@ SETTINGS = [
     "save_personal_models=[seen]",
     "runtime.nodes=2",
 ]
-
-
-def run_until_killed(folder, syncs):
-    """Every write ends in a sync. At the given one, the file is cut short and the process dies."""
-    left, sync = iter(range(syncs)), os.fsync
-
-    def dying(descriptor):
-        if next(left, None) is None:
-            path = Path(f"/proc/self/fd/{descriptor}").resolve()
-            if path.is_file():
-                os.ftruncate(descriptor, max(path.stat().st_size - 20, 0))
-            os.kill(os.getpid(), signal.SIGKILL)
-        sync(descriptor)
-
-    os.fsync = dying
-    run(folder, *SETTINGS)
 
 
 def assert_same_run(folder, unbroken):
@@ -70,7 +54,9 @@ def test_killed_again_and_again_it_ends_as_an_unbroken_run(seed, tmp_path, unbro
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["fedpersonal.experiments.launch", "torch._dynamo", "sklearn"])
     while True:
-        process = context.Process(target=run_until_killed, args=(tmp_path, points.randrange(90)))
+        process = context.Process(
+            target=run_until_killed, args=(tmp_path, SETTINGS, points.randrange(90))
+        )
         process.start()
         process.join()
         if process.exitcode != -signal.SIGKILL:

@@ -46,7 +46,7 @@ def finished(tmp_path_factory):
 def test_the_folder_is_as_the_docs_say(finished):
     assert {path.name for path in finished.iterdir()} == {
         *("config.yaml", "run.json", "history.jsonl", "users.csv", "report.html"),
-        *("models", "checkpoints", ".lock"),
+        *("models", "checkpoints", "validation", ".lock"),
     }
     about = manifest(finished)
     assert (about["format"], about["status"], len(about["data_hash"])) == (1, "finished", 64)
@@ -174,7 +174,7 @@ class Killed(BaseException):
     pass
 
 
-@pytest.mark.parametrize("writes", range(0, 28, 2))
+@pytest.mark.parametrize("writes", range(0, 26, 2))
 def test_a_run_stopped_at_any_write_ends_as_an_unbroken_one(
     writes, tmp_path, monkeypatch, unbroken
 ):

@@ -6,10 +6,9 @@ from pathlib import Path
 import pytest
 from helpers import FEDERATED, history, run, saved_tensors, user_rows
 
-from fedpersonal.config.datasets import DATASETS
 from fedpersonal.config.experiment import EvaluationSettings, Experiment, RuntimeSettings
 from fedpersonal.config.models import ModelSettings
-from fedpersonal.config.registry import METHODS
+from fedpersonal.config.registry import DATASETS, METHODS
 from fedpersonal.experiments import runner
 
 META = {

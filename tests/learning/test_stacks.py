@@ -72,8 +72,8 @@ def outcome(federation, method, rounds, **settings):
     weights = federation.start(method, rounds, batch_size=3, **settings) or federation.initial
     strategy = federation.strategy
     strategy.greet(federation.grid, ConfigRecord())
-    exchange = strategy.exchange(1, [f"v{seed}" for seed in range(5)], [2])
-    messages = exchange.messages(protocol.EXPORT, strategy.shared_tensors(weights), ConfigRecord())
+    exchange = strategy.exchange(protocol.EXPORT, 1, [f"v{seed}" for seed in range(5)], epochs=[2])
+    messages = exchange.messages(strategy.shared_tensors(weights), ConfigRecord())
     (reply,) = federation.grid.send_and_receive(messages)
     result = federation.result
     measures = {

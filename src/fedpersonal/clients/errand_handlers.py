@@ -134,6 +134,10 @@ class ErrandWork:
             raise PermissionError(NO_EXPORT)
         return Receipt(), self._kept_model(errand, shared).state_dict()
 
+    def forget(self, errand: Errand, _: Tensors) -> Outcome:
+        self._store.remove("model", errand.user)
+        return Receipt(), {}
+
     def _why_no_offer(self, user: str) -> str:
         if not self._node.consent.given:
             return NO_CONSENT
@@ -170,7 +174,7 @@ class ErrandWork:
         value = score(self._node.schema.task, predict(model, rows.inputs), rows.targets)
         if not math.isfinite(value):
             raise FloatingPointError("its score is not finite; try a lower rate")
-        return value
+        return value * self._node.schema.unit
 
     def _seed(self, purpose: str, user: str) -> None:
         seed_globally(derive_seed(self._request.seed, purpose, user), self._node.device)
@@ -203,5 +207,6 @@ HANDLERS = {
         errands.PERSONALIZE: ErrandWork.personalize,
         errands.TEST: ErrandWork.test,
         errands.EXPORT: ErrandWork.export,
+        errands.FORGET: ErrandWork.forget,
     }.items()
 }

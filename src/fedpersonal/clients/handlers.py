@@ -71,12 +71,12 @@ def _stays_private(message: Message) -> bool:
 
 def greet(node: Node, content: RecordDict) -> RecordDict:
     learner, users, latent_width = node.learner, list(node.users()), None
-    someone = next((user for user in users if user.train_rows), None)
     if node.has_privacy_mods:  # whether a user can train is all that the server needs
         users = [replace(u, train_rows=min(u.train_rows, 2), validation_rows=0) for u in users]
-    if hasattr(learner.module, "encoder") and someone:
-        inputs = node.load_user(someone.id).train.all.inputs[:1].to(node.device)
-        latent_width = learner.encoder.predict(learner.module.state_dict(), inputs).shape[-1]
+    if hasattr(learner.module, "encoder") and users:
+        someone = node.load_user(max(users, key=lambda user: user.train_rows).id)
+        if len(inputs := (someone.train.all or someone.held_out).inputs[:1].to(node.device)):
+            latent_width = learner.encoder.predict(learner.module.state_dict(), inputs).shape[-1]
     return protocol.write(
         Greeting(
             partition=node.partition,
@@ -161,7 +161,7 @@ def evaluate(node: Node, content: RecordDict) -> RecordDict:
         if not all(math.isfinite(score) for each in scores.values() for score in each):
             raise FloatingPointError("its score is not finite; try a lower rate")
         for at, (name, user) in enumerate(group.users.items()):
-            own = {epochs: each[at] for epochs, each in scores.items()}
+            own = {epochs: each[at] * node.schema.unit for epochs, each in scores.items()}
             if own and len(user.held_out):
                 work.report.scored[name] = Score(examples=len(user.held_out), by_epochs=own)
             else:

@@ -58,22 +58,28 @@ def _node_of_shard(path: Path, allowed_network: object, job_json: str) -> Node:
             f"node {shard.partition} imports no network at the server's word; "
             f"to allow this one, add {NETWORK}='{job.model.name}' to its node config"
         )
-    node = _node(shard, job)
+    node = node_of(shard, job)
     return replace(node, partition=shard.partition, partitions=shard.partitions, folder=path.parent)
+
+
+def forget_data() -> None:
+    """Someone's own files may have changed since this process last ran on them."""
+    _node_of_all_users.cache_clear()
 
 
 @lru_cache(maxsize=1)
 def _node_of_all_users(job_json: str) -> Node:
     """One copy of the data and the network, however many nodes this process serves."""
     job = Job.model_validate_json(job_json)
-    node = _node(load_population(job.dataset, job.seed), job)
+    node = node_of(load_population(job.dataset, job.seed), job)
     return replace(node, serves_anyone=True)
 
 
-def _node(population: Population, job: Job) -> Node:
+def node_of(population: Population, job: Job) -> Node:
     reuse_freed_memory()
     device = choose_device(job.device)
-    network = build_network(population.schema, job.seed, **job.model.network).to(device)
+    arguments = job.model.network(population.schema)
+    network = build_network(population.schema, job.seed, **arguments).to(device)
     learner = Learner(network, population.schema.task)
     positions = {user.id: position for position, user in enumerate(population.users)}
     load = ResidentUsers(lambda user: population.load(positions[user]), device)
@@ -91,7 +97,7 @@ def _node(population: Population, job: Job) -> Node:
         schema=population.schema,
         data_hash=population.data_hash,
         device=device,
-        network=job.model.network,
+        network=arguments,
         failure_rate=job.failure_rate,
     )
 

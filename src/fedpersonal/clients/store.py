@@ -9,7 +9,7 @@ from flwr.app import ConfigRecord
 from fedpersonal import protocol
 from fedpersonal.clients.node import Node
 from fedpersonal.learning.learner import Tensors
-from fedpersonal.storage import SHARED_FILE, digest, load_tensors, save_tensors, user_file
+from fedpersonal.storage import digest, load_tensors, model_file, save_tensors
 
 _OURS = "fedpersonal/"
 
@@ -58,8 +58,7 @@ class Store:
                 "schema": node.schema.as_json(),
                 "epochs": epochs,
             }
-            name = SHARED_FILE if user is None else user_file(user)
-            save_tensors(node.folder / "models" / self._tag / name, tensors, notes)
+            save_tensors(node.folder / "models" / self._tag / model_file(user), tensors, notes)
 
     def _notes(self, user: str | None) -> dict[str, Any]:
         return {"user": user} | self._order.model_dump(include={"run", "round", "method", "seed"})
@@ -69,4 +68,4 @@ class Store:
 
     def _path(self, what: str, user: str) -> Path | None:
         folder = self._node.folder
-        return folder and folder / "state" / self._tag / f"{digest(what)}-{user_file(user)}"
+        return folder and folder / "state" / self._tag / f"{digest(what)}-{model_file(user)}"

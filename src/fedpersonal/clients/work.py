@@ -62,7 +62,7 @@ class Work:
                 continue
             if self.request.validating and user.validation is not None:
                 user = replace(user, held_out=user.validation)
-            elif self.request.refit and not self.request.validating:
+            elif self.request.refit:
                 user = user.with_validation_rows_to_train()
             if reason := reason_to_skip(user):
                 self.report.skipped[name] = reason

@@ -4,7 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from fedpersonal.config.base import Count, Natural, Positive, Settings, Share, parse_named
+from fedpersonal.config.base import Count, Natural, Positive, Settings, Share
 from fedpersonal.schema import Role
 
 DEFAULT_ZETA = 0.2
@@ -15,13 +15,57 @@ class DatasetSettings(Settings):
     networks: ClassVar[tuple[str, ...]]
 
     name: str
-    partition: str
-    zeta: Share | None = None
     support: Annotated[float, Field(gt=0, lt=1)] = 0.2
     validation_share: Annotated[float, Field(ge=0, lt=1)] = 0.0
-    training_users: Count
     validation_users: Natural
     unseen_users: Natural
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """The settings that are the same on every machine."""
+        return self.model_dump(exclude={"path"})
+
+    @property
+    def user_counts(self) -> dict[Role, int]:
+        """Empty where only the data can tell."""
+        return {}
+
+    @property
+    def relabels(self) -> bool:
+        return False
+
+
+class SimulatedSettings(DatasetSettings):
+    """A built-in data set, of which we make as many users as are asked for."""
+
+    training_users: Count
+
+    @property
+    def user_counts(self) -> dict[Role, int]:
+        return {
+            Role.TRAINING: self.training_users,
+            Role.VALIDATION: self.validation_users,
+            Role.UNSEEN: self.unseen_users,
+        }
+
+
+class SinusoidSettings(SimulatedSettings):
+    """`shots` are the points that validation and unseen users adapt on."""
+
+    networks: ClassVar[tuple[str, ...]] = ("plain", "mlp")
+
+    name: Literal["sinusoid"] = "sinusoid"
+    training_users: Count = 20_000
+    validation_users: Natural = 600
+    unseen_users: Natural = 2_000
+    support: Annotated[float, Field(gt=0, lt=1)] = 0.5
+    examples_per_user: Annotated[int, Field(ge=2)] = 20
+    shots: Count = 5
+
+
+class PartitionedSettings(SimulatedSettings):
+    partition: str
+    zeta: Share | None = None
 
     @model_validator(mode="after")
     def _resolve_zeta(self) -> Self:
@@ -33,20 +77,11 @@ class DatasetSettings(Settings):
         return self.partition == "sc-non-iid"
 
     @property
-    def identity(self) -> dict[str, Any]:
-        """The settings that are the same on every machine."""
-        return self.model_dump(exclude={"path"})
-
-    @property
-    def user_counts(self) -> dict[Role, int]:
-        return {
-            Role.TRAINING: self.training_users,
-            Role.VALIDATION: self.validation_users,
-            Role.UNSEEN: self.unseen_users,
-        }
+    def relabels(self) -> bool:
+        return self.zeta not in (None, 1)
 
 
-class ImageSettings(DatasetSettings):
+class ImageSettings(PartitionedSettings):
     """`max_classes` is the paper's T, `support` its P, `concentration` Dirichlet's alpha."""
 
     usual_max_classes: ClassVar[int]
@@ -98,7 +133,7 @@ class Cifar100Settings(ImageSettings):
     unseen_users: Natural = 100
 
 
-class SequenceSettings(DatasetSettings):
+class SequenceSettings(PartitionedSettings):
     """`labels` says which positions of a window are trained on, and `scored` which are tested."""
 
     usually_scored: ClassVar[str]
@@ -157,18 +192,3 @@ class SchonlauSettings(SequenceSettings):
     window: Count = 29
     validation_share: Annotated[float, Field(ge=0, lt=1)] = 0.15
     drop_masquerades: bool = False
-
-
-DATASETS: dict[str, type[DatasetSettings]] = {
-    "digits": DigitsSettings,
-    "cifar100": Cifar100Settings,
-    "shakespeare": ShakespeareSettings,
-    "schonlau": SchonlauSettings,
-}
-
-
-def parse_dataset(given: Any) -> DatasetSettings:
-    if isinstance(given, DatasetSettings):
-        return given
-    kind, keys = parse_named(given, DATASETS, "dataset")
-    return kind.parse(keys, "dataset")

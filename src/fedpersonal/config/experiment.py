@@ -19,12 +19,13 @@ from fedpersonal.config.base import (
     listed,
     nearest,
 )
-from fedpersonal.config.datasets import DatasetSettings, parse_dataset
+from fedpersonal.config.datasets import DatasetSettings
 from fedpersonal.config.keys import assign, method_label
 from fedpersonal.config.methods import MethodSettings
 from fedpersonal.config.models import ModelSettings
-from fedpersonal.config.registry import parse_method
+from fedpersonal.config.registry import parse_dataset, parse_method
 from fedpersonal.errors import BadInputError
+from fedpersonal.schema import Role
 
 Population = Literal["unseen", "seen"]
 Populations = Annotated[list[Population], BeforeValidator(listed)]
@@ -154,10 +155,11 @@ class Experiment(Settings):
                 f"use {' or '.join(dataset.networks)}"
             )
         in_rounds = any(method.in_rounds for method in self.methods)
-        if in_rounds and self.users_per_round > dataset.training_users:
+        training_users = dataset.user_counts.get(Role.TRAINING, self.users_per_round)
+        if in_rounds and self.users_per_round > training_users:
             raise ValueError(
                 f"users_per_round: {self.users_per_round} is more than "
-                f"dataset.training_users, which is {dataset.training_users}"
+                f"dataset.training_users, which is {training_users}"
             )
         labels = [method.label for method in self.methods]
         for label in self.evaluation.against or ():

@@ -5,6 +5,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from fedpersonal.config.base import Count, Settings, nearest
+from fedpersonal.errors import BadInputError
+from fedpersonal.schema import Schema
 
 WIDTHS: dict[str, dict[str, dict[str, Any]]] = {
     "vgg": {
@@ -17,7 +19,10 @@ WIDTHS: dict[str, dict[str, dict[str, Any]]] = {
         "full": {"latent": 256, "hidden": 512, "layers": 2},
     },
     "mlp": {"small": {"latent": 32, "hidden": 64}, "full": {"latent": 128, "hidden": 512}},
+    "plain": {"small": {"latent": 40, "hidden": 40}, "full": {"latent": 256, "hidden": 256}},
 }
+# By the number of a row's axes, with tokens as 0.
+FITTING = {0: "recurrent", 1: "mlp", 3: "vgg"}
 
 
 class ModelSettings(Settings):
@@ -38,6 +43,11 @@ class ModelSettings(Settings):
 
     @model_validator(mode="after")
     def _resolve(self) -> Self:
+        if self.name == "auto":
+            for key in self.model_fields_set - {"name", "size"}:
+                if getattr(self, key):
+                    raise ValueError(f"`{key}` needs a `name`: one of {', '.join(WIDTHS)}")
+            return self
         if self.is_imported:
             for key, field in type(self).model_fields.items():
                 if key != "name" and getattr(self, key) != field.default:
@@ -62,7 +72,13 @@ class ModelSettings(Settings):
     def is_imported(self) -> bool:
         return ":" in self.name
 
-    @property
-    def network(self) -> dict[str, Any]:
+    def network(self, schema: Schema) -> dict[str, Any]:
         """The arguments of `build_network`."""
+        fitting = FITTING[0 if schema.task.reads_tokens else len(schema.input_shape)]
+        if self.name == "auto":
+            return ModelSettings(name=fitting, size=self.size).network(schema)
+        on_tokens = self.name in ("lstm", "recurrent")
+        misread = on_tokens != schema.task.reads_tokens or (self.name == "vgg" != fitting)
+        if misread and not self.is_imported:
+            raise BadInputError(f"model.name: `{self.name}` cannot read this data; use `{fitting}`")
         return self.model_dump(exclude={"size", "shallow"}, exclude_none=True)

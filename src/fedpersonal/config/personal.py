@@ -8,6 +8,7 @@ from pydantic import Field, SerializeAsAny, field_validator, model_validator
 from fedpersonal.config.base import Count, Natural, NonNegative, Positive, Share
 from fedpersonal.config.datasets import DatasetSettings, SequenceSettings
 from fedpersonal.config.methods import MethodSettings
+from fedpersonal.config.own import OwnSettings
 from fedpersonal.errors import BadInputError
 
 SMALLEST_MESSAGE = 2**12
@@ -29,7 +30,7 @@ class PersonalSettings(MethodSettings):
         return self.moves_samples
 
     def check_data(self, dataset: DatasetSettings) -> None:
-        if self.shares_samples and dataset.zeta not in (None, 1):
+        if self.shares_samples and dataset.relabels:
             raise ValueError(
                 "a relabelled user's samples have wrong labels for anyone else; "
                 "set dataset.zeta to 1"
@@ -203,6 +204,25 @@ class NGramSettings(PersonalSettings):
         return self.model_dump(include={"name", "order", "smoothing"})
 
     def check_data(self, dataset: DatasetSettings) -> None:
-        if not isinstance(dataset, SequenceSettings):
+        if not isinstance(dataset, SequenceSettings | OwnSettings):
             raise ValueError(f"it counts tokens, and {dataset.name} has none")
         super().check_data(dataset)
+
+
+class ForestSettings(PersonalSettings):
+    """`features` is the share of the inputs that each split may choose from."""
+
+    moves_samples: ClassVar[bool] = False
+    rounds_per_user: ClassVar[float] = 2
+
+    name: Literal["forest"] = "forest"
+    trees: Count = 100
+    features: Annotated[float, Field(gt=0, le=1)] = 0.4
+
+    @property
+    def own_network(self) -> dict[str, Any]:
+        return {"name": "forest"}
+
+    def check_data(self, dataset: DatasetSettings) -> None:
+        if isinstance(dataset, SequenceSettings):
+            raise ValueError(f"it cannot read the tokens of {dataset.name}")

@@ -12,16 +12,21 @@ from fedpersonal.config.keys import assign
 from fedpersonal.errors import BadInputError
 
 DEMO, REHEARSAL = (Path(__file__).with_name(f"{name}.yaml") for name in ("demo", "rehearsal"))
+MOST_BYTES, MOST_VALUES, DEEPEST = 2**20, 50_000, 32
 
 
 def read_experiment(file: Path | None, overrides: Sequence[str] = ()) -> Experiment:
     """Without a file, the demo. Every cell of the sweep is checked too."""
-    settings = _overridden(_read_file(file or DEMO), overrides)
+    settings = overridden(_read_file(file or DEMO), overrides)
     dataset = settings.get("dataset")
     if file is None and (dataset.get("name") if isinstance(dataset, dict) else dataset) != "digits":
         demo = _read_file(DEMO)  # whose rates suit digits alone
         names = [method["name"] for method in demo["methods"]]
-        settings = _overridden(demo | {"methods": names}, overrides)
+        settings = overridden(demo | {"methods": names}, overrides)
+    return parse_experiment(settings, file)
+
+
+def parse_experiment(settings: dict[str, Any], file: Path | None = None) -> Experiment:
     try:
         experiment = Experiment.parse(settings)
         experiment.cells  # noqa: B018
@@ -30,7 +35,7 @@ def read_experiment(file: Path | None, overrides: Sequence[str] = ()) -> Experim
     return experiment
 
 
-def _overridden(settings: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
+def overridden(settings: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
     for override in overrides:
         key, equals, text = override.partition("=")
         if not equals or not key.strip():
@@ -48,17 +53,24 @@ def split_overrides(text: str) -> list[str]:
 
 def _read_file(file: Path) -> dict[str, Any]:
     try:
-        content = file.read_bytes()
+        with file.open("rb") as opened:
+            content = opened.read(MOST_BYTES + 1)
     except OSError as error:
         raise BadInputError(f"cannot read {file}: {error.strerror}") from None
+    if len(content) > MOST_BYTES:
+        raise BadInputError(f"{file} is over the limit of {MOST_BYTES:,} bytes for settings")
     settings = _parse_yaml(content, str(file))
     if not isinstance(settings, dict):
         raise BadInputError(f"{file}: expected settings such as `dataset:` and `methods:`")
+    dataset = settings.get("dataset")
+    if isinstance(dataset, dict) and isinstance(path := dataset.get("path"), str):
+        dataset["path"] = str(file.parent / Path(path).expanduser())
     return settings
 
 
 def _parse_yaml(content: str | bytes, source: str) -> Any:
     try:
+        _check_extent(content)
         return yaml.load(content, _Loader)
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark
@@ -75,6 +87,28 @@ def _parse_yaml(content: str | bytes, source: str) -> Any:
         ) from None
     except (ValueError, RecursionError) as error:
         raise BadInputError(f"{source}: cannot be read as settings: {error}") from None
+
+
+def _check_extent(content: str | bytes) -> None:
+    """Before anything is built: a few aliases can stand for billions of values."""
+    values, opened, sizes = 0, list[tuple[str | None, int]](), dict[str | None, int]()
+    for event in yaml.parse(content, _Loader):
+        if isinstance(event, yaml.AliasEvent):
+            endless = any(anchor == event.anchor for anchor, _ in opened)
+            values += MOST_VALUES if endless else sizes.get(event.anchor, 1)
+        elif isinstance(event, yaml.CollectionStartEvent):
+            opened.append((event.anchor, values))
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = opened.pop()
+            sizes[anchor] = values - before
+        values += 1
+        if len(opened) > DEEPEST or values > MOST_VALUES:
+            problem = (
+                f"settings may be nested {DEEPEST} deep, and hold {MOST_VALUES:,} values "
+                "with their aliases spelt out"
+            )
+            mark: Any = event.start_mark
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
 
 
 class _Loader(yaml.SafeLoader):

@@ -1,9 +1,9 @@
-"""The registry, which finds a method's settings and its two halves by its name."""
+"""The registry, which finds a data set's settings, and a method's with its two halves, by name."""
 
 import pkgutil
 from typing import Any, Literal, NamedTuple
 
-from fedpersonal.config import personal
+from fedpersonal.config import datasets, personal
 from fedpersonal.config.base import parse_named
 from fedpersonal.config.methods import (
     AFMLSettings,
@@ -13,6 +13,16 @@ from fedpersonal.config.methods import (
     LocalSettings,
     MethodSettings,
 )
+from fedpersonal.config.own import OwnSettings
+
+DATASETS: dict[str, type[datasets.DatasetSettings]] = {
+    "digits": datasets.DigitsSettings,
+    "cifar100": datasets.Cifar100Settings,
+    "shakespeare": datasets.ShakespeareSettings,
+    "schonlau": datasets.SchonlauSettings,
+    "sinusoid": datasets.SinusoidSettings,
+    "own": OwnSettings,
+}
 
 
 class Method(NamedTuple):
@@ -43,7 +53,15 @@ METHODS = {
     "global": Method(personal.GlobalSettings, "pooled", "Pooled"),
     "global-ft": Method(personal.TunedGlobalSettings, "pooled", "Pooled"),
     "ngram": Method(personal.NGramSettings, "counting", "Counting"),
+    "forest": Method(personal.ForestSettings, "forest", "Planting"),
 }
+
+
+def parse_dataset(given: Any) -> datasets.DatasetSettings:
+    if isinstance(given, datasets.DatasetSettings):
+        return given
+    kind, keys = parse_named(given, DATASETS, "dataset")
+    return kind.parse(keys, "dataset")
 
 
 def parse_method(given: Any) -> MethodSettings:

@@ -28,7 +28,7 @@ EVERY_SAMPLE = 10**9
 class Rehearsal:
     def __init__(self, experiment: Experiment, nodes: int, federation: Path) -> None:
         write_shards(experiment, nodes, federation)
-        self.port, *node_ports = _free_ports(nodes + 1)
+        self.port, *node_ports = free_ports(nodes + 1)
         self.server, self.nodes = (
             federation / SERVER,
             equip(federation, HOST, self.port, node_ports),
@@ -105,7 +105,7 @@ def rehearse(experiment: Experiment, nodes: int, federation: Path) -> None:
     print(f"Models: each node's own are under {federation}/node-N/models")
 
 
-def _free_ports(count: int) -> list[int]:
+def free_ports(count: int) -> list[int]:
     with ExitStack() as held:
         sockets = [held.enter_context(socket.create_server((HOST, 0))) for _ in range(count)]
         return [each.getsockname()[1] for each in sockets]

@@ -1,6 +1,5 @@
 """A federation's folder: the server's app, and each node's shard."""
 
-import json
 from pathlib import Path
 
 import yaml
@@ -9,8 +8,8 @@ from fedpersonal.config.experiment import Experiment
 from fedpersonal.datasets import load_population
 from fedpersonal.datasets.shards import write_shard
 from fedpersonal.errors import BadInputError
-from fedpersonal.experiments.records import CODEBOOK
-from fedpersonal.storage import FORMAT_VERSION, replace_file
+from fedpersonal.experiments.own_data import write_codebook
+from fedpersonal.storage import replace_file
 
 SERVER, SHARD, APP = "server", "shard.safetensors", "app"
 
@@ -65,12 +64,11 @@ def write_shards(experiment: Experiment, nodes: int, federation: Path) -> list[P
     population = load_population(experiment.dataset, experiment.seeds[0])
     if nodes > len(population.users):
         raise BadInputError(f"--nodes {nodes}: the data has only {len(population.users)} users")
-    codebook = json.dumps({"format": FORMAT_VERSION, **population.codebook})
     for partition in range(nodes):
         folder = node_folder(federation, partition)
         folder.mkdir(mode=0o700, parents=True)
         write_shard(folder / SHARD, population, experiment.dataset, partition, nodes)
-        replace_file(folder / CODEBOOK, codebook)
+        write_codebook(folder, population.codebook)
     app = federation / SERVER / APP
     settings = yaml.safe_dump(experiment.resolved(), sort_keys=False, allow_unicode=True)
     files = {"pyproject.toml": _PROJECT, "flower_app.py": _MODULE, "experiment.yaml": settings}

@@ -1,6 +1,6 @@
 """A run that we start ourselves: check everything, start an engine, run the cells."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict
 from itertools import groupby
@@ -10,14 +10,18 @@ from pkgutil import resolve_name
 import torch
 from flwr.serverapp import Grid
 
+from fedpersonal.clients.opening import forget_data
 from fedpersonal.config.experiment import Experiment
+from fedpersonal.config.own import OwnSettings
 from fedpersonal.config.personal import BorrowingSettings
 from fedpersonal.datasets import data_files, load_population
 from fedpersonal.datasets.files import data_folder
 from fedpersonal.experiments.folder import RunFolder, new_folder
+from fedpersonal.experiments.own_data import describe_own_data
 from fedpersonal.experiments.runner import run_experiment
 from fedpersonal.experiments.terminal import announce
 from fedpersonal.learning.devices import reuse_freed_memory
+from fedpersonal.models.networks import build_network
 from fedpersonal.runtime.cluster import joined_cluster
 from fedpersonal.runtime.inline import InlineGrid
 from fedpersonal.runtime.layout import Layout, Processors, plan_layout
@@ -27,9 +31,23 @@ from fedpersonal.schema import Role
 CLIENT_APP = "fedpersonal.client_app:app"
 
 
-def launch(experiment: Experiment, out: Path | None, client_app: str = CLIENT_APP) -> Path:
+Work = Callable[[Experiment, RunFolder, Grid], None]
+
+
+def launch(
+    experiment: Experiment,
+    out: Path | None,
+    client_app: str = CLIENT_APP,
+    work: Work = run_experiment,
+    is_done: Callable[[RunFolder], bool] = lambda folder: folder.finished,
+) -> Path:
     """Returns the finished run's folder. Bad input is refused before anything is written."""
-    if out is not None and RunFolder(out := out.expanduser().absolute(), experiment).finished:
+    own = isinstance(experiment.dataset, OwnSettings)
+    if out is not None and is_done(
+        old := RunFolder(out := out.expanduser().absolute(), experiment)
+    ):
+        if own:  # someone's files change, and the old results would pass for the new
+            old.check_data(_check_data(experiment))
         return out
     cohort = max(cell.settings.users_per_round for cell in experiment.cells)
     address, data_hash = experiment.runtime.address, _check_data(experiment)
@@ -39,7 +57,9 @@ def launch(experiment: Experiment, out: Path | None, client_app: str = CLIENT_AP
             folder.check_data(data_hash)
             announce(experiment, folder, str(layout) + (f", at {address}" if address else ""))
             with folder.running(asdict(layout)), _engine(experiment, layout, client_app) as grid:
-                run_experiment(experiment, folder, grid)
+                if own:
+                    describe_own_data(experiment, folder.path)
+                work(experiment, folder, grid)
     return folder.path
 
 
@@ -48,9 +68,14 @@ def _check_data(experiment: Experiment) -> str:
     for job, cells in groupby(experiment.cells, lambda cell: cell.job):
         population = load_population(job.dataset, job.seed)
         training_users = [user.id for user in population.users if user.role is Role.TRAINING]
+        job.model.network(population.schema)
         for cell in cells:
+            if network := cell.method.own_network:
+                build_network(population.schema, 0, **network)
             if isinstance(cell.method, BorrowingSettings):
                 cell.method.check_users(training_users)
+        if job.model.is_imported:
+            build_network(population.schema, 0, job.model.name)
     return population.data_hash
 
 
@@ -59,6 +84,7 @@ def _engine(experiment: Experiment, layout: Layout, client_app: str) -> Iterator
     torch.set_num_threads(layout.threads)
     reuse_freed_memory()
     if layout.engine == "inline":
+        forget_data()
         yield InlineGrid(resolve_name(client_app), layout.nodes)
         return
     joined = experiment.runtime.address is not None

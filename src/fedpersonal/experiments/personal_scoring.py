@@ -115,11 +115,13 @@ class PersonalScoring(Scoring):
                 findings.validation[user] = strategy.roster.about(user).validation_rows, score
         for user, weights in self._exported(users) if self.is_saved(role) else ():
             self.save_model(self.models / POPULATIONS[role], user, weights)
+        strategy.forget(users)
 
     def make_models(self, users: list[str]) -> Iterator[tuple[str, Tensors]]:
         self._begin(resume=False)
         for batch in self._strategy.batches(users):
             yield from self._exported(self._strategy.train(batch))
+            self._strategy.forget(batch)
         self.findings.unsaved |= self._failures()
 
     def _exported(self, users: list[str]) -> Iterator[tuple[str, Tensors]]:

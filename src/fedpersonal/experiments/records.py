@@ -16,6 +16,7 @@ from fedpersonal.storage import FORMAT_VERSION, check_format, read_table
 
 CONFIG, MANIFEST, HISTORY, USERS = "config.yaml", "run.json", "history.jsonl", "users.csv"
 SELECTED, CODEBOOK = "selected", "codebook.json"
+SELECTION, SPLITS, UNDERSTOOD = "selection.csv", "splits.csv", "data.txt"
 MODELS, CHECKPOINTS, VALIDATION = "models", "checkpoints", "validation"
 REPORT, ERROR, LOCK = "report.html", "error.txt", ".lock"
 
@@ -99,7 +100,7 @@ def read_manifest(folder: Path) -> Manifest:
     if not path.is_file():
         hint = f"; see {folder / ERROR}" if (folder / ERROR).is_file() else ""
         raise BadInputError(f"{folder} is not a run folder: it has no {MANIFEST}{hint}")
-    with _reading(path):
+    with reading(path):
         keys = dict(json.loads(path.read_bytes()))
         check_format(keys, path)
         return Manifest.model_validate(keys)
@@ -108,13 +109,13 @@ def read_manifest(folder: Path) -> Manifest:
 def read_history(folder: Path, lines: int) -> list[RoundRecord]:
     """The first `lines`. Any after them belong to rounds that no checkpoint holds."""
     path = folder / HISTORY
-    with _reading(path), path.open("rb") as file:
+    with reading(path), path.open("rb") as file:
         return _exactly(lines, [RoundRecord.model_validate_json(x) for x in islice(file, lines)])
 
 
 def read_users(folder: Path, rows: int) -> list[dict[str, str]]:
     path = folder / USERS
-    with _reading(path):
+    with reading(path):
         found = _exactly(rows, list(islice(read_table(path), rows)))
         for row in found:
             _ = int(row["epochs"] or 0), float(row["value"]), row["population"]
@@ -128,7 +129,7 @@ def _exactly(count: int, found: list[Any]) -> list[Any]:
 
 
 @contextmanager
-def _reading(path: Path) -> Iterator[None]:
+def reading(path: Path) -> Iterator[None]:
     try:
         yield
     except BadInputError:

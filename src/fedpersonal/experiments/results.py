@@ -36,7 +36,7 @@ class CellResult:
         lines = [
             line for line in self.history if line.personal or line.round == self.record.chosen_round
         ]
-        return lines[-1].validation
+        return lines[-1].validation if lines else None
 
 
 @dataclass(frozen=True)

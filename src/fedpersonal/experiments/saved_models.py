@@ -2,14 +2,16 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
 from torch import nn
 
 from fedpersonal.errors import BadInputError
 from fedpersonal.experiments.records import MANIFEST, MODELS, SELECTED
+from fedpersonal.learning.learner import Tensors
 from fedpersonal.models.networks import build_network
 from fedpersonal.schema import Schema
-from fedpersonal.storage import SHARED_FILE, load_tensors, open_tensors, user_file
+from fedpersonal.storage import load_tensors, model_file, open_tensors
 
 REMEDY = "name a .safetensors file under a models/ folder"
 
@@ -33,6 +35,12 @@ def load_model(
     tensors, notes = load_tensors(file, REMEDY)
     if "network" not in notes:
         raise BadInputError(f"{file} is not a model; {REMEDY}")
+    return as_network(tensors, notes, network, str(file))
+
+
+def as_network(
+    tensors: Tensors, notes: dict[str, Any], network: nn.Module | None = None, file: str = "it"
+) -> nn.Module:
     if network is None:
         if notes["network"] is None:
             raise BadInputError(f"{file} is of an app's own network; give one as `network`")
@@ -54,7 +62,7 @@ class ModelFolder:
             self._cells = [c for c in self._cells if (c == selected) == (method is None)]
 
     def find(self, user: str | None) -> Path | None:
-        name = SHARED_FILE if user is None else user_file(user)
+        name = model_file(user)
         files = (cell / part / name for cell in self._cells for part in ("", "seen", "unseen"))
         labels = {
             file: open_tensors(file, REMEDY)[1]["method"]["label"]

@@ -12,13 +12,13 @@ from fedpersonal.experiments.records import MODELS, USER_COLUMNS, RoundRecord, S
 from fedpersonal.experiments.training import Training, cell_name
 from fedpersonal.learning.learner import Tensors
 from fedpersonal.schema import Role
-from fedpersonal.storage import SHARED_FILE, save_tensors, user_file
+from fedpersonal.storage import model_file, save_tensors
 
 ROLES: dict[Population, Role] = {"unseen": Role.UNSEEN, "seen": Role.TRAINING}
 POPULATIONS = {role: population for population, role in ROLES.items()}
 
-# Users in one exchange: few enough to keep the progress bar moving and exports small.
-SCORED_AT_ONCE, EXPORTED_AT_ONCE = 100, 10
+# Of one exchange: few enough to keep the progress bar moving and exports small.
+USERS_AT_ONCE, EXPORTED_BYTES = 100, 2**27
 
 
 @dataclass
@@ -69,16 +69,18 @@ class Scoring(ABC):
 
     def save_model(self, folder: Path, user: str | None, weights: Tensors) -> None:
         """Without a user, the shared model."""
+        save_tensors(folder / model_file(user), weights, self.notes(user))
+
+    def notes(self, user: str | None) -> dict[str, Any]:
         training, method = self.training, self.training.cell.method
-        notes = {
-            "network": method.own_network or self.settings.model.network,
+        return {
+            "network": method.own_network or training.network,
             "schema": training.roster.schema.as_json(),
             "method": method.model_dump(),
             "round": training.chosen_round,
             "user": user,
             "epochs": 0 if user is None else self.saved_epochs,
         }
-        save_tensors(folder / (SHARED_FILE if user is None else user_file(user)), weights, notes)
 
 
 class RoundsScoring(Scoring):
@@ -90,7 +92,7 @@ class RoundsScoring(Scoring):
         self.save_model(self.models, None, training.chosen)
         total = sum(len(roster.users[role]) for role in self.roles())
         # A real node takes seconds for each message, whatever it holds.
-        size = SCORED_AT_ONCE * (1 if roster.interchangeable else len(roster.nodes))
+        size = USERS_AT_ONCE * (1 if roster.interchangeable else len(roster.nodes))
         for role in self.roles():
             for users in _batches(roster.users[role], size):
                 self._score(role, users)
@@ -110,10 +112,15 @@ class RoundsScoring(Scoring):
                     self.add_row(role, user, count, score.examples, value)
 
     def make_models(self, users: list[str]) -> Iterator[tuple[str, Tensors]]:
-        for batch in _batches(users, EXPORTED_AT_ONCE):
-            report, models = self._ask(protocol.EXPORT, batch, epochs=[self.saved_epochs])
-            self.findings.unsaved |= report.failed
-            yield from models.items()
+        """In the batches in which they were scored, where that fits, so that they round alike."""
+        wanted, everyone = set(users), self.training.roster.users.values()
+        fitting = max(EXPORTED_BYTES // protocol.tensor_bytes(self.training.chosen), 1)
+        for batch in (part for own in everyone for part in _batches(own, USERS_AT_ONCE)):
+            needed = [user for user in batch if user in wanted]
+            for part in [batch] if needed and len(batch) <= fitting else _batches(needed, fitting):
+                report, models = self._ask(protocol.EXPORT, part, epochs=[self.saved_epochs])
+                self.findings.unsaved |= {u: why for u, why in report.failed.items() if u in wanted}
+                yield from ((user, model) for user, model in models.items() if user in wanted)
 
     def _ask(
         self, message_type: str, users: list[str], **keys: Any

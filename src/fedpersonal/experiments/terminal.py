@@ -33,9 +33,11 @@ def _console() -> Console:
 def announce(experiment: Experiment, folder: RunFolder, layout: str) -> None:
     dataset = experiment.dataset
     users = ", ".join(f"{count} {role}" for role, count in dataset.user_counts.items())
-    print(f"Data:   {dataset.name}, with {users} users")
-    print(f"Layout: {layout}")
-    print(f"Folder: {folder.path}{'' if folder.is_new else ' (resuming)'}", flush=True)
+    print(
+        f"Data:    {getattr(dataset, 'path', dataset.name)}" + f", with {users} users" * bool(users)
+    )
+    print(f"Layout:  {layout}")
+    print(f"Folder:  {folder.path}{'' if folder.is_new else ' (resuming)'}", flush=True)
 
 
 @contextmanager

@@ -66,9 +66,8 @@ class Training:
             evaluate_epochs=self.judged_epochs, **schedule_of(cell, run_id), **method.model_dump()
         )
         self.reception: Reception = self.strategy.greet(grid, self.config)
-        network = build_network(
-            self.roster.schema, derive_seed(cell.seed, "initial weights"), **settings.model.network
-        )
+        self.network = settings.model.network(schema := self.roster.schema)
+        network = build_network(schema, derive_seed(cell.seed, "initial weights"), **self.network)
         weights = dict(network.state_dict())
         if predecessor:
             earlier, _ = load_tensors(_checkpoint(folder, predecessor), "run in a new folder")

@@ -1,14 +1,12 @@
 """Next tokens from counts: the baseline that a sceptic would try first."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
 from fedpersonal.learning.examples import Examples
+from fedpersonal.learning.tables import Tables
 
 _MULTIPLIER = 0x5851F42D4C957F2D  # odd, so that hashing modulo 2^64 loses nothing in one step
-_PARTS = "contexts", "tokens", "counts"
 
 
 def extend_hash(hashes: Tensor, tokens: Tensor) -> Tensor:
@@ -17,7 +15,7 @@ def extend_hash(hashes: Tensor, tokens: Tensor) -> Tensor:
     return mixed ^ (mixed >> 29)
 
 
-class NGram(nn.Module):
+class NGram(Tables):
     """Interpolated counts, from the empty context up to `order` - 1 tokens:
 
         p(token | context) = (count + s * kinds * p(token | shorter context)) / (total + s * kinds)
@@ -31,16 +29,9 @@ class NGram(nn.Module):
     counts: Tensor
 
     def __init__(self, vocabulary: int, order: int, smoothing: float, last_only: bool) -> None:
-        super().__init__()
+        super().__init__(contexts=torch.int64, tokens=torch.int64, counts=torch.float32)
         self.vocabulary, self.order = vocabulary, order
         self.smoothing, self.last_only = smoothing, last_only
-        for name, dtype in zip(_PARTS, (torch.int64, torch.int64, torch.float32), strict=True):
-            self.register_buffer(name, torch.empty(0, dtype=dtype))
-
-    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *rest: Any) -> None:
-        """The tables take the length of those that are loaded."""
-        for name in _PARTS:
-            setattr(self, name, state_dict[prefix + name].to(self.counts.device))
 
     def count(self, rows: Examples, weight: float = 1.0) -> None:
         hashes = self._hashes(rows.inputs, last_only=rows.targets.dim() == 1)

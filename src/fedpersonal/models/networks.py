@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fedpersonal.errors import BadInputError
+from fedpersonal.learning.forest import Forest
 from fedpersonal.learning.ngram import NGram
 from fedpersonal.schema import Schema, Task
 
@@ -60,6 +61,13 @@ def mlp(schema: Schema, *, latent: int, hidden: int | None = None) -> nn.Module:
     return _network(encoder, _dense_classifier(latent, hidden, schema.outputs))
 
 
+def plain(schema: Schema, *, latent: int, hidden: int) -> nn.Module:
+    """Three dense layers with nothing but ReLUs between, as in MAML's sinusoid task."""
+    first = nn.Linear(math.prod(schema.input_shape), hidden)
+    encoder = [nn.Flatten(), first, nn.ReLU(), nn.Linear(hidden, latent)]
+    return _shallow_network(encoder, latent, schema.outputs)
+
+
 def lstm(schema: Schema, *, latent: int, hidden: int) -> nn.Module:
     """Two dense layers on each token, then two LSTM layers and a dense one."""
     # An embedding is a dense layer on one-hot tokens.
@@ -92,7 +100,15 @@ def recurrent(
 
 
 def ngram(schema: Schema, *, order: int, smoothing: float) -> NGram:
+    if not schema.task.reads_tokens:
+        raise BadInputError("`ngram` counts tokens, and this data has none")
     return NGram(schema.outputs, order, smoothing, last_only=schema.task is Task.LAST_TOKEN)
+
+
+def forest(schema: Schema) -> Forest:
+    if schema.task.reads_tokens:
+        raise BadInputError("`forest` cannot read tokens")
+    return Forest(schema.outputs, classifies=schema.task is not Task.REGRESSION)
 
 
 NETWORKS: dict[str, Callable[..., nn.Module]] = {
@@ -100,7 +116,9 @@ NETWORKS: dict[str, Callable[..., nn.Module]] = {
     "mlp": mlp,
     "lstm": lstm,
     "recurrent": recurrent,
+    "plain": plain,
     "ngram": ngram,
+    "forest": forest,
 }
 
 

@@ -106,7 +106,7 @@ class PersonalizedStrategy(Strategy, Generic[S]):
             method=self.settings,
             seed=schedule.seed,
             round=server_round,
-            refit=schedule.refit,
+            refit=schedule.refit and message_type != protocol.TRAIN and not keys.get("validating"),
             users=users,
             private=self.private,
             **keys,

@@ -146,6 +146,11 @@ class PersonalStrategy(Strategy, Generic[S]):
         tasks = [Task(Errand(user=user), self.shared, size, self.check_model) for user in users]
         return self.courier.send(errands.EXPORT, tasks)
 
+    def forget(self, users: Sequence[str]) -> None:
+        """Or a simulation's memory would grow with its users."""
+        if not self.roster.keeps_models:
+            self.courier.send(errands.FORGET, [Task(Errand(user=user)) for user in users])
+
     def relay(self, wanted: dict[str, dict[str, list[int]]]) -> None:
         """Fetch rows by receiver and giver, note in the ledger what came, and deliver it."""
         schema = self.roster.schema

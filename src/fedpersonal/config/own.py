@@ -1,0 +1,49 @@
+"""The settings of someone's own data."""
+
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from fedpersonal.config.base import Count, Natural, listed
+from fedpersonal.config.datasets import DatasetSettings
+
+# YAML makes a number of a column that is called 2024.
+Name = Annotated[str, BeforeValidator(lambda name: str(name) if type(name) is int else name)]
+Names = Annotated[list[Name], BeforeValidator(listed)]
+
+
+def _absolute(path: str) -> str:
+    return str(Path(path).expanduser().absolute())
+
+
+class OwnSettings(DatasetSettings):
+    networks: ClassVar[tuple[str, ...]] = ("auto", "mlp", "vgg", "recurrent", "lstm", "plain")
+
+    name: Literal["own"] = "own"
+    path: Annotated[str, Field(min_length=1), AfterValidator(_absolute)]
+    user: Name | None = None
+    label: Name | None = None
+    time: Name | None = None
+    drop: Names = []
+    keep: Names = []
+    categorical: Names = []
+    task: Literal["classification", "regression"] | None = None
+    missing: Names = ["?", "NA", "N/A", "#N/A", "NaN", "null"]
+    decimal: Literal["point", "comma"] | None = None
+    dates: Literal["day-first", "month-first"] | None = None
+    partitioner: dict[str, Any] | None = None
+    tokens: Literal["lines", "words", "characters"] | None = None
+    window: Annotated[int, Field(ge=1, le=1000)] = 8
+    vocabulary: Count = 5000
+    image_size: Annotated[int, Field(ge=4, le=256)] = 32
+    test_share: Annotated[float, Field(gt=0, lt=1)] = 0.2
+    validation_share: Annotated[float, Field(ge=0, lt=1)] = 0.2
+    validation_users: Natural = 0
+    unseen_users: Natural = 0
+
+    @model_validator(mode="after")
+    def _check_users(self) -> Self:
+        if self.user and self.partitioner:
+            raise ValueError("`partitioner` makes up users; remove it, or `user`")
+        return self

@@ -1,0 +1,92 @@
+"""LEAF's JSON (Caldas et al. 2018): each user has a list `x` of inputs, and one `y` of labels."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedpersonal.config.own import OwnSettings
+from fedpersonal.datasets.own.cells import TEXT, Cells, of_records
+from fedpersonal.datasets.own.codebook import Codebook
+from fedpersonal.datasets.own.pictures import PictureSource
+from fedpersonal.datasets.own.reading import Places, as_text, open_text, parse_json
+from fedpersonal.datasets.own.source import Source
+from fedpersonal.datasets.own.tables import TableSource
+from fedpersonal.datasets.own.tokens import Streams, TokenSource
+from fedpersonal.errors import BadInputError
+
+SMALLEST_SIDE = 16
+
+
+def is_leaf(file: Path) -> bool:
+    return file.suffix.lower() == ".json" and '"user_data"' in open_text(file).read()
+
+
+def read_leaf(files: list[Path], settings: OwnSettings, fitted: Codebook | None) -> Source:
+    """Its rows have no lines, so they are numbered in each file. A `test` folder is respected."""
+    by_file = {file: _rows(file) for file in files}
+    rows = [row for own in by_file.values() for row in own]
+    if not rows:
+        raise BadInputError(f"{files[0]} has no rows")
+    places = Places.of({file: range(1, len(own) + 1) for file, own in by_file.items()})
+    users, labels = (np.array([row[at] for row in rows], TEXT) for at in (0, 2))
+    inputs = [row[1] for row in rows]
+    source: Source
+    if all(isinstance(x, str) and x for x in inputs) and all(len(row[2]) <= 1 for row in rows):
+        ends = np.cumsum([len(x) for x in inputs])
+        streams = Streams(
+            np.array(list(as_text("".join(inputs))), TEXT), np.append(0, ends[:-1]), ends - 1
+        )
+        source = TokenSource(places, users, labels, streams, "characters", settings)
+    else:
+        source = _of_numbers(_vectors(inputs, files[0]), places, users, labels, settings, fitted)
+    in_test = np.array([file.parent.name == "test" for file in files])[places.file]
+    source.is_test = in_test if 0 < in_test.sum() < len(in_test) else None
+    return source
+
+
+def _rows(file: Path) -> list[tuple[str, Any, str]]:
+    content = parse_json(open_text(file).read(), file, numbers_as_text=False)
+    try:
+        return [
+            (as_text(user), x, "" if y is None else as_text(str(y)))
+            for user, own in content["user_data"].items()
+            for x, y in zip(own["x"], own.get("y") or [None] * len(own["x"]), strict=True)
+        ]
+    except (AttributeError, KeyError, TypeError, ValueError):
+        raise BadInputError(
+            f"{file}: `user_data` must give each user an `x` and a `y` of the same length"
+        ) from None
+
+
+def _vectors(inputs: list[Any], file: Path) -> np.ndarray:
+    try:
+        return np.array(inputs, np.float64).reshape(len(inputs), -1)
+    except (TypeError, ValueError):
+        raise BadInputError(
+            f"{file}: each `x` must be as many numbers as the others, "
+            "or a text whose `y` is its next character"
+        ) from None
+
+
+def _of_numbers(
+    vectors: np.ndarray,
+    places: Places,
+    users: np.ndarray,
+    labels: np.ndarray,
+    settings: OwnSettings,
+    fitted: Codebook | None,
+) -> Source:
+    side = math.isqrt(vectors.shape[1])
+    square = side >= SMALLEST_SIDE and side**2 == vectors.shape[1]
+    if square and (fitted.kind == "images" if fitted else ((vectors >= 0) & (vectors <= 1)).all()):
+        pixels = (vectors.clip(0, 1) * 255).round().astype(np.uint8).reshape(-1, 1, side, side)
+        return PictureSource(places, users, labels, pixels)
+    records = (
+        (0, {"user": user, "y": label, "x": vector.tolist()})
+        for user, label, vector in zip(users.tolist(), labels.tolist(), vectors, strict=True)
+    )
+    cells = of_records(records, places.files[0])
+    named = settings.model_copy(update={"user": "user", "label": "y", "decimal": "point"})
+    return TableSource(Cells(cells.columns, cells.names, places), named, fitted)

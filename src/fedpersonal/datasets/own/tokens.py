@@ -1,0 +1,118 @@
+"""A file of text or commands for each user. A row is a token, and its label the next one."""
+
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from fedpersonal.config.own import OwnSettings
+from fedpersonal.datasets.own import limits
+from fedpersonal.datasets.own.cells import TEXT, factorize
+from fedpersonal.datasets.own.codebook import OTHER_TOKEN, UNKNOWN_LABEL, Codebook
+from fedpersonal.datasets.own.reading import Places, open_text, user_of
+from fedpersonal.datasets.own.source import Encoder, Source
+from fedpersonal.errors import BadInputError
+from fedpersonal.schema import Task
+
+Unit = Literal["lines", "words", "characters"]
+
+# Prose hardly ever repeats a line, and seldom has one word on it.
+REPEATED_LINES, SINGLE_WORDS = 0.3, 0.8
+
+
+@dataclass(frozen=True)
+class Streams:
+    """All tokens end to end. Row i may look back from token `ends[i]` as far as `starts[i]`."""
+
+    tokens: np.ndarray
+    starts: np.ndarray
+    ends: np.ndarray
+
+
+def read_tokens(files: list[Path], settings: OwnSettings, fitted: Codebook | None) -> "TokenSource":
+    for user, count in Counter(map(user_of, files)).items():
+        if count > 1:
+            raise BadInputError(f"{settings.path} has {count} files for {user!r}; join them")
+    lines = {file: open_text(file).read().split("\n") for file in files}
+    unit = (fitted and fitted.tokens) or settings.tokens or _unit(lines)
+    found = {file: own for file in files if (own := _tokens(lines[file], unit))}
+    if not found:
+        raise BadInputError(f"{files[0]} is empty")
+    places = Places.of({file: [line for line, _ in own] for file, own in found.items()})
+    tokens = np.concatenate([np.array([t for _, t in own], TEXT) for own in found.values()])
+    ends = np.cumsum([len(own) for own in found.values()])
+    labels = np.roll(tokens, -1)
+    labels[ends - 1] = ""
+    users = np.array(list(map(user_of, found)), TEXT)[places.file]
+    streams = Streams(tokens, np.append(0, ends)[places.file], np.arange(len(tokens)))
+    return TokenSource(places, users, labels, streams, unit, settings)
+
+
+def _unit(lines: dict[Path, list[str]]) -> Unit:
+    filled = [line.strip() for own in lines.values() for line in own if line.strip()]
+    single = sum(len(line.split()) == 1 and len(line) <= 200 for line in filled)
+    repeated = len(filled) - len(set(filled))
+    is_log = single >= SINGLE_WORDS * len(filled) or repeated >= REPEATED_LINES * len(filled)
+    return "lines" if is_log else "characters"
+
+
+def _tokens(lines: list[str], unit: Unit) -> list[tuple[int, str]]:
+    numbered = [(at, line.strip()) for at, line in enumerate(lines, 1) if line.strip()]
+    if unit == "words":
+        return [(at, word) for at, line in numbered for word in line.split()]
+    if unit == "characters":
+        return [(at, character) for at, line in numbered for character in line + "\n"][:-1]
+    return numbered
+
+
+class TokenSource(Source):
+    kind = "tokens"
+
+    def __init__(
+        self,
+        places: Places,
+        users: np.ndarray,
+        labels: np.ndarray,
+        streams: Streams,
+        unit: Unit,
+        settings: OwnSettings,
+    ) -> None:
+        super().__init__(places, users, labels)
+        self.time, self._streams = np.arange(len(users)), streams
+        self._unit, self._settings = unit, settings
+        self._names, self._codes = factorize(streams.tokens)
+        remedy = "try --set dataset.tokens=characters"
+        limits.check(
+            len(self._names), limits.DISTINCT_TOKENS, "the number of distinct tokens", remedy
+        )
+
+    def last_tokens(self) -> list[str]:
+        return [self._names[code] for code in self._codes[self._streams.ends]]
+
+    def codebook(self, train: np.ndarray, named: np.ndarray) -> Codebook:
+        counts = np.bincount(self.label[named], minlength=len(self.label_names))
+        commonest = (-counts).argsort(kind="stable")[: self._settings.vocabulary]
+        names = {self.label_names[code] for code in commonest if counts[code]} - {OTHER_TOKEN}
+        return Codebook(
+            kind="tokens",
+            task=Task.LAST_TOKEN,
+            input_shape=(self._settings.window,),
+            labels=[OTHER_TOKEN, *sorted(names)],
+            tokens=self._unit,
+        )
+
+    def encoder(self, codebook: Codebook) -> Encoder:
+        numbers = codebook.numbers_of(self._names, unknown=0)[self._codes]
+        back, streams = np.arange(1 - codebook.input_shape[0], 1), self._streams
+
+        def encode(rows: np.ndarray) -> np.ndarray:
+            at = streams.ends[rows, None] + back
+            return np.where(at >= streams.starts[rows, None], numbers[at.clip(0)], 0)
+
+        return encode
+
+    def targets(self, codebook: Codebook) -> np.ndarray:
+        numbers = super().targets(codebook)
+        return np.where(numbers == 0, UNKNOWN_LABEL, numbers)

@@ -1,0 +1,92 @@
+"""Each row's prediction, by its own user's model."""
+
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from fedpersonal.datasets.own.reading import as_text
+from fedpersonal.datasets.own.source import Source
+from fedpersonal.datasets.own.summary import some
+from fedpersonal.datasets.own.tokens import TokenSource
+from fedpersonal.errors import BadInputError
+from fedpersonal.experiments.saved_models import load_model
+from fedpersonal.fitting.fitted import Fitted
+from fedpersonal.learning.learner import SCORING_BATCH
+from fedpersonal.learning.personal import predict
+from fedpersonal.storage import table_text, write_table
+
+UNKNOWN_USER = "unknown user: the shared model answered"
+# With more labels than this, only the likeliest few get columns.
+MOST_LISTED, LIKELIEST = 30, 5
+ROWS_AT_ONCE = 16 * SCORING_BATCH
+
+
+def predictions(fitted: Fitted, source: Source) -> dict[str, list[Any]]:
+    """As columns, with the rows in the order of the input."""
+    labels, target, known = fitted.book.labels, fitted.book.target, fitted.fitted_users()
+    own = np.array([user in known or fitted.model_of(user).exists() for user in source.users])
+    lists_all = fitted.book.kind != "tokens" and len(labels) <= MOST_LISTED
+    width = 1 if target else len(labels) if lists_all else min(LIKELIEST, len(labels))
+    values, numbers = np.empty((len(source), width)), np.empty((len(source), width), np.int32)
+    for rows, outputs in _outputs(fitted, source, own):
+        if target:
+            values[rows] = outputs.double().numpy() * target.scale + target.center
+        else:  # a stable sort breaks ties as the scoring did
+            order = outputs.argsort(dim=1, descending=True, stable=True)[:, :width]
+            values[rows], numbers[rows] = outputs.softmax(1).gather(1, order).numpy(), order.numpy()
+    columns = _about(source)
+    if target:
+        columns["prediction"] = values[:, 0].tolist()
+    else:
+        names, chances = np.array(labels, object), values.round(6)
+        for place in range(1 if lists_all else width):
+            suffix = f" {place + 1}" * bool(place)
+            columns[f"prediction{suffix}"] = names[numbers[:, place]].tolist()
+            columns[f"probability{suffix}"] = chances[:, place].tolist()
+        for number, label in enumerate(labels if lists_all else ()):
+            columns[f"probability of {label}"] = chances[numbers == number].tolist()
+    return columns | {"note": np.array([UNKNOWN_USER, ""], object)[own[source.owner] * 1].tolist()}
+
+
+def write_predictions(columns: dict[str, list[Any]], out: Path | None, data: Path) -> None:
+    rows = zip(*columns.values(), strict=True)
+    if out is None:
+        sys.stdout.buffer.write(table_text(list(columns), rows).encode())
+    elif out.is_dir() or out.resolve() == data.resolve():
+        raise BadInputError(f"--out {out} is a folder, or the data itself; name another file")
+    else:
+        write_table(out, list(columns), rows)
+        print(f"Wrote {len(columns['note']):,} predictions to {out.absolute()}")
+    if strangers := {u for u, note in zip(columns["user"], columns["note"], strict=True) if note}:
+        print(
+            f"Note: the shared model answered for users who have none: {some(sorted(strangers))}. "
+            "`fedpersonal adapt` gives them their own.",
+            file=sys.stderr,
+        )
+
+
+def _outputs(
+    fitted: Fitted, source: Source, own: np.ndarray
+) -> Iterator[tuple[np.ndarray, torch.Tensor]]:
+    encode, shared = source.encoder(fitted.book), load_model(fitted.model_of(None))
+    by_user = zip(source.users, own, source.rows_by_user(np.arange(len(source))), strict=True)
+    for user, has_model, rows in by_user:
+        network = load_model(fitted.model_of(user)) if has_model else shared
+        for part in np.split(rows, range(ROWS_AT_ONCE, len(rows), ROWS_AT_ONCE)):
+            yield part, predict(network, torch.from_numpy(encode(part)))
+
+
+def _about(source: Source) -> dict[str, list[Any]]:
+    places = source.places
+    columns: dict[str, list[Any]] = {"user": np.array(source.users, object)[source.owner].tolist()}
+    if source.kind == "images":
+        columns["file"] = np.array([as_text(str(f)) for f in places.files], object)[
+            places.file
+        ].tolist()
+    if isinstance(source, TokenSource):
+        columns["after"] = source.last_tokens()
+    return columns
