@@ -24,6 +24,8 @@ GREET = "query.greet"
 TRAIN = "train.users"
 EVALUATE = "evaluate.users"
 EXPORT = "query.export"
+# Users' state, from and to the checkpoints of a simulation.
+BACKUP, RESTORE = "query.state", "train.state"
 
 # The one ConfigRecord, which Flower's mods insist on: the caller's config, with our keys added.
 CONFIG = "config"
@@ -95,12 +97,14 @@ class Order(Body):
 class Request(Order):
     """Work for some of a node's users. `epochs` are those to score, or the one to export.
 
-    A node with a disk keeps each user's model after `keep` epochs.
+    A node with a disk keeps each user's model after `keep` epochs. Users' state must stay
+    readable as it was after each of the `needed_rounds`.
     """
 
     users: list[str]
     epochs: list[int] = []
     keep: int | None = None
+    needed_rounds: list[int] = []
     validating: bool = False
     private: bool = False
 

@@ -1,32 +1,50 @@
 """FedMAML's client: adapt on the support set, and send the query loss's gradient."""
 
 from collections.abc import Iterator
+from typing import TypeVar
+
+import torch
 
 from fedpersonal.clients.method import ClientMethod
-from fedpersonal.config.methods import FedMAMLSettings
+from fedpersonal.config.methods import MAMLSettings
 from fedpersonal.learning.examples import Examples, Randomness, TrainRows
-from fedpersonal.learning.learner import Tensors, as_leaves, gradient, under_prefix
-from fedpersonal.learning.maml import LEARNED_RATE, InnerLoop, head_only_epochs
+from fedpersonal.learning.learner import Learner, Tensors, as_leaves, gradient, under_prefix
+from fedpersonal.learning.maml import LEARNED_RATE, InnerLoop
 from fedpersonal.learning.sgd import SGD, Order, Outcome
 
+S = TypeVar("S", bound=MAMLSettings)
 
-class FedMAML(ClientMethod[FedMAMLSettings]):
+
+class FedMAML(ClientMethod[S]):
     def update(self, weights: Tensors, rows: TrainRows, generator: Randomness) -> Outcome:
         rates = [name for name in weights if name.startswith(LEARNED_RATE)]
         weights = as_leaves(weights, rates)
         inner = InnerLoop(self._sgd(weights, self.settings.order), self.settings.loss_after_epochs)
-        objective = inner.head_only_loss if self.settings.adapt == "head" else inner.loss
-        loss = objective(self.learner, weights, rows, generator)
+        part, inputs = self._adapting(weights, rows.all)
+        rows = rows.with_inputs(inputs)
+        loss = inner.loss(part, self.start(part, weights, rows.support), rows, generator)
         slope = gradient(loss, weights, [*self.learner.trainable, *rates])
         return Outcome(self.learner.clipped(slope, self.settings.clip_norm), loss.detach())
 
     def personalize(
         self, weights: Tensors, examples: Examples, generator: Randomness
     ) -> Iterator[Tensors]:
+        with torch.no_grad():
+            part, inputs = self._adapting(weights, examples)
+            examples = examples.with_inputs(inputs)
+            start = self.start(part, weights, examples)
         sgd = self._sgd(weights, "plain")
-        if self.settings.adapt == "head":
-            return head_only_epochs(sgd, self.learner, weights, examples, generator)
-        return sgd.epochs(self.learner, weights, examples, generator)
+        return sgd.epochs(part, as_leaves(start, part.trainable), examples, generator)
+
+    def start(self, part: Learner, weights: Tensors, support: Examples) -> Tensors:
+        """Where the inner steps begin."""
+        return weights
+
+    def _adapting(self, weights: Tensors, rows: Examples) -> tuple[Learner, torch.Tensor]:
+        """The part that adapts, and its inputs. Under a classifier, the encoder runs once."""
+        if self.settings.adapt == "all":
+            return self.learner, rows.inputs
+        return self.learner.classifier, self.learner.encoder(weights, rows.inputs)
 
     def _sgd(self, weights: Tensors, order: Order) -> SGD:
         learned = under_prefix(LEARNED_RATE, weights)

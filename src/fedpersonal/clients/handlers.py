@@ -14,13 +14,15 @@ from fedpersonal.clients.cost import UpdateCost
 from fedpersonal.clients.errand_handlers import HANDLERS
 from fedpersonal.clients.groups import Group
 from fedpersonal.clients.node import Node
+from fedpersonal.clients.user_state import UserState
 from fedpersonal.clients.work import Work
 from fedpersonal.datasets.users import User
 from fedpersonal.errors import BadInputError
 from fedpersonal.learning.aggregation import WeightedMean
-from fedpersonal.learning.learner import Tensors, all_finite, with_prefix
+from fedpersonal.learning.learner import Tensors, all_finite, under_prefix, with_prefix
 from fedpersonal.protocol import NO_ROWS, Greeting, Refusal, Score, Training
 from fedpersonal.seeding import chance
+from fedpersonal.storage import digest
 
 OpenNode = Callable[[Context, ConfigRecord], Node]
 Handler = Callable[[Node, RecordDict], RecordDict]
@@ -56,6 +58,8 @@ def add_handlers(app: ClientApp, open_node: OpenNode, privacy_mods: Sequence[Mod
     register(protocol.TRAIN, train)
     register(protocol.EVALUATE, evaluate)
     register(protocol.EXPORT, export)
+    register(protocol.BACKUP, back_up)
+    register(protocol.RESTORE, restore)
     for message_type, handler in HANDLERS.items():
         register(message_type, handler)
 
@@ -109,7 +113,7 @@ def train(node: Node, content: RecordDict) -> RecordDict:
         return None if enough else "too few train rows"
 
     def train_group(group: Group) -> None:
-        weights = group.weights(work.shared)
+        weights = work.weights(group, request.round - 1)
         generator = group.generator(request.seed, "train", request.round)
         update, loss = work.method(group.learner).update(weights, group.train_rows(), generator)
         update = group.by_user(update | {name: weights[name] for name in node.learner.buffers})
@@ -124,7 +128,7 @@ def train(node: Node, content: RecordDict) -> RecordDict:
             )
             for (name, user), own in zip(group.users.items(), loss.view(-1).tolist(), strict=True)
         }
-        mean.add_stack(update, [user.weight for user in trained.values()])
+        mean.add_stack(work.uploaded(group, update), [user.weight for user in trained.values()])
         work.report.trained.update(trained)
 
     work.for_each_group(train_group, too_few_rows)
@@ -175,7 +179,7 @@ def evaluate(node: Node, content: RecordDict) -> RecordDict:
 
 
 def export(node: Node, content: RecordDict) -> RecordDict:
-    """The one message that carries personal weights, as `position in the request/name`."""
+    """Personal weights, as `position in the request/name`."""
     work = Work(node, content)
     tensors: Tensors = {}
 
@@ -188,3 +192,19 @@ def export(node: Node, content: RecordDict) -> RecordDict:
 
     work.for_each_group(export_group, lambda user: None)
     return protocol.write(work.report, protocol.pack(tensors))
+
+
+def back_up(node: Node, content: RecordDict) -> RecordDict:
+    work, tensors = Work(node, content), Tensors()
+    if not node.consent.exports:
+        raise PermissionError(NO_EXPORT)
+    for at, user in enumerate(work.request.users):
+        tensors |= with_prefix(f"{at}/", UserState(work.store, user).versions())
+    return protocol.write(work.report, protocol.pack(tensors))
+
+
+def restore(node: Node, content: RecordDict) -> RecordDict:
+    work = Work(node, content)
+    for user in work.request.users:
+        UserState(work.store, user).restore(under_prefix(f"{digest(user)}/", work.shared))
+    return protocol.write(work.report, protocol.pack({}))

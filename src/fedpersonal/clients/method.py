@@ -30,12 +30,16 @@ class ClientMethod(ABC, Generic[S]):
     ) -> Iterator[Tensors]:
         """The user's own weights after each further epoch."""
 
+    def own_model(self, weights: Tensors) -> Tensors:
+        """The user's weights before any further epoch, from the shared ones and its state."""
+        return weights
+
     def weight(self, rows: TrainRows) -> float:
         """The user's weight in the server's mean."""
         return 1.0
 
     def rows_per_pass(self, rows: TrainRows) -> tuple[int, int]:
-        """How many support and query rows `update` works on. Its FLOPs are linear in both."""
+        """How many support and query rows `update` works on. Its FLOPs are affine in both."""
         return rows.support_size, len(rows.all) - rows.support_size
 
     def with_batch_size(self, batch_size: int) -> Self:

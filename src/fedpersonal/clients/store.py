@@ -54,7 +54,7 @@ class Store:
         node, method = self._node, self._order.method
         if node.folder:
             notes = self._notes(user) | {
-                "network": method.own_network or node.network,
+                "network": node.network if user is None else method.personal_network(node.network),
                 "schema": node.schema.as_json(),
                 "epochs": epochs,
             }

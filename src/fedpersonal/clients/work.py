@@ -13,10 +13,12 @@ from fedpersonal.clients.groups import Group, Stack, form_groups
 from fedpersonal.clients.method import ClientMethod
 from fedpersonal.clients.node import Node
 from fedpersonal.clients.store import Store
+from fedpersonal.clients.user_state import UserState
 from fedpersonal.config.registry import METHODS
 from fedpersonal.datasets.users import User
 from fedpersonal.learning.learner import Learner, Tensors
 from fedpersonal.learning.sgd import after_epochs
+from fedpersonal.learning.stacking_rule import Stacking
 from fedpersonal.protocol import Report, Request
 
 # Rows of users that are loaded together, so that a request for thousands stays small.
@@ -27,6 +29,8 @@ class Work:
     def __init__(self, node: Node, content: RecordDict) -> None:
         self.node, self.report, self._content = node, Report(), content
         self.request = protocol.read_body(content, Request)
+        if not self.request.method.stacks:
+            self.node = replace(node, stacking=Stacking.one_by_one("as the method needs"))
         self.shared = {
             name: tensor.to(node.device) for name, tensor in protocol.read_tensors(content).items()
         }
@@ -34,6 +38,23 @@ class Work:
     @cached_property
     def store(self) -> Store:
         return Store(self.node, self.request, self._content.config_records[protocol.CONFIG])
+
+    def weights(self, group: Group, server_round: int) -> Tensors:
+        """A working copy of the shared tensors, with the user's state after that round."""
+        if not self.request.method.keeps_state:
+            return group.weights(self.shared)
+        (user,) = group.users
+        state = UserState(self.store, user).after(server_round)
+        return group.weights(self.shared | {k: t.to(self.node.device) for k, t in state.items()})
+
+    def uploaded(self, group: Group, update: Tensors) -> Tensors:
+        """The rest of a user's update is its state, if the method has any."""
+        request, method = self.request, self.request.method
+        if method.keeps_state:
+            (user,) = group.users
+            state = {name: t[0] for name, t in update.items() if not method.uploads(name)}
+            UserState(self.store, user).keep(request.round, state, request.needed_rounds)
+        return {name: tensor for name, tensor in update.items() if method.uploads(name)}
 
     def method(self, learner: Learner) -> ClientMethod[Any]:
         request = self.request
@@ -88,13 +109,12 @@ class Work:
 
     def personalized(self, group: Group, epochs: Collection[int]) -> Iterator[tuple[int, Tensors]]:
         """The users' weights after each of these numbers of epochs. It sees train rows alone."""
-        rows = group.train_rows().all
+        rows, method = group.train_rows().all, self.method(group.learner)
         # A user without train rows is served by the shared model.
         for count in epochs:
             if count == 0 or not len(rows):
-                yield count, group.weights(self.shared)
+                yield count, method.own_model(self.weights(group, self.request.round))
         if len(rows) and any(epochs):
             generator = group.generator(self.request.seed, "personalize")
-            weights = group.weights(self.shared)
-            trajectory = self.method(group.learner).personalize(weights, rows, generator)
-            yield from after_epochs(trajectory, epochs)
+            weights = self.weights(group, self.request.round)
+            yield from after_epochs(method.personalize(weights, rows, generator), epochs)

@@ -20,6 +20,12 @@ LONGEST_LABEL = 60
 class MethodSettings(Settings):
     # False for a method without rounds, which is scored from the initial weights.
     federated: ClassVar[bool] = True
+    # Whether a user keeps, from round to round, what it trained and did not upload.
+    keeps_state: ClassVar[bool] = False
+    # Whether the client's half is written for a stack of users as well as for one.
+    stacks: ClassVar[bool] = True
+    # The keys that `fedpersonal tune` searches.
+    tuned: ClassVar[tuple[str, ...]] = ()
 
     name: str
     label: str = ""
@@ -63,6 +69,14 @@ class MethodSettings(Settings):
         """The arguments of `build_network`, where the method's models are not the run's network."""
         return None
 
+    def personal_network(self, shared: dict[str, Any] | None) -> dict[str, Any] | None:
+        """The same for a user's own model, given those of the run's network."""
+        return self.own_network or shared
+
+    def uploads(self, name: str) -> bool:
+        """Whether users send this tensor's update to the server."""
+        return True
+
     def check_data(self, dataset: DatasetSettings) -> None:
         """Raise ValueError if this method cannot work on such data."""
 
@@ -83,6 +97,8 @@ class SGDSettings(MethodSettings):
 class LocalSettings(SGDSettings):
     federated: ClassVar[bool] = False
 
+    tuned: ClassVar[tuple[str, ...]] = ("rate", "epochs")
+
     name: Literal["local"] = "local"
     rate: Positive = 0.1
     epochs: Count = 50
@@ -93,12 +109,19 @@ class LocalSettings(SGDSettings):
         return self.after
 
 
-class FedAvgFTSettings(SGDSettings):
-    name: Literal["fedavg-ft"] = "fedavg-ft"
+class AveragingSettings(SGDSettings):
+    """Users take epochs of SGD, and the server averages their weights."""
+
+    tuned: ClassVar[tuple[str, ...]] = ("local_rate", "finetune_rate")
+
     local_epochs: Count = 3
     local_rate: Positive = 0.1
-    server_rate: Positive = 1.0
     finetune_rate: Positive = 0.1
+
+
+class FedAvgFTSettings(AveragingSettings):
+    name: Literal["fedavg-ft"] = "fedavg-ft"
+    server_rate: Positive = 1.0
     reptile_after: Natural | None = None
     reptile_steps: Count | None = None
     reptile_rate: Positive | None = None
@@ -121,6 +144,8 @@ class FedAvgFTSettings(SGDSettings):
 class FedPerMetaSettings(SGDSettings):
     """`inner_rate` and `outer_rate` are Per-FedAvg's alpha and beta."""
 
+    tuned: ClassVar[tuple[str, ...]] = ("inner_rate", "outer_rate")
+
     name: Literal["fedper-meta"] = "fedper-meta"
     order: Literal["hessian-free", "first-order", "exact"] = "hessian-free"
     local_steps: Count = 5
@@ -138,22 +163,31 @@ class FedPerMetaSettings(SGDSettings):
 class MetaGradientSettings(SGDSettings):
     """`clip_norm` bounds each user's gradient, or the few largest would decide every round."""
 
+    tuned: ClassVar[tuple[str, ...]] = ("inner_rate", "server_rate")
+
     inner_rate: NonNegative = 0.3
-    loss_after_epochs: Several[Count] = [1, 5]
     server_optimizer: Literal["adam", "sgd"] = "adam"
     server_rate: Positive = 6e-3
+    server_decay: bool = False
     clip_norm: Positive | None = 1.0
 
 
-class FedMAMLSettings(MetaGradientSettings):
-    name: Literal["fedmaml"] = "fedmaml"
+class InnerLoopSettings(MetaGradientSettings):
+    loss_after_epochs: Several[Count] = [1, 5]
+
+
+class MAMLSettings(InnerLoopSettings):
     inner_rate: NonNegative = 0.15
     order: Literal["exact", "first-order"] = "exact"
     adapt: Literal["all", "head"] = "all"
     learn_rates: bool = False
 
 
-class AFMLSettings(MetaGradientSettings):
+class FedMAMLSettings(MAMLSettings):
+    name: Literal["fedmaml"] = "fedmaml"
+
+
+class AFMLSettings(InnerLoopSettings):
     """The paper's alpha, beta and gamma: `latent_kl_weight`, `weight_kl_weight`, `shift_rate`."""
 
     name: Literal["afml"] = "afml"

@@ -17,6 +17,8 @@ SMALLEST_MESSAGE = 2**12
 class PersonalSettings(MethodSettings):
     federated: ClassVar[bool] = False
     moves_samples: ClassVar[bool] = True
+    # Whether a user's model holds what it has seen, and so has no fixed shapes.
+    sized_by_data: ClassVar[bool] = False
     # About how many rounds' time one user's model takes, for the progress bar.
     rounds_per_user: ClassVar[float] = 10
 
@@ -38,25 +40,32 @@ class PersonalSettings(MethodSettings):
 
 
 class TrainedSettings(PersonalSettings):
+    tuned: ClassVar[tuple[str, ...]] = ("rate",)
+
     batch_size: Count = 64
     rate: Positive = 0.03
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.4
 
 
 class ClosingSettings(TrainedSettings):
+    tuned: ClassVar[tuple[str, ...]] = ("rate", "closing_rate")
+
     closing_steps: Natural = 40
     closing_rate: Positive = 2e-3
 
 
-class AloneSettings(ClosingSettings):
-    """`start` is a federated method, whose model then takes the place of the first weights."""
+class StartedSettings(PersonalSettings):
+    """`start` is a federated method, whose model then takes the place of the first weights.
 
-    moves_samples: ClassVar[bool] = False
+    `after` names an earlier method of the run, whose model does so without more rounds.
+    """
 
-    name: str = "pl"
     start: SerializeAsAny[MethodSettings] | None = None
-    warm_steps: Natural = 20
-    joint_steps: Natural = 300
+    after: str | None = None
+
+    @property
+    def starts_from(self) -> str | None:
+        return self.after
 
     @field_validator("start", mode="before")
     @classmethod
@@ -75,6 +84,14 @@ class AloneSettings(ClosingSettings):
     def check_rounds(self, rounds: int) -> None:
         if self.start:
             self.start.check_rounds(rounds)
+
+
+class AloneSettings(ClosingSettings, StartedSettings):
+    moves_samples: ClassVar[bool] = False
+
+    name: str = "pl"
+    warm_steps: Natural = 20
+    joint_steps: Natural = 300
 
 
 class BorrowingSettings(AloneSettings):
@@ -155,6 +172,8 @@ class SimilarSettings(BorrowingSettings):
 class AdvPLSettings(SimilarSettings):
     """`adversary_weight` is lambda, and `importance` the power of D2's odds in a row's weight."""
 
+    tuned: ClassVar[tuple[str, ...]] = ("rate", "closing_rate", "adversary_weight")
+
     name: str = "advpl"
     adversary: Literal["ours", "paper"] = "ours"
     adversary_weight: NonNegative = 0.03
@@ -189,6 +208,8 @@ class NGramSettings(PersonalSettings):
     """A pooled count is worth `pooled_weight` of the user's own."""
 
     rounds_per_user: ClassVar[float] = 0.5
+    sized_by_data: ClassVar[bool] = True
+    tuned: ClassVar[tuple[str, ...]] = ("smoothing", "pooled_weight")
 
     name: Literal["ngram"] = "ngram"
     order: Annotated[int, Field(ge=1, le=32)] = 7
@@ -214,6 +235,8 @@ class ForestSettings(PersonalSettings):
 
     moves_samples: ClassVar[bool] = False
     rounds_per_user: ClassVar[float] = 2
+    sized_by_data: ClassVar[bool] = True
+    tuned: ClassVar[tuple[str, ...]] = ("features",)
 
     name: Literal["forest"] = "forest"
     trees: Count = 100

@@ -3,7 +3,7 @@
 import pkgutil
 from typing import Any, Literal, NamedTuple
 
-from fedpersonal.config import datasets, personal
+from fedpersonal.config import datasets, personal, rivals
 from fedpersonal.config.base import parse_named
 from fedpersonal.config.methods import (
     AFMLSettings,
@@ -41,6 +41,13 @@ METHODS = {
     "fedmaml": Method(FedMAMLSettings, "fedmaml", "FedMAML"),
     "fedper-meta": Method(FedPerMetaSettings, "fedper_meta", "FedPerMeta"),
     "afml": Method(AFMLSettings, "afml", "AFML"),
+    "fedper": Method(rivals.FedPerSettings, "shared_encoder", "FedPer"),
+    "fedrep": Method(rivals.FedRepSettings, "shared_encoder", "FedRep"),
+    "fedbabu": Method(rivals.FedBABUSettings, "shared_encoder", "FedBABU"),
+    "ditto": Method(rivals.DittoSettings, "ditto", "Ditto"),
+    "knn-per": Method(rivals.KNNPerSettings, "knn_per", "KNNPer"),
+    "proto-maml": Method(rivals.ProtoMAMLSettings, "prototypes", "ProtoMAML"),
+    "proto-prior": Method(rivals.ProtoPriorSettings, "prototypes", "ProtoPrior"),
     "local": Method(LocalSettings, "local", "Local"),
     "advpl": Method(personal.AdvPLSettings, "advpl", "AdvPL"),
     "advpl-paper": Method(personal.PaperAdvPLSettings, "advpl", "AdvPL"),

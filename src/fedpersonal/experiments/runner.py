@@ -94,7 +94,9 @@ def _run_cell(scoring: Scoring, folder: RunFolder, advance: Advance, *, resuming
         metric=training.roster.schema.task.metric,
         chosen_round=training.chosen_round,
         judged_epochs=cell.method.judged_epochs(cell.settings.evaluation.epochs),
-        stacking=training.roster.stacking,
+        stacking=training.roster.stacking
+        if cell.method.stacks
+        else "one by one: as the method needs",
         layout=folder.manifest.layout,
         packages=folder.manifest.packages,
         models=scoring.models.relative_to(folder.path).as_posix(),

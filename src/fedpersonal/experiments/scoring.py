@@ -73,8 +73,9 @@ class Scoring(ABC):
 
     def notes(self, user: str | None) -> dict[str, Any]:
         training, method = self.training, self.training.cell.method
+        shared = method.own_network or training.network
         return {
-            "network": method.own_network or training.network,
+            "network": shared if user is None else method.personal_network(shared),
             "schema": training.roster.schema.as_json(),
             "method": method.model_dump(),
             "round": training.chosen_round,

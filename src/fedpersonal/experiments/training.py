@@ -14,6 +14,7 @@ from fedpersonal.config.experiment import Cell
 from fedpersonal.config.methods import LocalSettings
 from fedpersonal.config.personal import PersonalSettings
 from fedpersonal.config.registry import METHODS
+from fedpersonal.experiments.backups import Backups
 from fedpersonal.experiments.folder import RunFolder
 from fedpersonal.experiments.measures import is_better
 from fedpersonal.experiments.records import CHECKPOINTS, RoundRecord
@@ -74,7 +75,8 @@ class Training:
             weights = {name: earlier[f"chosen:{name}"] for name in weights}
         self._arrays = ArrayRecord(weights)
         self.rounds = range(1, cell.rounds + 1) if cell.rounds or personal else range(1)
-        self.done = 0
+        self.done, self.strategy.total_rounds = 0, cell.rounds
+        self._backups = Backups(self.strategy, self.checkpoint.with_suffix(""), self.timeout)
         self.chosen: Tensors = {} if self.rounds else weights
         self.chosen_round = 0
         self.validation: dict[str, tuple[int, float]] = {}
@@ -115,6 +117,7 @@ class Training:
             arrays, metrics = strategy.aggregate_train(server_round, replies)
             self._arrays = arrays or self._arrays
             found |= metrics
+            self._backups.changed.update(strategy.last_report.trained)
             note_users()
         if validate:
             messages = strategy.configure_evaluate(server_round, self._arrays, self.config, grid)
@@ -148,6 +151,7 @@ class Training:
             self.chosen = self.strategy.shared_tensors(dict(self._arrays.to_torch_state_dict()))
 
     def _save(self) -> None:
+        self._backups.save()
         tensors = (
             with_prefix("model:", dict(self._arrays.to_torch_state_dict()))
             | with_prefix("server:", self.strategy.state())
@@ -155,6 +159,7 @@ class Training:
         )
         notes = {"done": self.done, "chosen_round": self.chosen_round, "best": self._best}
         save_tensors(self.checkpoint, tensors, notes | {"validation": self.validation})
+        self.strategy.needed_rounds = [self.chosen_round, self.done]
 
     def _restore(self) -> None:
         tensors, notes = load_tensors(self.checkpoint, AFRESH)
@@ -163,6 +168,8 @@ class Training:
         self.chosen = under_prefix("chosen:", tensors)
         self.done, self.chosen_round = notes["done"], notes["chosen_round"]
         self._best, self.validation = notes["best"], notes["validation"]
+        self.strategy.needed_rounds = [self.chosen_round, self.done]
+        self._backups.restore()
 
 
 def _checkpoint(folder: Path, cell: Cell) -> Path:

@@ -3,6 +3,7 @@
 One resident module serves every user: weights are passed in and never stored in it.
 """
 
+import copy
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
@@ -38,7 +39,7 @@ class Learner:
                 f"{type(module).__name__} has tied weights, which are not supported"
             )
         self.module = module.train()
-        self.task = task
+        self.task, self.prefix = task, prefix
         self._local_names = {prefix + name: name for name in module.state_dict()}
         self.names = tuple(self._local_names)
         self.trainable = tuple(
@@ -64,6 +65,12 @@ class Learner:
                 f"and {type(self.module).__name__} has no `{name}`"
             )
         return type(self)(part, self.task, f"{name}.")
+
+    def training_only(self, names: Iterable[str]) -> Self:
+        """The whole network, of which SGD moves only these tensors."""
+        narrowed = copy.copy(self)
+        narrowed.trainable = tuple(names)
+        return narrowed
 
     def per_user(self, function: F) -> F:
         """A function of one user's tensors, made to take those that this learner takes."""

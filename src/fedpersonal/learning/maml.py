@@ -31,13 +31,6 @@ class InnerLoop:
         ]
         return torch.stack(losses).mean(0)
 
-    def head_only_loss(
-        self, learner: Learner, weights: Tensors, rows: TrainRows, generator: Randomness
-    ) -> Tensor:
-        """The same where only the classifier adapts, so that the encoder runs once."""
-        latents = rows.with_inputs(learner.encoder(weights, rows.all.inputs))
-        return self.loss(learner.classifier, weights, latents, generator)
-
 
 def head_only_epochs(
     sgd: SGD, learner: Learner, weights: Tensors, examples: Examples, generator: Randomness

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from fedpersonal.errors import BadInputError
 from fedpersonal.learning.forest import Forest
+from fedpersonal.learning.memory import Remembering
 from fedpersonal.learning.ngram import NGram
 from fedpersonal.schema import Schema, Task
 
@@ -122,7 +123,11 @@ NETWORKS: dict[str, Callable[..., nn.Module]] = {
 }
 
 
-def build_network(schema: Schema, seed: int, name: str, **widths: Any) -> nn.Module:
+def build_network(
+    schema: Schema, seed: int, name: str, memory: dict[str, Any] | None = None, **widths: Any
+) -> nn.Module:
+    if memory:
+        return Remembering(build_network(schema, seed, name, **widths), **memory)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         return NETWORKS[name](schema, **widths) if name in NETWORKS else _imported(name, schema)

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Generic, TypeVar, cast
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
-from flwr.serverapp.strategy import Strategy
+from flwr.serverapp.strategy import Result, Strategy
 
 from fedpersonal import protocol
 from fedpersonal.config.methods import MethodSettings
@@ -39,6 +39,7 @@ class _Round:
     exchange: Exchange
     weights: Tensors
     shared: Tensors
+    uploaded: Tensors
 
 
 class PersonalizedStrategy(Strategy, Generic[S]):
@@ -58,6 +59,15 @@ class PersonalizedStrategy(Strategy, Generic[S]):
         self.reception: Reception | None = None
         self.clipping: Clipping | None = None
         self._extras: Tensors | None = None
+        # Set by whoever runs the rounds: how many there are, and which it may go back to.
+        self.total_rounds: int | None = None
+        self.needed_rounds: list[int] = []
+
+    def start(
+        self, grid: Grid, initial_arrays: ArrayRecord, num_rounds: int = 3, *args: Any, **keys: Any
+    ) -> Result:
+        self.total_rounds = num_rounds
+        return super().start(grid, initial_arrays, num_rounds, *args, **keys)
 
     @abstractmethod
     def step(self, server_round: int, current: Tensors, mean: Tensors) -> Tensors:
@@ -109,6 +119,7 @@ class PersonalizedStrategy(Strategy, Generic[S]):
             refit=schedule.refit and message_type != protocol.TRAIN and not keys.get("validating"),
             users=users,
             private=self.private,
+            needed_rounds=self.needed_rounds,
             **keys,
         )
         return Exchange(self.roster, message_type, request)
@@ -143,11 +154,10 @@ class PersonalizedStrategy(Strategy, Generic[S]):
         if roster.away:
             reception.await_users(cohort, schedule.quorum)
         exchange = self.exchange(protocol.TRAIN, server_round, cohort)
-        self._round, self.last_round = (
-            _Round(exchange, weights, self.shared_tensors(weights)),
-            server_round,
-        )
-        return exchange.messages(self._round.shared, config)
+        shared = self.shared_tensors(weights)
+        uploaded = {name: tensor for name, tensor in shared.items() if self.settings.uploads(name)}
+        self._round, self.last_round = _Round(exchange, weights, shared, uploaded), server_round
+        return exchange.messages(shared, config)
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
@@ -164,7 +174,7 @@ class PersonalizedStrategy(Strategy, Generic[S]):
         mean = self.aggregator.mean(
             server_round,
             updates,
-            self._round.shared,
+            self._round.uploaded,
             report,
             clipping=self.clipping,
             asked_everyone=len(exchange.request.users) == len(self.roster.users[Role.TRAINING]),
@@ -176,9 +186,10 @@ class PersonalizedStrategy(Strategy, Generic[S]):
     def _apply(self, server_round: int, update: Tensors) -> Tensors:
         """Buffers take the users' mean as it is. Only trained tensors reach `step`."""
         assert self._extras is not None
-        trained = sorted([*self.roster.trainable, *self._extras])
+        trained = sorted(filter(self.settings.uploads, [*self.roster.trainable, *self._extras]))
         current = {name: self._round.shared[name] for name in trained}
-        new = update | self.step(server_round, current, {name: update[name] for name in trained})
+        stepped = self.step(server_round, current, {name: update[name] for name in trained})
+        new = self._round.shared | update | stepped
         self._extras = {name: new[name] for name in self._extras}
         return {name: new[name] for name in self._round.weights}
 
@@ -192,7 +203,7 @@ class PersonalizedStrategy(Strategy, Generic[S]):
                 "flops": sum(user.flops for user in trained),
                 # As if each user had a device of its own, so that layouts compare.
                 "bytes_down": len(exchange.request.users) * size,
-                "bytes_up": len(trained) * size,
+                "bytes_up": len(trained) * protocol.tensor_bytes(self._round.uploaded),
                 "message_bytes_down": exchange.sent_bytes,
                 "message_bytes_up": exchange.received_bytes,
             }

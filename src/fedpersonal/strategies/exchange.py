@@ -19,7 +19,7 @@ class Exchange:
         self.request, self.report = request, Report()
         self.sent_bytes = self.received_bytes = self.faults = 0
         self._roster, self._type = roster, message_type
-        self._shares = roster.by_node(request.users)
+        self._shares = roster.by_node(request.users, at_home=request.method.keeps_state)
         self._sent: dict[int, Message] = {}
 
     def messages(self, tensors: Tensors, config: ConfigRecord) -> list[Message]:
@@ -51,13 +51,13 @@ class Exchange:
 
     def models(self, users: list[str], tensors: Tensors, like: Tensors) -> dict[str, Tensors]:
         """Those of an export. Their tensors are named by their user's position in the request."""
-        if self._type != protocol.EXPORT:
+        if self._type not in (protocol.EXPORT, protocol.BACKUP):
             return {}
-        found = {}
+        found, expected = {}, like if self._type == protocol.EXPORT else None
         for at, user in enumerate(users):
             if user not in self.report.failed:
                 try:
-                    found[user] = protocol.checked_model(under_prefix(f"{at}/", tensors), like)
+                    found[user] = protocol.checked_model(under_prefix(f"{at}/", tensors), expected)
                 except BadMessageError as error:
                     self.report.failed[user] = str(error)
         return found

@@ -1,17 +1,19 @@
 """FedMAML: FedMeta with MAML or Meta-SGD (Chen et al. 2019)."""
 
+from typing import ClassVar
+
 import torch
 
-from fedpersonal.config.methods import FedMAMLSettings
+from fedpersonal.config.methods import FedMAMLSettings, MAMLSettings
 from fedpersonal.learning.learner import Tensors
 from fedpersonal.learning.maml import LEARNED_RATE
 from fedpersonal.strategies.meta_gradient import MetaGradientStrategy
 
 
-class FedMAML(MetaGradientStrategy[FedMAMLSettings]):
+class FedMAML(MetaGradientStrategy[MAMLSettings]):
     """Learns a start from which a few steps on a user's support set fit its query set."""
 
-    settings_type = FedMAMLSettings
+    settings_type: ClassVar[type[MAMLSettings]] = FedMAMLSettings
 
     def initial_extras(self, trainable: Tensors, latent_width: int | None) -> Tensors:
         settings = self.settings

@@ -19,4 +19,7 @@ class MetaGradientStrategy(PersonalizedStrategy[S]):
         return ServerOptimizer(self.settings.server_optimizer, self.settings.server_rate)
 
     def step(self, server_round: int, current: Tensors, mean: Tensors) -> Tensors:
+        if self.settings.server_decay and self.total_rounds:
+            left = 1 - (server_round - 1) / self.total_rounds
+            self.optimizer.rate = self.settings.server_rate * left
         return self.optimizer.step(current, mean)

@@ -114,7 +114,7 @@ class PersonalStrategy(Strategy, Generic[S]):
         """Whatever is done once for all users. It may replace `shared`."""
 
     def check_model(self, tensors: Tensors) -> None:
-        protocol.checked_model(tensors, None if self.settings.own_network else self.shared)
+        protocol.checked_model(tensors, None if self.settings.sized_by_data else self.shared)
 
     def gather(self, users: Sequence[str]) -> None:
         """Bring these users the samples that they are to train on."""
@@ -221,6 +221,8 @@ class PersonalStrategy(Strategy, Generic[S]):
     ) -> Result:
         """Personalizes for the training users. Their mean validation score is the last metric."""
         config, rounds = train_config or ConfigRecord(), num_rounds if self._first else 0
+        if self._first:
+            self._first.total_rounds = rounds
         result = super().start(
             grid, initial_arrays, rounds, timeout, config, evaluate_config, evaluate_fn
         )

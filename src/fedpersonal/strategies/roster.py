@@ -77,10 +77,11 @@ class Roster:
             users = [user for user in users if self._hosts[user] not in self.gone] or users
         return sample_cohort(users, size, seed, server_round)
 
-    def by_node(self, users: Sequence[str]) -> dict[int, list[str]]:
-        """In partition order, which is the order of summing."""
+    def by_node(self, users: Sequence[str], at_home: bool = False) -> dict[int, list[str]]:
+        """In partition order, which is the order of summing. Users with state stay `at_home`."""
         present = [node for node in self.nodes if node not in self.away]
-        hosts = self._balanced(users, present) if self.interchangeable and present else self._hosts
+        movable = self.interchangeable and present and not at_home
+        hosts = self._balanced(users, present) if movable else self._hosts
         shares = defaultdict(list)
         for user in users:
             shares[hosts[user]].append(user)

@@ -1,0 +1,32 @@
+"""kNN-Per's client: it trains nothing, and remembers its rows' features."""
+
+from torch import nn
+
+from fedpersonal.clients.alone import PersonalMethod
+from fedpersonal.config.rivals import KNNPerSettings
+from fedpersonal.errors import BadInputError
+from fedpersonal.learning.examples import Examples
+from fedpersonal.learning.learner import Tensors
+from fedpersonal.learning.memory import Remembering
+from fedpersonal.schema import Task
+
+
+class KNNPer(PersonalMethod[KNNPerSettings]):
+    def _empty(self, shared: Tensors) -> Remembering:
+        if self.schema.task is Task.REGRESSION:
+            raise BadInputError("`knn-per` votes on classes, and regression has none")
+        network, settings = super().model(shared, {}), self.settings
+        device = next(network.parameters()).device
+        return Remembering(network, settings.nearest, settings.bandwidth).to(device)
+
+    def train(
+        self, shared: Tensors, own: Examples, validation: Examples, borrowed: Examples | None
+    ) -> Tensors:
+        model = self._empty(shared)
+        model.remember(own, validation)
+        return dict(model.named_buffers(recurse=False))
+
+    def model(self, shared: Tensors, kept: Tensors) -> nn.Module:
+        model = self._empty(shared)
+        model.load_state_dict(model.state_dict() | kept)
+        return model

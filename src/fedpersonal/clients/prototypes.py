@@ -1,0 +1,39 @@
+"""Methods whose last layer starts from the user's class prototypes."""
+
+from collections.abc import Iterator
+
+import torch
+
+from fedpersonal.clients.fedmaml import FedMAML
+from fedpersonal.clients.method import ClientMethod
+from fedpersonal.config.rivals import ProtoMAMLSettings, ProtoPriorSettings
+from fedpersonal.learning.examples import Examples, Randomness, TrainRows
+from fedpersonal.learning.learner import Learner, Tensors, as_leaves, gradient
+from fedpersonal.learning.prototypes import PRIOR, PriorHead, Seen, head_names, prototype_head
+from fedpersonal.learning.sgd import SGD, Outcome
+
+
+class ProtoMAML(FedMAML[ProtoMAMLSettings]):
+    def start(self, part: Learner, weights: Tensors, support: Examples) -> Tensors:
+        return weights | prototype_head(part, weights, support, self.settings.sharpness)
+
+
+class ProtoPrior(ClientMethod[ProtoPriorSettings]):
+    def update(self, weights: Tensors, rows: TrainRows, generator: Randomness) -> Outcome:
+        settings, learner, weights = self.settings, self.learner, as_leaves(weights, [PRIOR])
+        query_loss, shared_loss = PriorHead(learner, weights).losses(rows, settings.episodes)
+        total = query_loss + settings.shared_weight * shared_loss
+        slope = gradient(total, weights, [*learner.trainable, PRIOR])
+        return Outcome(learner.clipped(slope, settings.clip_norm), query_loss.detach())
+
+    def personalize(
+        self, weights: Tensors, examples: Examples, generator: Randomness
+    ) -> Iterator[Tensors]:
+        learner, names = self.learner, head_names(self.learner)
+        with torch.no_grad():
+            seen = Seen.by(learner, weights, examples)
+            head = dict(zip(names, PriorHead(learner, weights)(seen, seen.labels), strict=True))
+        sgd = SGD(self.settings.inner_rate, self.settings.batch_size)
+        return sgd.epochs(
+            learner.training_only(names), as_leaves(weights | head, names), examples, generator
+        )
