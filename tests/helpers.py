@@ -3,7 +3,9 @@
 import csv
 import json
 from collections import OrderedDict
+from contextlib import nullcontext
 from dataclasses import replace
+from unittest.mock import patch
 
 import torch
 from flwr.app import ArrayRecord
@@ -15,6 +17,7 @@ from fedpersonal.clients.node import Node
 from fedpersonal.config.reading import read_experiment
 from fedpersonal.config.registry import METHODS
 from fedpersonal.datasets.users import User
+from fedpersonal.experiments import runner
 from fedpersonal.experiments.launch import launch
 from fedpersonal.learning.examples import Examples, TrainRows
 from fedpersonal.learning.learner import Learner
@@ -25,6 +28,7 @@ from fedpersonal.schema import Role, Schema, Task, UserInfo
 from fedpersonal.storage import load_tensors
 
 FEDERATED = [name for name, method in METHODS.items() if method.settings.federated]
+OF_THE_PAPER = ["fedavg-ft", "fedmaml", "fedper-meta", "afml"]
 VARIANTS = [
     *((name, {}) for name in FEDERATED),
     ("fedavg-ft", {"reptile_after": 0}),
@@ -32,6 +36,7 @@ VARIANTS = [
     ("fedmaml", {"adapt": "head"}),
     ("fedmaml", {"learn_rates": True}),
     ("fedmaml", {"learn_rates": True, "adapt": "head"}),
+    ("proto-maml", {"adapt": "all"}),
     ("fedper-meta", {"order": "exact"}),
     ("fedper-meta", {"order": "first-order"}),
 ]
@@ -145,8 +150,10 @@ def distance(first, second):
     return max(float((first[name] - second[name]).abs().max()) for name in first)
 
 
-def run(out, *overrides, **arguments):
-    return launch(read_experiment(None, [*TINY, *overrides]), out, **arguments)
+def run(out, *overrides, report=False, **arguments):
+    """The report would be most of a tiny run's time."""
+    with nullcontext() if report else patch.object(runner, "write_report"):
+        return launch(read_experiment(None, [*TINY, *overrides]), out, **arguments)
 
 
 def as_flags(overrides):

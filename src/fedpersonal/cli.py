@@ -129,16 +129,52 @@ def run(file: File = None, overrides: Overrides = None, out: Out = None) -> None
 
 
 @app.command()
-def report(folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.")]) -> None:
-    """Show a run's results, and write its report.html again."""
-    with _exit_status():
+def report(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.")],
+    target: Annotated[
+        float | None,
+        typer.Option(min=0, help="Count costs until this validation score, such as 0.5."),
+    ] = None,
+    tensorboard: Annotated[
+        bool, typer.Option("--tensorboard", help="Also write the history for TensorBoard.")
+    ] = False,
+) -> None:
+    """Show a run's results, and write its report, tables and figures again."""
+    with _exit_status(resumes=False):
         from fedpersonal.experiments.report import write_report
+        from fedpersonal.experiments.report.tensorboard import write_events
         from fedpersonal.experiments.results import read_results
         from fedpersonal.experiments.terminal import show_results
 
         results = read_results(folder.expanduser().absolute())
-        write_report(results)
-        show_results(results)
+        if target and target > 1 and results.rows and results.metric == "accuracy":
+            raise BadInputError(f"--target {target:g}: give an accuracy from 0 to 1")
+        events = write_events(results) if tensorboard else None
+        write_report(results, target)
+        show_results(results, target)
+        if events:
+            print(f"Curves: tensorboard --logdir {shlex.quote(str(events))}")
+
+
+@app.command()
+def tune(
+    file: File = None,
+    trials: Annotated[int, typer.Option(min=1, help="Settings to try for each method.")] = 12,
+    rounds: Annotated[
+        int | None, typer.Option(min=1, help="Of a trial; by default, the experiment's.")
+    ] = None,
+    overrides: Overrides = None,
+    out: Out = None,
+) -> None:
+    """Search every method's rates on validation data, and write the experiment with the best."""
+    with _exit_status():
+        from fedpersonal.config.reading import read_experiment
+
+        experiment = read_experiment(file, overrides or ())
+
+        from fedpersonal.experiments import tuning
+
+        tuning.tune(experiment, trials, rounds, out and out.expanduser().absolute())
 
 
 @app.command(rich_help_panel=MACHINES)

@@ -27,6 +27,10 @@ class Task(StrEnum):
         return "mse" if self is Task.REGRESSION else "accuracy"
 
 
+def is_better(metric: str, score: float, other: float) -> bool:
+    return score < other if metric == "mse" else score > other
+
+
 @dataclass(frozen=True)
 class Schema:
     """A score times `unit` is in the data's own terms, where its targets were standardized."""

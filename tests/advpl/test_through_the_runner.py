@@ -2,6 +2,7 @@
 
 import csv
 from collections import Counter
+from statistics import fmean
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ import fedpersonal
 from fedpersonal.config.reading import read_experiment
 from fedpersonal.datasets import load_population
 from fedpersonal.errors import BadInputError
-from fedpersonal.experiments.paired import difference
+from fedpersonal.experiments.report import measures, write_report
 from fedpersonal.experiments.results import read_results
 from fedpersonal.learning.learner import score
 from fedpersonal.strategies.personal import PersonalStrategy
@@ -57,10 +58,10 @@ def test_on_digits_with_a_ledger_and_a_paired_comparison(tmp_path):
 
     alone, ours = read_results(folder).rows
     test = ttest_rel(*(list(row.cells[0].final_scores("seen").values()) for row in (ours, alone)))
-    found = difference(ours, alone, "seen")
-    interval = found.mean - found.margin, found.mean + found.margin
+    gaps = measures.differences(ours, alone, "seen")
+    interval = tuple(fmean(gaps) + sign * measures.margin(gaps) for sign in (-1, 1))
     assert interval == pytest.approx(tuple(test.confidence_interval()))
-    assert "Against pl, on seen users" in (folder / "report.html").read_text()
+    assert "Against pl, on seen users" in write_report(read_results(folder)).read_text()
 
 
 @pytest.fixture

@@ -188,3 +188,19 @@ def test_a_federated_starts_settings_can_be_swept():
         1,
         2,
     ]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(60)),
+        "a: " + "[" * 5000,
+        "a: &a [*a]",
+        "#" * 2**21,
+    ],
+    ids=["aliases", "nesting", "a loop", "size"],
+)
+def test_yaml_has_limits(text, tmp_path):
+    (tmp_path / "a.yaml").write_text(text)
+    with pytest.raises(BadInputError, match=r"nested 32 deep|over the limit"):
+        read_experiment(tmp_path / "a.yaml")

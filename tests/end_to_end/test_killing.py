@@ -19,6 +19,7 @@ METHODS = [
     {"name": "afml"},
     {"name": "advpl", **quick("advpl"), "start": {"name": "fedavg-ft", "reptile_after": 1}},
     {"name": "global-ft", **quick("global-ft")},
+    {"name": "fedper"},
     {"name": "local", "epochs": 2, "after": "afml"},
 ]
 SETTINGS = [

@@ -9,7 +9,7 @@ from unittest.mock import Mock
 import pytest
 import yaml
 from helpers import (
-    FEDERATED,
+    OF_THE_PAPER,
     assert_same,
     distance,
     history,
@@ -28,11 +28,12 @@ from fedpersonal.errors import BadInputError, RunFailedError
 from fedpersonal.experiments import folder as folder_module
 from fedpersonal.experiments.folder import RunFolder, locked
 from fedpersonal.experiments.launch import launch
-from fedpersonal.experiments.measures import rounds_to_convergence
 from fedpersonal.experiments.records import USER_COLUMNS, RoundRecord
 from fedpersonal.experiments.report import write_report
+from fedpersonal.experiments.report.costs import training_table
+from fedpersonal.experiments.report.measures import rounds_to_convergence
+from fedpersonal.experiments.report.tables import score_table
 from fedpersonal.experiments.results import read_results
-from fedpersonal.experiments.tables import score_table, training_table
 from fedpersonal.schema import Role
 
 ONE = "methods=[fedavg-ft]"
@@ -40,13 +41,13 @@ ONE = "methods=[fedavg-ft]"
 
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory):
-    return run(tmp_path_factory.mktemp("run"))
+    return run(tmp_path_factory.mktemp("run"), report=True)
 
 
 def test_the_folder_is_as_the_docs_say(finished):
     assert {path.name for path in finished.iterdir()} == {
         *("config.yaml", "run.json", "history.jsonl", "users.csv", "report.html"),
-        *("models", "checkpoints", "validation", ".lock"),
+        *("models", "checkpoints", "validation", "tables", "figures", ".lock"),
     }
     about = manifest(finished)
     assert (about["format"], about["status"], len(about["data_hash"])) == (1, "finished", 64)
@@ -55,7 +56,7 @@ def test_the_folder_is_as_the_docs_say(finished):
 
     rows = user_rows(finished)
     assert list(rows[0]) == USER_COLUMNS
-    assert {row["method"] for row in rows} == {*FEDERATED, "local"}
+    assert {row["method"] for row in rows} == {*OF_THE_PAPER, "local"}
     own = [row for row in rows if row["method"] == "afml"]
     assert len(own) == (12 + 5) * 3
     assert {(row["population"], row["user"].split("-")[0]) for row in own} == {
@@ -80,7 +81,7 @@ def test_users_csv_reproduces_the_tables(finished):
         table = score_table(read_results(finished), population)
         assert population in table.title and "chosen on validation data" in table.caption
         for method, *entries in table.rows:
-            cells = zip(table.columns[1:], entries, strict=True)
+            cells = zip(table.columns[1:-1], entries[:-1], strict=True)
             shown |= {(population, method, column): entry for column, entry in cells if entry}
     assert shown == {key: f"{100 * fmean(found):.1f}" for key, found in values.items()}
 
@@ -161,10 +162,10 @@ def test_sweeps_and_seeds_get_their_columns_and_rows(tmp_path):
 
 def test_a_label_stays_text_in_the_report_and_out_of_paths(tmp_path):
     label = "a</th><script>$x^$ ../[red]"
-    folder = run(tmp_path / "run", f"methods=[{{name: fedavg-ft, label: '{label}'}}]")
+    folder = run(tmp_path / "run", f"methods=[{{name: fedavg-ft, label: '{label}'}}]", report=True)
     page = (folder / "report.html").read_text()
     assert "<script" not in page and "&lt;script&gt;" in page
-    assert page.count("<img ") == 3
+    assert page.count("<img ") == 5
     assert all(link.startswith("data:") for link in re.findall(r'(?:src|href)="([^"]*)', page))
     assert user_rows(folder)[0]["method"] == label
     assert [path.name for path in (folder / "models").iterdir()] == ["000-a-th-script-x-red"]

@@ -9,7 +9,6 @@ from helpers import FEDERATED, history, run, saved_tensors, user_rows
 from fedpersonal.config.experiment import EvaluationSettings, Experiment, RuntimeSettings
 from fedpersonal.config.models import ModelSettings
 from fedpersonal.config.registry import DATASETS, METHODS
-from fedpersonal.experiments import runner
 
 META = {
     "batch_size": 2,
@@ -18,17 +17,24 @@ META = {
     "loss_after_epochs": 2,
     "server_optimizer": "sgd",
     "server_rate": 0.05,
+    "server_decay": True,
     "clip_norm": 1e-7,
 }
+MAML = META | {"order": "first-order", "adapt": "head", "learn_rates": True}
+AVERAGING = {"batch_size": 2, "epochs": 7, "local_epochs": 1, "local_rate": 0.011}
+AVERAGING |= {"finetune_rate": 0.0011}
 OF_METHODS = {
     "local": {"batch_size": 2, "rate": 0.7, "epochs": 3, "after": "afml"},
-    "fedavg-ft": {
-        "batch_size": 2,
-        "epochs": 7,
-        "local_epochs": 1,
-        "local_rate": 0.011,
+    "fedper": AVERAGING | {"adapt": "all"},
+    "fedrep": AVERAGING | {"adapt": "all", "head_epochs": 1},
+    "fedbabu": AVERAGING | {"adapt": "head"},
+    "ditto": AVERAGING | {"pull": 5, "personal_epochs": 0},
+    "proto-maml": MAML | {"adapt": "all", "sharpness": 0.5},
+    "proto-prior": {key: value for key, value in META.items() if key != "loss_after_epochs"}
+    | {"inner_rate": 3, "server_decay": False, "episodes": 1, "shared_weight": 0},
+    "fedavg-ft": AVERAGING
+    | {
         "server_rate": 0.5,
-        "finetune_rate": 0.0011,
         "reptile_after": 0,
         "reptile_steps": 1,
         "reptile_rate": 0.1,
@@ -43,7 +49,7 @@ OF_METHODS = {
         "clip_norm": 0.01,
         "probe_distance": 0.7,
     },
-    "fedmaml": META | {"order": "first-order", "adapt": "head", "learn_rates": True},
+    "fedmaml": MAML,
     "afml": META
     | {
         "latent_kl_weight": 1,
@@ -89,6 +95,7 @@ OF_THE_REST = {
 }
 NEEDS = {
     "methods.local.after": "methods=[afml, local]",
+    "methods.proto-prior.batch_size": "methods.proto-prior.inner_rate=3",
     "quorum": "failure_rate=0.3",
     "evaluation.refit": "dataset.validation_share=0.3",
     "methods.fedavg-ft.reptile_steps": "methods.fedavg-ft.reptile_after=1",
@@ -120,9 +127,7 @@ def outcome(tmp_path_factory):
             [tensor.numpy().tobytes() for tensor in saved_tensors(folder).values()],
         )
 
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(runner, "write_report", lambda results: None)  # most of a tiny run's time
-        yield of
+    return of
 
 
 @pytest.mark.parametrize(("method", "key", "value"), CHANGES, ids=[key for _, key, _ in CHANGES])

@@ -11,6 +11,7 @@ from flwr.app import ArrayRecord, ConfigRecord
 from flwr.serverapp.strategy import Result, Strategy
 from helpers import (
     FEDERATED,
+    OF_THE_PAPER,
     SCHEMAS,
     VARIANTS,
     Federation,
@@ -48,7 +49,7 @@ def exported(federation, weights, name, epochs=2):
 
 
 def test_the_public_strategies_are_flowers():
-    assert len(strategies.__all__) == len([*FEDERATED, "advpl"])
+    assert len(strategies.__all__) == len([*OF_THE_PAPER, "advpl"])
     assert all(issubclass(getattr(strategies, name), Strategy) for name in strategies.__all__)
 
 
@@ -153,7 +154,7 @@ def test_buffers_are_averaged_and_no_optimizer_touches_them(method, variant):
     model.register_buffer("flag", torch.tensor([True, False]))
     model.classifier.bias.requires_grad_(False)
     federation = Federation({"t0": user(0), "t1": user(1)}, model)
-    rates = {"server_rate": 5.0} if method != "fedper-meta" else {}
+    rates = {"server_rate": 5.0} if "server_rate" in METHODS[method].settings.model_fields else {}
     trained = federation.start(method, **rates, **variant)
 
     first, second = (protocol.read_tensors(r.content) for _, r in training_traffic(federation))
@@ -177,7 +178,9 @@ def test_bytes_equal_the_payloads_and_only_shared_tensors_travel(method, variant
         ("down", "up"), zip(*training_traffic(federation), strict=True), strict=True
     ):
         payloads = [protocol.read_tensors(message.content) for message in messages]
-        assert [payload.keys() for payload in payloads] == [shared.keys()] * 4
+        encoder_alone = side == "up" and method in ("fedper", "fedrep", "fedbabu")
+        names = {name for name in shared if name.startswith("encoder.") or not encoder_alone}
+        assert [set(payload) for payload in payloads] == [names] * 4
         assert metrics[f"bytes_{side}"] == sum(t.numel() * 8 for p in payloads for t in p.values())
         records = [record for message in messages for record in message.content.values()]
         assert metrics[f"message_bytes_{side}"] == sum(r.count_bytes() for r in records)
@@ -294,11 +297,12 @@ def live(kind):
     return sum(issubclass(type(thing), kind) for thing in gc.get_objects())
 
 
-@every_method
+@pytest.mark.parametrize("method", [*OF_THE_PAPER, "proto-prior"])
 def test_memory_does_not_climb_and_models_do_not_follow_users(method):
     model = build_network(SCHEMAS["mlp"], 0, "mlp", latent=32, hidden=2000).double()
     federation = Federation({f"t{n}": user(n) for n in range(100)}, model)
     quick = {"fedavg-ft": {"local_epochs": 1}, "fedper-meta": {"local_steps": 1}}
+    quick["proto-prior"] = {"episodes": 1}
     measured = {}
 
     def measure(server_round, arrays):

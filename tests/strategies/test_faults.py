@@ -11,8 +11,8 @@ from helpers import FEDERATED, Federation, assert_same, history, run, user, user
 
 from fedpersonal import errands, protocol
 from fedpersonal.errors import BadInputError, RunFailedError
+from fedpersonal.experiments.report.problems import problems
 from fedpersonal.experiments.results import read_results
-from fedpersonal.experiments.tables import problems
 from fedpersonal.protocol import Report, Training
 from fedpersonal.strategies.aggregator import MOST_MISSED_ROUNDS
 

@@ -94,7 +94,7 @@ class ProtoPriorSettings(MetaGradientSettings):
     stacks: ClassVar[bool] = False
 
     name: Literal["proto-prior"] = "proto-prior"
-    inner_rate: NonNegative = 0.1
+    inner_rate: NonNegative = 0.003
     server_rate: Positive = 1e-2
     server_decay: bool = True
     episodes: Annotated[int, Field(ge=1, le=100)] = 5

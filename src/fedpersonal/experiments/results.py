@@ -52,6 +52,11 @@ class Row:
         return row_name(self.method, self.point)
 
     @property
+    def swept(self) -> dict[str, Any]:
+        """By each key's last part, under which all methods' budgets or rates are one."""
+        return {key.rpartition(".")[2]: value for key, value in self.point.items()}
+
+    @property
     def variant(self) -> str:
         """The name without the swept keys that all methods share."""
         return row_name(self.method, {k: v for k, v in self.point.items() if method_label(k)})
@@ -71,6 +76,11 @@ class Results:
     @property
     def metric(self) -> str:
         return self.manifest.cells[0].metric
+
+    @property
+    def by_setting(self) -> dict[str, list[Row]]:
+        settings = dict.fromkeys(row.setting for row in self.rows)
+        return {each: [row for row in self.rows if row.setting == each] for each in settings}
 
     @property
     def populations(self) -> list[str]:

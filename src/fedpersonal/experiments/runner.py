@@ -26,10 +26,6 @@ GUESSED_USERS = 100
 
 def run_experiment(experiment: Experiment, folder: RunFolder, grid: Grid) -> None:
     run_cells(experiment, folder, grid)
-    conclude(experiment, folder)
-
-
-def conclude(experiment: Experiment, folder: RunFolder) -> None:
     report = write_report(read_results(folder.path))
     if errors := [cell.error for cell in folder.manifest.cells if cell.error]:
         some = len(errors) < len(experiment.cells)

@@ -14,8 +14,11 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 from fedpersonal.config.experiment import Experiment
 from fedpersonal.experiments import records
 from fedpersonal.experiments.folder import RunFolder
+from fedpersonal.experiments.report.problems import problems
+from fedpersonal.experiments.report.selection import verdict
+from fedpersonal.experiments.report.table import Table
+from fedpersonal.experiments.report.tables import all_tables
 from fedpersonal.experiments.results import Results
-from fedpersonal.experiments.tables import Table, all_tables, problems
 
 SECONDS_BETWEEN_LINES = 10
 
@@ -76,18 +79,19 @@ def progress(total: float, done: float) -> Iterator[Advance]:
         yield advance
 
 
-def show_results(results: Results) -> None:
-    console = _console()
-    for table in all_tables(results, results.populations[:1]):
-        _show_table(console, table)
+def show_results(results: Results, target: float | None = None) -> None:
+    for table in all_tables(results, results.populations[:1], target):
+        if not table.long:
+            show_table(table)
     print()
-    for note in problems(results):
+    for note in [*verdict(results), *problems(results)]:
         print(note)
     print(f"Report: {results.folder / records.REPORT}")
     print(f"Files:  {results.folder}", flush=True)
 
 
-def _show_table(console: Console, table: Table) -> None:
+def show_table(table: Table) -> None:
+    console = _console()
     shown = rich.table.Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1))
     shown.add_column(table.columns[0], overflow="fold")
     for column in table.columns[1:]:

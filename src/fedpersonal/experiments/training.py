@@ -16,10 +16,10 @@ from fedpersonal.config.personal import PersonalSettings
 from fedpersonal.config.registry import METHODS
 from fedpersonal.experiments.backups import Backups
 from fedpersonal.experiments.folder import RunFolder
-from fedpersonal.experiments.measures import is_better
 from fedpersonal.experiments.records import CHECKPOINTS, RoundRecord
 from fedpersonal.learning.learner import Tensors, under_prefix, with_prefix
 from fedpersonal.models.networks import build_network
+from fedpersonal.schema import is_better
 from fedpersonal.seeding import derive_seed
 from fedpersonal.storage import file_name, load_tensors, save_tensors
 from fedpersonal.strategies.base import PersonalizedStrategy

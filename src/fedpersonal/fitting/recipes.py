@@ -65,7 +65,7 @@ def _settings(population: OwnPopulation) -> dict[str, Any]:
         "rounds": 200,
         "users_per_round": 10 if population.book.kind == "images" else 20,
         "max_weight_ratio": None,
-        "evaluation": {"every": 50, "epochs": [0], "populations": ["seen"], "refit": True},
+        "evaluation": {"every": 20, "epochs": [0], "populations": ["seen"], "refit": True},
         "runtime": {"engine": "inline"},
     }
 

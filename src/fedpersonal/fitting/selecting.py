@@ -92,7 +92,7 @@ class Selection:
 
     def _choose(self, user: str, methods: list[str]) -> Choice:
         if SHARED in methods and not self._population.users[self._positions[user]].validation_rows:
-            return Choice(SHARED, "too few rows to learn from")
+            return Choice(SHARED, "all that so few rows allow")
         return choose(user, methods, self._scores, self._metric)
 
     def _serve(self, label: str, choices: dict[str, Choice]) -> list[str]:

@@ -13,33 +13,36 @@ PAGE = """\
          max-width: 56rem; margin: 2rem auto; padding: 0 1rem; }
   h1 { font-size: 1.6rem; margin-bottom: 0; overflow-wrap: anywhere; }
   h2 { font-size: 1.15rem; margin: 2.2rem 0 .5rem; }
-  h3 { font-size: 1rem; margin: 1rem 0 0; }
   .wide { overflow-x: auto; }
   table { border-collapse: collapse; font-variant-numeric: tabular-nums; min-width: 60%; }
   th, td { padding: .3rem .8rem; text-align: right; border-bottom: 1px solid #e2e2e2; }
   td { white-space: nowrap; }
   thead th { border-bottom: 2px solid #1a1a1a; }
   tr > :first-child { text-align: left; padding-left: 0; }
-  tbody th { font-weight: normal; }
+  tbody th { font-weight: normal; overflow-wrap: anywhere; min-width: 6rem; }
   .note { color: #555; font-size: .9rem; margin: .4rem 0; overflow-wrap: anywhere; }
   .problem { border-left: 4px solid #D55E00; background: #fdf2ea; padding: .5rem .8rem; }
+  .verdict { border-left: 4px solid #0072B2; background: #eef6fb; padding: .5rem .8rem; }
+  .long { max-height: 32rem; overflow-y: auto; font-size: .9rem; }
+  .long thead th { position: sticky; top: 0; background: #fff; }
   img { width: 100%; }
   pre { background: #f5f5f5; padding: .8rem; overflow-x: auto; font-size: .85rem; }
 </style>
 </head>
 <body>
 <h1>{{ name }}</h1>
-<p class="note">A fedpersonal run on {{ manifest.dataset }},
+<p class="note">A fedpersonal run on {{ "your own data" if data else manifest.dataset }},
 begun {{ manifest.started | replace("T", " ") }}. Seen users took part in training; unseen users
 did not. users.csv holds every user's score.</p>
+{% for sentence in verdict %}<p class="verdict">{{ sentence }}</p>{% endfor %}
 {% for problem in problems %}<p class="problem">{{ problem }}</p>{% endfor %}
 
 {% for table in tables %}
 <h2>{{ table.title }}</h2>
-<div class="wide"><table>
+<div class="wide{{ ' long' if table.long }}"><table>
 <thead><tr>{% for column in table.columns %}<th>{{ column }}</th>{% endfor %}</tr></thead>
 <tbody>
-{% for row in table.rows %}
+{% for row in table.rows -%}
 <tr><th>{{ row[0] }}</th>{% for entry in row[1:] %}<td>{{ entry }}</td>{% endfor %}</tr>
 {% endfor %}
 </tbody>
@@ -47,25 +50,13 @@ did not. users.csv holds every user's score.</p>
 <p class="note">{{ table.caption }}</p>
 {% endfor %}
 
-{% if curves %}
-<h2>Learning curves</h2>
-{% for setting, image in curves %}
-{% if setting %}<h3>{{ setting }}</h3>{% endif %}
-<img src="{{ image }}" alt="Validation score and training loss by round {{ setting }}">
+{% for title, image, caption in figures %}
+<h2>{{ title }}</h2>
+<img src="{{ image }}" alt="{{ title }}">
+<p class="note">{{ caption }}</p>
 {% endfor %}
-<p class="note">Means over seeds. A level dashed line is a method without rounds. Each method
-minimizes a loss of its own, so compare the losses' trends, not their heights.</p>
-{% endif %}
 
-{% if distributions %}
-<h2>User by user</h2>
-{% for setting, population, image in distributions %}
-<h3>{{ population | capitalize }} users{% if setting %}, {{ setting }}{% endif %}</h3>
-<img src="{{ image }}" alt="Each {{ population }} user's score, by method {{ setting }}">
-{% endfor %}
-<p class="note">A dot for each user and seed. Boxes show the median and quartiles, and whiskers
-reach the 10th and 90th percentiles.</p>
-{% endif %}
+{% if data %}<h2>How the data was read</h2><pre>{{ data }}</pre>{% endif %}
 
 <h2>How it was run</h2>
 <p class="note">
@@ -73,6 +64,7 @@ reach the 10th and 90th percentiles.</p>
 {% for key, value in manifest.layout.items() if value %}{{ key }} {{ value }} · {% endfor %}
 data {{ (manifest.data_hash or "not read")[:12] }}
 </p>
+<p class="note">tables/ has each table as Markdown, CSV and LaTeX, and figures/ the PDFs.</p>
 <details><summary>Settings</summary><pre>{{ settings }}</pre></details>
 </body>
 </html>

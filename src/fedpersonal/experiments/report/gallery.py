@@ -1,0 +1,73 @@
+"""Which figures a run gets."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from matplotlib.figure import Figure
+
+from fedpersonal.experiments.folder import sweep_text
+from fedpersonal.experiments.report import figures, measures
+from fedpersonal.experiments.results import Results, Row
+
+BOXES = "Boxes show the median and quartiles, and whiskers the 10th and 90th percentiles."
+CURVES = (
+    "Means over seeds. A level dashed line is a method without rounds. Each method minimizes a "
+    "loss of its own, so compare the losses' trends, not their heights."
+)
+
+
+class Exhibit(NamedTuple):
+    """`name` is that of its file."""
+
+    name: str
+    title: str
+    figure: Figure
+    caption: str
+
+
+def exhibits(results: Results) -> Iterator[Exhibit]:
+    for population in results.populations:
+        rows = [row for row in results.rows if measures.by_user(row, population)]
+        yield from _across_sweeps(results, rows, population)
+    for number, (setting, everyone) in enumerate(results.by_setting.items(), 1):
+        suffix, where = f"-{number}" * bool(setting), f", {setting}" * bool(setting)
+        for population in results.populations:
+            rows = [row for row in everyone if measures.by_user(row, population)]
+            if not rows:
+                continue
+            who, metric = f"{population.capitalize()} users{where}", results.metric
+            figure = figures.user_distribution(rows, population, metric)
+            caption = f"A dot for each user and seed. {BOXES}"
+            yield Exhibit(f"users-{population}{suffix}", who, figure, caption)
+            baseline = next(
+                (row for row in rows if row.method in results.manifest.baselines[:1]), None
+            )
+            figure = figures.sorted_users(rows, baseline, population, metric)
+            caption = "Each user's final score is its mean over seeds."
+            yield Exhibit(f"sorted-{population}{suffix}", f"{who}, in order", figure, caption)
+        trained = [row for row in everyone if row.cells[0].history]
+        if any(line.round for row in trained for line in row.cells[0].history):
+            figure = figures.learning_curves(trained, results.metric)
+            yield Exhibit(f"curves{suffix}", f"Learning curves{where}", figure, CURVES)
+
+
+def _across_sweeps(results: Results, rows: list[Row], population: str) -> Iterator[Exhibit]:
+    """Only where no method has more than one swept key."""
+    keys = {key for row in rows for key in row.swept}
+    points = Counter((row.method, sweep_text(row.swept)) for row in rows)
+    if len(keys) != 1 or max(points.values()) > 1:
+        return
+    (key,), who = keys, f"{population.capitalize()} users"
+    figure = figures.across_sweep(rows, key, population, results.metric)
+    caption = f"A level dashed line is a method without this setting. {BOXES}"
+    yield Exhibit(f"sweep-{population}", f"{who}, by {key}", figure, caption)
+    for label in results.manifest.baselines[:1] if results.metric == "accuracy" else ():
+        pairs = [
+            (row, baseline)
+            for row, baseline in measures.comparisons(results, label)
+            if key in row.swept and measures.differences(row, baseline, population)
+        ]
+        if pairs:
+            figure = figures.large_gains(pairs, key, population)
+            yield Exhibit(f"gains-{population}", f"{who} who gain much, by {key}", figure, "")

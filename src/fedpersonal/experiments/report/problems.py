@@ -1,0 +1,30 @@
+"""What a reader must know before trusting a run's tables."""
+
+from fedpersonal.experiments.results import Results
+
+
+def problems(results: Results) -> list[str]:
+    manifest, notes = results.manifest, []
+    if len(manifest.cells) < manifest.planned_cells:
+        notes.append(
+            f"This run is not complete: {len(manifest.cells)} of {manifest.planned_cells} cells "
+            f"are done. {manifest.error or ''}".strip()
+        )
+    notes += [
+        f"Left out, because it diverged: {cell.error}" for cell in manifest.cells if cell.error
+    ]
+    for row in results.rows:
+        lines = [line for cell in row.cells for line in cell.history]
+        counts = {
+            "failed in rounds": sum(len(line.failed) for line in lines),
+            "skipped in rounds": sum(len(line.skipped) for line in lines),
+            "not scored": sum(len(cell.record.unscored) for cell in row.cells),
+            "without a saved model": sum(len(cell.record.unsaved) for cell in row.cells),
+        }
+        if found := [f"{count} {what}" for what, count in counts.items() if count]:
+            notes.append(
+                f"Users of {row.name}: {', '.join(found)}. history.jsonl and run.json say why."
+            )
+        if idle := sum(not line.applied for line in lines):
+            notes.append(f"Rounds of {row.name} that had no quorum and changed nothing: {idle}.")
+    return notes

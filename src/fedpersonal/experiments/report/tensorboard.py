@@ -1,0 +1,31 @@
+"""A run's history as TensorBoard's event files."""
+
+import importlib
+import shutil
+from pathlib import Path
+
+from fedpersonal.errors import BadInputError
+from fedpersonal.experiments.results import Results, row_name
+from fedpersonal.storage import file_name
+
+SCALARS = "train_loss", "validation", "users", "bytes_down", "bytes_up", "flops", "seconds"
+
+
+def write_events(results: Results) -> Path:
+    try:
+        writers = importlib.import_module("torch.utils.tensorboard")
+    except ImportError:
+        raise BadInputError(
+            "--tensorboard needs an extra: pip install 'fedpersonal[tensorboard]'"
+        ) from None
+    folder = results.folder / "tensorboard"
+    shutil.rmtree(folder, ignore_errors=True)  # or every point would show twice
+    for number, cell in enumerate(cell for row in results.rows for cell in row.cells):
+        record = cell.record
+        name = file_name(number, row_name(record.method, record.sweep | {"seed": record.seed}))
+        with writers.SummaryWriter(str(folder / name)) as writer:
+            for line in cell.history:
+                for scalar in SCALARS:
+                    if (value := getattr(line, scalar)) is not None:
+                        writer.add_scalar(scalar, value, line.round)
+    return folder

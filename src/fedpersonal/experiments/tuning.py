@@ -1,0 +1,147 @@
+"""Searching each method's settings with Optuna. No trial reads a test row."""
+
+import importlib
+import math
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import yaml
+
+from fedpersonal.config.experiment import Experiment
+from fedpersonal.config.keys import method_label
+from fedpersonal.config.methods import MethodSettings
+from fedpersonal.config.reading import parse_experiment
+from fedpersonal.errors import BadInputError, RunFailedError
+from fedpersonal.experiments import records
+from fedpersonal.experiments.folder import locked, new_folder
+from fedpersonal.experiments.launch import launch
+from fedpersonal.experiments.report.table import Table, as_score
+from fedpersonal.experiments.results import Results, read_results
+from fedpersonal.experiments.runner import run_cells
+from fedpersonal.experiments.terminal import show_table
+from fedpersonal.schema import is_better
+from fedpersonal.storage import replace_file, write_table
+
+# Each key is searched from its given value divided by this, to that value times this.
+REACH = 5
+TUNED, TRIALS = "tuned.yaml", "trials.csv"
+
+
+class Search:
+    """One method's. Its first trial has the given settings, and a seed fixes all later ones."""
+
+    def __init__(self, method: MethodSettings, trials: int) -> None:
+        try:
+            optuna = importlib.import_module("optuna")
+        except ImportError:
+            raise BadInputError("`tune` needs an extra: pip install 'fedpersonal[tune]'") from None
+        optuna.logging.set_verbosity(optuna.logging.ERROR)
+        self.method, self.tried = method, list[tuple[dict[str, Any], float | None]]()
+        self._given = {key: value for key in method.tuned if (value := getattr(method, key))}
+        sampler = optuna.samplers.TPESampler(seed=0, n_startup_trials=min(max(trials // 2, 2), 10))
+        self._study = optuna.create_study(sampler=sampler)
+        self._study.enqueue_trial(self._given)
+
+    def ask(self) -> dict[str, Any]:
+        trial = self._trial = self._study.ask()
+        self._values: dict[str, Any] = {}
+        for key, value in self._given.items():
+            limits = type(self.method).model_fields[key].metadata
+            high = min([value * REACH, *(limit.le for limit in limits if hasattr(limit, "le"))])
+            if isinstance(value, int):
+                self._values[key] = trial.suggest_int(key, math.ceil(value / REACH), high, log=True)
+            else:
+                drawn = trial.suggest_float(key, value / REACH, high, log=True)
+                self._values[key] = drawn if drawn == value else float(f"{drawn:.2g}")
+        return self._values
+
+    def tell(self, score: float | None, metric: str) -> None:
+        """None for settings that diverged."""
+        loss = math.inf if score is None else score if metric == "mse" else -score
+        self._study.tell(self._trial, loss)
+        self.tried.append((self._values, score))
+
+    def best(self, metric: str) -> tuple[dict[str, Any], float]:
+        found = None
+        for values, score in self.tried:
+            if score is not None and (found is None or is_better(metric, score, found[1])):
+                found = values, score
+        if found is None:
+            raise RunFailedError(f"{self.method.label}: every trial diverged; give lower rates")
+        return found
+
+
+def tune(experiment: Experiment, trials: int, rounds: int | None, out: Path | None) -> Path:
+    """Each trial is a run of all methods, so repeating the command resumes the search."""
+    searches = [Search(method, trials) for method in experiment.methods]
+    for key in filter(method_label, experiment.sweep):
+        if key.rpartition(".")[2] in {name for m in experiment.methods for name in m.tuned}:
+            raise BadInputError(f"sweep: `{key}` is what `tune` searches; remove it")
+    there = {path.name for path in out.glob("*")} - {records.LOCK} if out else None
+    if there and "trial-001" not in there:
+        raise BadInputError(f"{out} holds files that are not a search; choose another folder")
+    folder = out or new_folder()
+    print(f"Search:  {folder}")
+    with locked(folder):
+        for number in range(1, trials + 1):
+            print(f"Trial {number} of {trials}", flush=True)
+            keys = _with_values(experiment, [search.ask() for search in searches])
+            keys["evaluation"] = keys.get("evaluation", {}) | {"populations": []}
+            keys |= {"save_personal_models": [], "rounds": rounds or experiment.rounds}
+            run = launch(parse_experiment(keys), folder / f"trial-{number:03}", work=run_cells)
+            results = read_results(run)
+            for search in searches:
+                search.tell(_score(results, search.method.label), results.metric)
+            _write_trials(searches, folder)
+        best = [search.best(results.metric) for search in searches]
+        note = f"# The best on validation data: {trials} trials of {keys['rounds']} rounds.\n"
+        tuned = _with_values(experiment, [values for values, _ in best])
+        text = yaml.safe_dump(tuned, sort_keys=False, allow_unicode=True, default_flow_style=None)
+        replace_file(folder / TUNED, note + text)
+    _show(searches, results.metric)
+    print(f"Next: fedpersonal run {folder / TUNED}")
+    return folder / TUNED
+
+
+def _with_values(experiment: Experiment, values: list[dict[str, Any]]) -> dict[str, Any]:
+    keys = experiment.model_dump(exclude_unset=True)
+    return keys | {
+        "methods": [given | own for given, own in zip(keys["methods"], values, strict=True)]
+    }
+
+
+def _score(results: Results, label: str) -> float | None:
+    """The mean over seeds and sweep points."""
+    if any(cell.error for cell in results.manifest.cells if cell.method == label):
+        return None
+    scores = [cell.validation for row in results.rows if row.method == label for cell in row.cells]
+    if None in scores:
+        raise BadInputError(
+            "there is no validation data to tune on; "
+            "set dataset.validation_users or dataset.validation_share"
+        )
+    return fmean(score or 0 for score in scores)
+
+
+def _text(values: dict[str, Any]) -> str:
+    return ", ".join(f"{key} {value:g}" for key, value in values.items())
+
+
+def _write_trials(searches: list[Search], folder: Path) -> None:
+    rows = (
+        [search.method.label, number, score, _text(values)]
+        for search in searches
+        for number, (values, score) in enumerate(search.tried, 1)
+    )
+    write_table(folder / TRIALS, ["method", "trial", "validation", "settings"], rows)
+
+
+def _show(searches: list[Search], metric: str) -> None:
+    def line(search: Search) -> list[str]:
+        (values, score), first = search.best(metric), search.tried[0][1]
+        given = "diverged" if first is None else as_score(first, metric)
+        return [search.method.label, given, as_score(score, metric), _text(values)]
+
+    columns, caption = ["Method", "As given", "Best", "With"], f"{TRIALS} has every trial."
+    show_table(Table("tuning", "Validation scores", columns, list(map(line, searches)), caption))

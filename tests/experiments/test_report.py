@@ -1,0 +1,108 @@
+"""The report's statistics and files, and the search for settings."""
+
+from collections import defaultdict
+from statistics import fmean
+
+import pytest
+from helpers import TINY, history, run, user_rows
+from scipy.stats import sem, t
+
+from fedpersonal.config.reading import read_experiment
+from fedpersonal.experiments import tuning
+from fedpersonal.experiments.report import measures
+from fedpersonal.experiments.report.costs import target_table
+from fedpersonal.experiments.report.table import Table
+from fedpersonal.experiments.report.tensorboard import write_events
+from fedpersonal.experiments.results import read_results
+from fedpersonal.storage import read_table
+
+
+@pytest.fixture(scope="module")
+def swept(tmp_path_factory):
+    keys = "methods=[fedavg-ft, afml, local]", "seeds=[0, 1, 2]", "sweep.dataset.zeta=[0, 1]"
+    folder = tmp_path_factory.mktemp("swept")
+    return run(folder, *keys, "evaluation.populations=[unseen]", report=True)
+
+
+def finals(folder, method, epochs):
+    found = defaultdict(dict)
+    for row in user_rows(folder):
+        if (row["method"], row["epochs"], row["dataset.zeta"]) == (method, epochs, "1"):
+            found[row["seed"]][row["user"]] = 100 * float(row["value"])
+    return list(found.values())
+
+
+def line(folder, table):
+    rows = read_table(folder / f"tables/{table}.csv")
+    return next(row for row in rows if row["Method"] == "afml (zeta 1)")
+
+
+def test_the_tables_follow_from_users_csv(swept):
+    ours, alone = finals(swept, "afml", "2"), finals(swept, "local", "8")
+    for column, of in (("Pers.2", fmean), ("Worst 10%", min)):
+        values = [of(seed.values()) for seed in ours]
+        expected = f"{fmean(values):.1f} ± {t.ppf(0.975, 2) * sem(values):.1f}"
+        assert line(swept, "scores-unseen")[column] == expected
+    gaps = [fmean(a[u] - b[u] for a, b in zip(ours, alone, strict=True)) for u in ours[0]]
+    against = line(swept, "against-1-unseen")
+    assert against["Difference"] == f"{fmean(gaps):+.1f}"
+    assert against["Worse off"].startswith(f"{sum(gap < -1e-6 for gap in gaps)} of 5")
+
+
+def test_every_table_and_figure_is_a_file_too(swept):
+    names = "scores-unseen", "against-1-unseen", "training", "target"
+    expected = {f"{name}.{ending}" for name in names for ending in ("md", "csv", "tex")}
+    assert {path.name for path in (swept / "tables").iterdir()} == expected
+    figures = list((swept / "figures").iterdir())
+    assert {"sweep-unseen", "gains-unseen", "sorted-unseen-2"} < {path.stem for path in figures}
+    assert all(path.read_bytes().startswith(b"%PDF") for path in figures)
+    assert (swept / "report.html").read_text().count("<img ") == len(figures)
+
+
+def test_costs_are_counted_until_the_target(swept):
+    results = read_results(swept)
+    assert {row[2] for row in target_table(results, 0).rows} == {"2"}
+    assert {row[2] for row in target_table(results, 1).rows} == {"never"}
+    assert "never" not in {row[2] for row in target_table(results, None).rows}
+
+
+def test_a_lower_error_is_better():
+    assert (measures.worst(range(20), "mse"), measures.worst(range(20), "accuracy")) == (18.5, 0.5)
+    assert [measures.worse_off([1, 2, 0, -1], metric) for metric in ("mse", "accuracy")] == [2, 1]
+
+
+def test_text_stays_text_in_markdown_and_latex():
+    table = Table("t", "T", ["a", "b"], [["x|<b>_\\input{y} 5%", "1 ± 2"]], "")
+    assert r"| x\|\<b\>\_\\input{y} 5% | 1 ± 2 |" in table.markdown()
+    assert r"\_\textbackslash{}input\{y\} 5\% & 1 $\pm$ 2 \\" in table.latex()
+
+
+def test_tensorboard_reads_the_history(swept):
+    reading = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    first = min(write_events(read_results(swept)).iterdir())
+    points = reading.EventAccumulator(str(first)).Reload().Scalars("train_loss")
+    losses = [each["train_loss"] for each in history(swept)[:4]]
+    assert [point.value for point in points] == pytest.approx(losses)
+
+
+def test_tune_gives_each_method_its_best_of_as_many_trials(tmp_path):
+    pytest.importorskip("optuna")
+    methods = "methods=[{name: afml, inner_rate: 0.02}, {name: local, rate: 0.01, epochs: 5}]"
+    experiment = read_experiment(None, [*TINY, methods])
+    tuning.tune(experiment, 4, 2, tmp_path)
+    trials, files = list(read_table(tmp_path / "trials.csv")), sorted(tmp_path.glob("*/run.json"))
+    assert [row["method"] for row in trials] == ["afml"] * 4 + ["local"] * 4
+    assert trials[4]["settings"] == "rate 0.01, epochs 5"
+    assert [user_rows(path.parent) for path in files] == [[]] * 4
+
+    written = [path.stat().st_mtime_ns for path in files]
+    tuned = read_experiment(tuning.tune(experiment, 4, 2, tmp_path))
+    assert written == [path.stat().st_mtime_ns for path in files]
+    assert (tuned.rounds, tuned.evaluation, tuned.model) == (
+        4,
+        experiment.evaluation,
+        experiment.model,
+    )
+    best = max(trials[4:], key=lambda row: float(row["validation"]))
+    assert best is not trials[4]
+    assert best["settings"] == f"rate {tuned.methods[1].rate:g}, epochs {tuned.methods[1].epochs}"
