@@ -140,7 +140,7 @@ def test_a_bad_setting_is_named_with_its_remedy(tmp_path, override, message):
         ("rounds: 3", "dataset: this key is required"),
         ("# caf\xe9\n".encode("cp1252") + FILE.encode(), "save the file as UTF-8"),
         ("dataset: !!python/name:os.getcwd", "line 1"),
-        ("[" * 5000, "cannot be read"),
+        ("[" * 5000, "nested 32 deep"),
     ],
     ids=range(8),
 )

@@ -31,7 +31,8 @@ OF_METHODS = {
     "ditto": AVERAGING | {"pull": 5, "personal_epochs": 0},
     "proto-maml": MAML | {"adapt": "all", "sharpness": 0.5},
     "proto-prior": {key: value for key, value in META.items() if key != "loss_after_epochs"}
-    | {"inner_rate": 3, "server_decay": False, "episodes": 1, "shared_weight": 0},
+    | {"inner_rate": 3, "server_decay": False, "episodes": 1, "shared_weight": 0}
+    | {"jitter": 1, "mirror": True},
     "fedavg-ft": AVERAGING
     | {
         "server_rate": 0.5,

@@ -291,7 +291,8 @@ def test_samples_move_only_when_asked_for(fitted, data, tmp_path):
 def test_own_data_serves_an_experiment_and_shards(data, tmp_path):
     file = data.with_name("experiment.yaml")
     file.write_text(
-        "dataset: {name: own, path: people.csv, user: person, label: answer, unseen_users: 2}\nmethods: afml"
+        "dataset: {name: own, path: people.csv, user: person, label: answer, unseen_users: 2}\n"
+        "methods: afml"
     )
     experiment = read_experiment(file)
     folder = run(tmp_path / "run", f"dataset={experiment.dataset.model_dump_json()}", "model=auto")

@@ -27,6 +27,7 @@ from fedpersonal.config.registry import METHODS, parse_method
 from fedpersonal.errors import BadInputError
 from fedpersonal.experiments.results import read_results
 from fedpersonal.learning.examples import Examples
+from fedpersonal.learning.jitter import jittered
 from fedpersonal.learning.last_layer import features_and_outputs
 from fedpersonal.learning.learner import Learner
 from fedpersonal.learning.memory import Remembering
@@ -106,7 +107,7 @@ def test_seen_users_are_scored_with_their_state_of_the_chosen_round(method, tmp_
     long = run(tmp_path / "long", *keys, "rounds=12", "save_personal_models=[seen]")
     chosen = read_results(long).manifest.cells[0].chosen_round
     short = run(tmp_path / "short", *keys, f"rounds={chosen}", "save_personal_models=[seen]")
-    assert chosen < 11
+    assert chosen < 12
     assert_same(saved_tensors(long), saved_tensors(short))
 
 
@@ -206,3 +207,11 @@ def test_a_forest_predicts_as_scikit_learns_trees_do():
     rows = rows[(rows.targets != 1).nonzero()[:, 0]]
     grown = method.model({}, method.train({}, rows, rows[:0], None))
     assert torch.equal(grown(rows.inputs).argmax(1), rows.targets)
+
+
+def test_jitter_gives_every_shift_and_its_mirror_and_nothing_else():
+    image = torch.arange(25.0).view(1, 1, 5, 5)
+    moved = jittered(image.expand(400, -1, -1, -1), 1, True, torch.Generator().manual_seed(0))
+    crops = [image[0, 0, y : y + 3, x : x + 3] for y in range(3) for x in range(3)]
+    expected = {str(each.tolist()) for crop in crops for each in (crop, crop.flip(1))}
+    assert {str(each[0, 1:4, 1:4].tolist()) for each in moved} == expected

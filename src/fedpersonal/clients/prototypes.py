@@ -8,6 +8,7 @@ from fedpersonal.clients.fedmaml import FedMAML
 from fedpersonal.clients.method import ClientMethod
 from fedpersonal.config.rivals import ProtoMAMLSettings, ProtoPriorSettings
 from fedpersonal.learning.examples import Examples, Randomness, TrainRows
+from fedpersonal.learning.jitter import jittered
 from fedpersonal.learning.learner import Learner, Tensors, as_leaves, gradient
 from fedpersonal.learning.prototypes import PRIOR, PriorHead, Seen, head_names, prototype_head
 from fedpersonal.learning.sgd import SGD, Outcome
@@ -21,6 +22,10 @@ class ProtoMAML(FedMAML[ProtoMAMLSettings]):
 class ProtoPrior(ClientMethod[ProtoPriorSettings]):
     def update(self, weights: Tensors, rows: TrainRows, generator: Randomness) -> Outcome:
         settings, learner, weights = self.settings, self.learner, as_leaves(weights, [PRIOR])
+        assert isinstance(generator, torch.Generator)
+        rows = rows.with_inputs(
+            jittered(rows.all.inputs, settings.jitter, settings.mirror, generator)
+        )
         query_loss, shared_loss = PriorHead(learner, weights).losses(rows, settings.episodes)
         total = query_loss + settings.shared_weight * shared_loss
         slope = gradient(total, weights, [*learner.trainable, PRIOR])

@@ -99,3 +99,5 @@ class ProtoPriorSettings(MetaGradientSettings):
     server_decay: bool = True
     episodes: Annotated[int, Field(ge=1, le=100)] = 5
     shared_weight: NonNegative = 1.0
+    jitter: Natural = 0
+    mirror: bool = False

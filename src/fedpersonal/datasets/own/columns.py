@@ -10,6 +10,8 @@ from fedpersonal.datasets.own.codebook import Column, Scaling
 MOST_CATEGORIES = 100
 # Of a column's values, the share that must count up, or differ, for it to only name the rows.
 NEARLY_ALL = 0.9
+# A counter may restart now and then, but not as often as the minutes of an hour do.
+SELDOM_RESTARTED = 0.99
 FEWEST_TO_TELL = 20
 _CODE = re.compile(r"0\d+")
 
@@ -30,9 +32,10 @@ def counts_rows(values: np.ndarray, owner: np.ndarray) -> bool:
         return False
     order = np.lexsort((values, owner))
     within_users = np.diff(values[order])[np.diff(owner[order]) == 0]
+    ways = (within_users, NEARLY_ALL), (np.diff(np.sort(values)), NEARLY_ALL)
     return any(
-        len(steps) >= FEWEST_TO_TELL and (steps == 1).mean() >= NEARLY_ALL
-        for steps in (within_users, np.diff(np.sort(values)), np.diff(values))
+        len(steps) >= FEWEST_TO_TELL and (steps == 1).mean() >= share
+        for steps, share in (*ways, (np.diff(values), SELDOM_RESTARTED))
     )
 
 

@@ -21,7 +21,7 @@ _MARKS: dict[Decimal, tuple[str, str]] = {"point": (".", ","), "comma": (",", ".
 _GRAMMARS = {
     decimal: re.compile(
         rf"[-+\N{{MINUS SIGN}}]?{_UNIT}-?"
-        rf"((\d+|[1-9]\d\d?([{group}{_SPACES}]\d{{3}})+)([{mark}]\d*)?|[{mark}]\d+)"
+        rf"((\d+|[1-9]\d{{0,2}}([{group}{_SPACES}]\d{{3}})+)([{mark}]\d*)?|[{mark}]\d+)"
         rf"([eE][-+]?\d+)?{_UNIT}",
         re.ASCII,
     )
