@@ -1,4 +1,5 @@
-# The AdvPL paper's Shakespeare experiment in a size for two cores: 10 roles with 1,500 windows each.
+# The AdvPL paper's Table II in a size for two cores: 10 roles with 1,500 windows each, and a
+# quarter of its budgets.
 dataset:
   name: shakespeare
   partition: natural
@@ -13,11 +14,20 @@ dataset:
   validation_share: 0.15
 model: {name: recurrent, context: 6}
 methods:
-  - {name: advpl, <<: &borrowing {budget: 2000, rate: 0.01}}
-  - {name: pl, rate: 0.01}
-  - {name: pl-rand, <<: *borrowing}
-  - {name: pl-sim, <<: *borrowing}
-  - {name: advpl-paper, <<: *borrowing}
-  - {name: global-ft, rate: 0.01, pooled_steps: 2000}
+  - {name: pl, <<: &training {rate: 0.01}}
+  - {name: global, <<: *training, pooled_steps: 2000}
+  - {name: pl-rand, <<: *training}
+  - {name: pl-euc, <<: *training}
+  - {name: pl-cos, <<: *training}
+  - {name: pl-multi, <<: *training}
+  - {name: pl-sim, <<: *training}
+  - {name: advpl, <<: *training}
   - ngram
-evaluation: {populations: [seen], against: [pl, pl-rand]}
+sweep:
+  methods.pl-rand.budget: &values [500, 1000, 1500, 2000]
+  methods.pl-euc.budget: *values
+  methods.pl-cos.budget: *values
+  methods.pl-multi.budget: *values
+  methods.pl-sim.budget: *values
+  methods.advpl.budget: *values
+evaluation: {populations: [seen], against: [pl, pl-sim]}

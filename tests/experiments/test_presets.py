@@ -9,9 +9,15 @@ from fedpersonal.config.personal import PersonalSettings
 from fedpersonal.config.reading import read_experiment
 from fedpersonal.datasets.files import data_folder as real_data_folder
 from fedpersonal.experiments.launch import launch
+from fedpersonal.experiments.runner import run_cells
 
 FOLDER = Path(__file__).parents[2] / "experiments"
 STEPS = "warm_steps", "joint_steps", "closing_steps", "pooled_steps", "selector_steps"
+CUT_SHORT = {
+    "schonlau": {"window": 4, "stride": 700},
+    "shakespeare": {"window": 4, "stride": 5},
+    "cifar100": {"max_classes": 2, "examples_per_user": 4},
+}
 
 
 @pytest.mark.parametrize("path", sorted(FOLDER.rglob("*.yaml")), ids=lambda path: path.name)
@@ -21,18 +27,11 @@ def test_it_is_valid(path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "dataset"),
-    [
-        ("advpl-unix-full", {"training_users": 2, "window": 4, "stride": 700}),
-        ("advpl-shakespeare-full", {"training_users": 2, "window": 4, "stride": 5}),
-        ("advpl-shakespeare", {"training_users": 2, "window": 4}),
-        ("shakespeare-paper-rates", {"training_users": 2, "unseen_users": 1, "window": 4}),
-        ("cifar100-paper-rates", {"training_users": 2, "max_classes": 2, "examples_per_user": 4}),
-    ],
+    "path", sorted(FOLDER.glob("paper-size/*.yaml")), ids=lambda path: path.name
 )
-def test_a_full_size_runs(name, dataset, tmp_path, request):
-    path = FOLDER / f"{name}.yaml"
+def test_a_full_size_runs(path, tmp_path, request):
     whole = read_experiment(path)
+    dataset = {"training_users": 2} | CUT_SHORT[whole.dataset.name]
     if whole.dataset.name == "shakespeare":
         folder = request.getfixturevalue("data_folder") / "shakespeare"
         folder.mkdir(parents=True)
@@ -43,6 +42,8 @@ def test_a_full_size_runs(name, dataset, tmp_path, request):
     overrides = [f"dataset.{key}={value}" for key, value in dataset.items()]
     overrides += [
         "rounds=1",
+        "seeds=0",
+        *(f"{key}={values[0]}" for key, values in whole.sweep.items()),
         "users_per_round=1",
         "evaluation.populations=[]",
         "runtime.engine=inline",
@@ -52,7 +53,7 @@ def test_a_full_size_runs(name, dataset, tmp_path, request):
             overrides += [
                 f"methods.{method.label}.{key}=3" for key in STEPS if hasattr(method, key)
             ]
-    lines = history(launch(read_experiment(path, overrides), tmp_path / "run"))
+    lines = history(launch(read_experiment(path, overrides), tmp_path / "run", work=run_cells))
     assert [(line["users"] > 0, line["failed"]) for line in lines] == [(True, {})] * len(
         whole.methods
     )
