@@ -315,7 +315,7 @@ def test_a_diverging_cell_is_named_and_bars_no_other(tmp_path):
     sweep = "methods=[fedavg-ft]", "sweep.methods.fedavg-ft.local_rate=[0.1, 1e30, 0.2]"
     for _ in range(2):
         with pytest.raises(RunFailedError, match=r"\(local_rate 1e\+30\), round 1: .* other cells"):
-            run(tmp_path, *sweep)
+            run(tmp_path, *sweep, report=True)
     assert manifest(tmp_path)["status"] == "failed"
     assert {row["methods.fedavg-ft.local_rate"] for row in user_rows(tmp_path)} == {"0.1", "0.2"}
     assert "because it diverged" in (tmp_path / "report.html").read_text()

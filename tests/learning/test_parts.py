@@ -92,7 +92,7 @@ def test_every_network_has_its_two_parts_and_no_buffers(name, size):
     text = name in ("lstm", "recurrent")
     schema = Schema(Task.NEXT_TOKEN, (9,), 7) if text else Schema(Task.CLASSIFICATION, (3, 9, 9), 7)
     settings = ModelSettings(name=name, size=size)
-    model = build_network(schema, 0, **settings.network)
+    model = build_network(schema, 0, **settings.network(schema))
     inputs = torch.zeros(2, *schema.input_shape, dtype=torch.long if text else torch.float32)
     assert model.encoder(inputs).shape[-1] == settings.latent
     assert model(inputs).shape == ((2, 9, 7) if text else (2, 7))

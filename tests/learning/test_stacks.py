@@ -31,6 +31,7 @@ from fedpersonal.learning.stacking_rule import MOST_ROWS, Stacking
 from fedpersonal.learning.stacks import StackedLearner, StackedRows, stack_weights
 from fedpersonal.schema import Schema, Task
 
+STACKING = [each for each in VARIANTS if METHODS[each[0]].settings.stacks]
 DEVICES = [
     "cpu",
     pytest.param(
@@ -88,7 +89,7 @@ def outcome(federation, method, rounds, **settings):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(("kind", "rule"), [("mlp", "cpu"), ("vgg", "cuda")])
-@pytest.mark.parametrize(("method", "variant"), [*VARIANTS, ("local", {})], ids=str)
+@pytest.mark.parametrize(("method", "variant"), [*STACKING, ("local", {})], ids=str)
 def test_weights_losses_scores_and_flops_agree(method, variant, kind, rule, device, stacks):
     rounds = 2 * (method != "local")
     variant = variant | ({"loss_after_epochs": [1, 2]} if method in ("afml", "fedmaml") else {})
@@ -165,8 +166,11 @@ def test_groups_hold_everyone_once_and_keep_to_their_limits(sizes):
         assert 0 < max(own) <= min(2 * min(own), MOST_ROWS / len(own))
 
 
-@pytest.mark.parametrize("stacked", [False, True])
-@pytest.mark.parametrize(("method", "variant"), VARIANTS, ids=str)
+@pytest.mark.parametrize(
+    ("method", "variant", "stacked"),
+    [*((*each, False) for each in VARIANTS), *((*each, True) for each in STACKING)],
+    ids=str,
+)
 def test_no_update_waits_for_its_device(method, variant, stacked):
     """The `meta` device has shapes and no values, so reading one back from it raises."""
     federation = Federation()

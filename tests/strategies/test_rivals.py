@@ -215,3 +215,15 @@ def test_jitter_gives_every_shift_and_its_mirror_and_nothing_else():
     crops = [image[0, 0, y : y + 3, x : x + 3] for y in range(3) for x in range(3)]
     expected = {str(each.tolist()) for crop in crops for each in (crop, crop.flip(1))}
     assert {str(each[0, 1:4, 1:4].tolist()) for each in moved} == expected
+
+
+@pytest.mark.parametrize("method", ["fedmaml", "proto-maml"])
+@pytest.mark.parametrize("adapt", ["all", "head"])
+def test_training_takes_the_same_inner_steps_as_personalizing(method, adapt):
+    learner, rows = Learner(network(), Task.CLASSIFICATION), user(0).train
+    settings = parse_method({"name": method, "adapt": adapt, "loss_after_epochs": 1})
+    client = METHODS[method].load("clients")(settings, learner, 1)
+    weights = learner.working_copy(learner.module.state_dict())
+    adapted = next(client.personalize(weights, rows.support, torch.Generator()))
+    loss = client.update(weights, rows, torch.Generator()).loss
+    torch.testing.assert_close(loss, learner.loss(adapted, rows.query))

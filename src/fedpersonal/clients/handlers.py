@@ -102,7 +102,7 @@ def greet(node: Node, content: RecordDict) -> RecordDict:
 def train(node: Node, content: RecordDict) -> RecordDict:
     work, mean = Work(node, content), WeightedMean()
     request, method = work.request, work.method(node.learner)
-    flops = UpdateCost(method, work.shared)
+    flops = UpdateCost(method, work.shared, lambda: work.store)
     for name in request.users if node.failure_rate else ():
         if chance(request.seed, "failure", request.round, name) < node.failure_rate:
             work.report.failed[name] = protocol.DROPPED

@@ -16,7 +16,9 @@ from fedpersonal.learning.sgd import SGD, Outcome
 
 class ProtoMAML(FedMAML[ProtoMAMLSettings]):
     def start(self, part: Learner, weights: Tensors, support: Examples) -> Tensors:
-        return weights | prototype_head(part, weights, support, self.settings.sharpness)
+        # New nodes of the graph, or the first inner step would also go back through the prototypes.
+        apart = {name: weights[name].view_as(weights[name]) for name in part.trainable}
+        return weights | apart | prototype_head(part, weights, support, self.settings.sharpness)
 
 
 class ProtoPrior(ClientMethod[ProtoPriorSettings]):

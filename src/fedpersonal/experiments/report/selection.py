@@ -60,8 +60,10 @@ def user_table(results: Results) -> Table:
 
 
 def verdict(results: Results) -> list[str]:
+    if not is_fit(results):
+        return []
     metric, sentences = results.metric, []
-    for label in results.manifest.baselines if is_fit(results) else ():
+    for label in results.manifest.baselines:
         for row, floor in measures.comparisons(results, label):
             if row.method == SELECTED and (gaps := measures.differences(row, floor, "seen")):
                 mean, margin = fmean(gaps), measures.margin(gaps)
