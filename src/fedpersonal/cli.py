@@ -99,7 +99,7 @@ def predict(
 ) -> None:
     """Predict each row of DATA with its user's model."""
     with _exit_status(resumes=False):
-        from fedpersonal.fitting.predicting import write_predictions
+        from fedpersonal.fitting.output import write_predictions
 
         columns = fedpersonal.predict(folder, data, settings=overrides or ())
         write_predictions(columns, out and out.expanduser(), data.expanduser())

@@ -20,6 +20,7 @@ def app_in(root: Path) -> ServerApp:
 def _main(root: Path, grid: Grid, context: Context) -> None:
     from fedpersonal.config.reading import read_experiment, split_overrides
     from fedpersonal.experiments.folder import RunFolder, new_folder, note_refusal
+    from fedpersonal.experiments.records import LOCK
     from fedpersonal.experiments.results import read_results
     from fedpersonal.experiments.runner import run_experiment
     from fedpersonal.experiments.terminal import announce, show_results
@@ -38,4 +39,5 @@ def _main(root: Path, grid: Grid, context: Context) -> None:
             announce(experiment, folder, "Flower's own nodes")
             with folder.running({"engine": "flower"}):
                 run_experiment(experiment, folder, PromptGrid(grid))
+        (path / LOCK).touch()  # Flower's exit status never tells a script that all went well
     show_results(read_results(path))

@@ -12,7 +12,9 @@ from fedpersonal.config.registry import METHODS
 from fedpersonal.schema import Schema, Task
 
 PERSONAL = [name for name, m in METHODS.items() if issubclass(m.settings, PersonalSettings)]
-PERSONAL = [name for name in PERSONAL if name not in ("forest", "knn-per")]  # tested apart
+PERSONAL = [
+    name for name in PERSONAL if name not in ("forest", "knn-per", "ngram-mix")
+]  # tested apart
 BORROWING = [name for name in PERSONAL if "budget" in METHODS[name].settings.model_fields]
 SHARING = [name for name in PERSONAL if name != "pl"]
 QUICK = {

@@ -1,13 +1,16 @@
 """Shards, the nodes that read them, and each machine's credentials."""
 
+import os
 import stat
 import subprocess
+from unittest.mock import patch
 
 import pytest
 import torch
 from advpl.test_through_the_runner import methods
 from cryptography import x509
 from cryptography.x509.verification import PolicyBuilder, Store
+from flwr.common.config import parse_config_args
 from helpers import TINY, assert_same, manifest, plays, run, saved_tensors, snapshot, user_rows
 
 import fedpersonal
@@ -20,6 +23,7 @@ from fedpersonal.deployment.sharding import SHARD, write_shards
 from fedpersonal.errors import BadInputError
 from fedpersonal.experiments.folder import RunFolder
 from fedpersonal.experiments.runner import run_experiment
+from fedpersonal.experiments.scoring import RoundsScoring
 from fedpersonal.learning.learner import score
 from fedpersonal.runtime.inline import InlineGrid
 from fedpersonal.storage import load_tensors
@@ -104,7 +108,9 @@ def test_real_nodes_agree_with_the_simulation_and_keep_their_users_models(tmp_pa
                 value = score(shard.schema.task, outputs, rows.targets)
                 assert value == logged.get((method, someone.id), value)
         notes = [load_tensors(path, "")[1] for path in folder.glob("*/*/*.safetensors")]
-        assert {note["run"] for note in notes} == {manifest(out)["id"]}
+        assert {note["run"] for note in notes} == {
+            f"{manifest(out)['id']}/{cell}" for cell in (0, 1)
+        }
         assert {note["round"] for note in notes} == {0, manifest(out)["cells"][0]["chosen_round"]}
         # A model of each method, what AdvPL keeps between messages, the shared model; no sample.
         assert len(notes) == 3 * len(shard.users) + 1
@@ -128,7 +134,7 @@ def test_a_node_that_allows_it_exports(tmp_path):
         ("rounds=1", {"shard": "/no/such/file"}, "missing, damaged or not ours"),
         ("dataset.zeta=0.9", {}, "of other data: dataset.zeta is 0.2 there and 0.9 here"),
         ("model={name: 'this:s'}", {}, "imports no network at the server's word"),
-        ("model={name: 'this:s'}", {"network": "that:s"}, "add network='this:s'"),
+        ("model={name: 'this:s'}", {"network": "that:s"}, "with network=this:s"),
     ],
 )
 def test_a_real_node_reads_and_imports_only_what_its_config_names(
@@ -174,3 +180,40 @@ def test_credentials_are_private_valid_and_never_overwritten(tmp_path):
     with pytest.raises(BadInputError, match="is not empty"):
         write_shards(tiny(), 2, tmp_path)
     assert snapshot(tmp_path) == before
+
+
+def test_users_state_survives_a_resume_on_another_device(tmp_path):
+    keys = "methods=[fedper]", "evaluation.every=2", "seeds=[0, 1]"
+    folders = write_shards(tiny(*keys), 2, tmp_path / "federation")
+    unbroken = on_real_nodes(folders, tmp_path / "unbroken", tiny(*keys))
+    with (
+        patch.object(RoundsScoring, "run", side_effect=KeyboardInterrupt),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        on_real_nodes(folders, tmp_path / "run", tiny(*keys))
+    resumed = on_real_nodes(folders, tmp_path / "run", tiny(*keys, "runtime.device=cpu"))
+    assert user_rows(resumed) == user_rows(unbroken)
+    with pytest.raises(BadInputError, match="several such models"):
+        fedpersonal.load_model(folders[0], "training-000")
+
+
+def test_the_scripts_quote_their_arguments_and_tell_a_refused_run(tmp_path):
+    write_shards(tiny(), 1, tmp_path / "a b")
+    (node,) = equip(tmp_path / "a b", "localhost", 9092)
+    for program in ("flower-supernode", "flwr"):
+        (tmp_path / program).write_text('#!/bin/sh\nfor last; do :; done; echo "$last"')
+        (tmp_path / program).chmod(0o755)
+
+    def call(*command):
+        path = {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+        return subprocess.run(command, env=path, capture_output=True, text=True)
+
+    shown = call(node / "start.sh", "state-dir=/a b", "network=m:f", "share-samples=5").stdout
+    own = {"state-dir": "/a b", "network": "m:f", "share-samples": 5}
+    assert parse_config_args([shown.strip()]) == {"shard": str(node / SHARD), **own}
+    assert call(node / "start.sh", "share_samples=5").returncode == 2
+    refused = call(
+        tmp_path / "a b/server/run.sh", run(tmp_path / "done", "methods=[afml]"), 'methods=["x"]'
+    )
+    assert refused.returncode == 1
+    assert parse_config_args([refused.stdout.strip()])["set"] == "methods=['x']"

@@ -18,6 +18,7 @@ from PIL import Image
 import fedpersonal
 from fedpersonal import BadInputError, storage
 from fedpersonal.config.reading import read_experiment
+from fedpersonal.datasets.own.codebook import UNKNOWN_LABEL
 from fedpersonal.datasets.shards import Shard
 from fedpersonal.deployment.sharding import SHARD, write_shards
 from fedpersonal.fitting import selecting
@@ -246,21 +247,50 @@ def test_images_lie_in_folders_for_users_and_classes(tmp_path):
 @pytest.mark.parametrize(
     ("inputs", "kind", "shape"),
     [
-        ([[n * n, -1.5 * n] for n in range(9)], "table", (2,)),
+        ([[n * n % 7, -1.5 * n] for n in range(9)], "table", (2,)),
         ([[n / 9] * 784 for n in range(9)], "images", (1, 28, 28)),
         (["to be or"] * 9, "tokens", (8,)),
     ],
 )
 def test_leafs_json_and_its_own_split(inputs, kind, shape, tmp_path):
-    for part, rows in (("train", slice(6)), ("test", slice(6, 9))):
-        users = {user: {"x": inputs[rows], "y": list("010101010")[rows]} for user in ("a", "b")}
+    for part, rows in (("train", slice(6)), ("test", slice(6, 9)), ("all_data", slice(9))):
+        users = {user: {"x": inputs[rows], "y": list("ababababa")[rows]} for user in ("a", "b")}
         (tmp_path / part).mkdir()
         (tmp_path / part / "all.json").write_text(
             json.dumps({"users": list(users), "user_data": users})
         )
     population = read(tmp_path)
     assert (population.book.kind, population.schema.input_shape) == (kind, shape)
-    assert [len(population.load(index).held_out) for index in (0, 1)] == [3, 3]
+    assert [list(map(len, own[1:])) for own in population.splits.values()] == [[5, 1, 3]] * 2
+
+
+def test_new_rows_are_read_on_their_own_terms_and_doubts_are_noted(tmp_path):
+    rows = [[r[0], r[1].replace(".", ","), *r[3::2]] for r in table_rows("ab", 60)]
+    path = write(tmp_path / "a.csv", rows, ["person", "height", "city", "answer"], delimiter=";")
+    folder = fit(path, tmp_path / "fit", "methods=[afml]", **COLUMNS)
+    own = [
+        float(r["value"])
+        for r in table(folder / "users.csv")
+        if (r["method"], r["epochs"]) == ("afml", "5")
+    ]
+    assert fmean(own) > 0.7
+    found = fedpersonal.predict(
+        folder, write(tmp_path / "a", [["1.425", "PARIS"], ["1.425", "Oslo"]], ["height", "city"])
+    )
+    assert found["prediction"] == ["short"] * 2
+    assert [note.count("unknown user") + note.count("`city`") for note in found["note"]] == [1, 2]
+
+
+def test_a_token_too_rare_to_be_kept_is_tested_on_and_never_learned(tmp_path):
+    (tmp_path / "ann").mkdir()
+    (tmp_path / "ann/.zsh_history").write_text(
+        "".join(f": 1700000000:0;{t}\n" for n in range(60) for t in ("ls", f"f{n}", "cd"))
+    )
+    population = read(tmp_path, vocabulary=2)
+    someone = population.load(0)
+    assert (population.source.users, population.book.labels[1:]) == (["ann"], ["cd", "ls"])
+    assert set(someone.with_validation_rows_to_train().train.all.targets.tolist()) == {1, 2}
+    assert set(someone.held_out.targets.tolist()) == {1, 2, UNKNOWN_LABEL}
 
 
 def test_a_network_of_ones_own(data, tmp_path, monkeypatch):

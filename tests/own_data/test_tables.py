@@ -39,11 +39,31 @@ SAVED = {
     "a title": ([[], HEADER, *ROWS], {"header": ["Answer, by person", "", ""]}),
     "a title like a column": ([HEADER, *ROWS], {"header": ["answer"]}),
     "joined files": ([*ROWS[:9], HEADER, *ROWS[9:]], {}),
+    "a title that lists columns": ([HEADER, *ROWS], {"header": ["Columns: x", *HEADER[::5]]}),
+    "joined in capitals": (
+        [*ROWS[:9], [f"\ufeff{n}" if n == "person" else n.upper() for n in HEADER], *ROWS[9:]],
+        {},
+    ),
     "spaces": (changed(range(6), " {}\N{NO-BREAK SPACE}".format), {}),
     "capitals": (ROWS, {"header": [f" {name.upper()}" for name in HEADER]}),
     "an empty last column": ([[*row, ""] for row in ROWS], {"header": [*HEADER, ""]}),
     **{m: (changed({2, 3}, lambda text, m=m: text or m), {}) for m in ("?", "NA", "n/a")},
-    **{s: (dated(s), {}) for s in ("%d.%m.%Y", "%m/%d/%y", "%d/%m/%Y", "%b %d, %Y", "%Y%m%d")},
+    **{
+        s: (dated(s), {})
+        for s in (
+            "%d.%m.%Y",
+            "%m/%d/%y",
+            "%d/%m/%Y",
+            "%b %d, %Y",
+            "%Y%m%d",
+            "%d%m%Y",
+            "%a %d/%m/%Y",
+            "4:00 pm %d %m %Y",
+            "%Y:%m:%d 10:00:00",
+            "%d/%b/%Y:20:00:00 +0100",
+            "%d-%b-%y",
+        )
+    },
 }
 
 
@@ -71,6 +91,29 @@ def test_json_lines_and_a_file_for_each_user_read_as_the_table(tmp_path, clean):
     assert content(read(tmp_path / "by", label="answer", time="when")) == clean
 
 
+def test_each_file_has_its_own_decimal_mark_and_subfolders_are_users(tmp_path, clean):
+    for user, rows, separator in (("007", ROWS, ","), ("7", COMMAS, ";"), ("Zoë", ROWS, "\t")):
+        own = [row[1:] for row in rows if row[0] == user]
+        write(tmp_path / user / "data.csv", own, HEADER[1:], delimiter=separator)
+    for name in ("notes.xlsx", "runs/first/.lock", "runs/first/users.csv"):
+        write(tmp_path / name, [])
+    population = read(tmp_path, label="answer", time="when")
+    assert content(population) == clean
+    assert [file.name for file in population.source.skipped] == ["notes.xlsx"]
+
+
+def test_windows_1252_that_is_partly_valid_utf_8(tmp_path):
+    path = write(tmp_path / "a.csv", table_rows(["José", "CAFÉ’S"]), encoding="cp1252")
+    assert read_table(path).source.users == ["CAFÉ’S", "José"]
+
+
+def test_one_and_one_point_zero_are_one_class_and_a_few_prices_are_none(tmp_path):
+    rows = [[*row[:5], ["0", "1", "0.0", "1.0"][n % 4]] for n, row in enumerate(ROWS)]
+    assert read_table(write(tmp_path / "a.csv", rows)).book.labels == ["0", "1"]
+    rows = [[*row[:5], 1000 * n] for n, row in enumerate(ROWS[:20])]
+    assert read_table(write(tmp_path / "b.csv", rows)).schema.task == "regression"
+
+
 def test_user_ids_are_text(clean):
     assert [user.id for user in clean[0]] == ["007", "7", "Zoë"]
 
@@ -89,13 +132,16 @@ def with_cell(row, column, text, rows=ROWS):
         (with_cell(2, 1, "inf"), "line 4, column `height`: 'inf' is not a finite number"),
         (with_cell(2, 1, "1,7"), "line 4, column `height`: '1,7' has a decimal comma, but"),
         (changed({1, 2}, lambda text: "1,234"), "line 2, column `height`: '1,234' may be a"),
-        (changed({4}, lambda text: "01/02/2024"), "line 2, column `when`: '01/02/2024' may have"),
+        (changed({4}, lambda text: "01/02/2024"), "line 2, column `when`: '01/02/2024' may be"),
         (with_cell(3, 4, "soon"), "line 5, column `when`: 'soon' is no date"),
         (with_cell(3, 4, ""), "line 5, column `when`: '' is no time"),
         (with_cell(0, 4, "03/25/2024", dated("%d/%m/%Y")), "line 2, .* is no day-first date"),
         (with_cell(1, 0, ""), "line 3, column `person`: '' names no user"),
         ([ROWS[0], ROWS[1][:4]], "line 3: it has 4 cells, and the header has 6"),
         (changed({5}, lambda text: "same"), "every training row has the label 'same'"),
+        (dated("%y-%m-%d"), "may be day-first or year-first"),
+        (dated("%b %d 13:00"), "is no date"),
+        (changed({2}, lambda text: text or "-"), "column `income`: '-' .* dataset.missing"),
         ([], "has no rows"),
     ],
 )
@@ -111,12 +157,14 @@ def test_what_is_wrong_or_ambiguous_is_named(rows, message, tmp_path):
         (b'person,answer\na,"yes\nb,no\n', "line 2: a quotation mark is never closed"),
         (b"person,answr\n", "no column `answer`; did you mean `answr`"),
         (b"person,answer,x,X\n", "2 columns are called `x`"),
+        (b'person,x,answer\na,",1\nb,2,0\nc,",1\n', "line 2: a quotation mark seems to take in"),
+        (b"person,answer,x,\na,b,1,5\n", "line 2: it has 4 cells, and the header has 3"),
         (b"PK\x03\x04", "a workbook"),
         ("person,answer\né,".encode() + b"\xe9\n", "line 2: unreadable character"),
         (b'{"person": 1}\n{"person": \n', "line 3, column 1: this is not JSON"),
         (b"person,answer," + b",".join(b"%d" % n for n in range(limits.COLUMNS)), "over the limit"),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_a_broken_file_is_refused(data, message, tmp_path):
     (tmp_path / "a.csv").write_bytes(data)
@@ -200,7 +248,9 @@ def test_any_text_survives(rows, separator, tmp_path_factory):
     share=st.floats(0.05, 0.95),
 )
 def test_each_row_has_one_split_and_each_user_a_train_row(sizes, seed, share, tmp_path_factory):
-    rows = [[f"u{u}", n * n, n % 2] for u, size in enumerate([*sizes, 400]) for n in range(size)]
+    rows = [
+        [f"u{u}", n * n % 97, n % 2] for u, size in enumerate([*sizes, 400]) for n in range(size)
+    ]
     path = write(tmp_path_factory.mktemp("split") / "a.csv", rows, ["person", "x", "answer"])
     splits = read_table(path, seed=seed, test_share=share).splits
     assert sorted(np.concatenate([p for own in splits.values() for p in own[1:]])) == [

@@ -123,7 +123,7 @@ def test_a_node_that_lies_about_its_rows_from_the_start_is_left_out(caplog):
 
     federation = tamper(three(), saying(trained={"t2": Training(weight=1e12)}))
     tamper(federation, boast, protocol.GREET).start("fedavg-ft")
-    assert "left out t2: its weight of 1e+12 is over `max_weight_ratio`" in caplog.text
+    assert "left out t2: its weight is over `max_weight_ratio`" in caplog.text
 
 
 def test_a_lone_absurd_reply_does_not_vouch_for_itself():
@@ -139,7 +139,7 @@ def test_a_round_without_a_quorum_changes_nothing_and_many_end_the_run(method):
     assert federation.result.train_metrics_clientapp[2]["applied"] == 0
     assert not any(name.startswith("optimizer") for name in federation.strategy.state())
     with pytest.raises(
-        RunFailedError, match=r"10 rounds in a row missed the quorum\. t2: its node"
+        RunFailedError, match=r"10 rounds in a row missed the quorum\..* t2: its node"
     ):
         federation.start(method, MOST_MISSED_ROUNDS, quorum=0.9)
 

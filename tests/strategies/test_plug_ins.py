@@ -107,7 +107,7 @@ def test_nodes_need_no_partition_and_a_user_may_sit_out_the_rounds(tmp_path):
     result = start(strategy, grid)
     assert result.train_metrics_clientapp[1]["users"] == 2
     assert set(strategy.personalize(grid, result.arrays)) == set(names.values())
-    assert [len(path.relative_to(tmp_path).parts) for path in tmp_path.rglob("*.*")] == [4] * 4
+    assert [len(path.relative_to(tmp_path).parts) for path in tmp_path.rglob("*.*")] == [4] * 5
 
 
 @pytest.mark.parametrize(
@@ -169,7 +169,7 @@ def test_an_ordinary_clients_absurd_weight_is_left_out(absurd):
 
 
 def test_ordinary_clients_are_never_guessed_and_take_no_setting_of_ours():
-    with pytest.raises(RunFailedError, match=r"serve on its ClientApp, or use FedAvgFT\(ordinary"):
+    with pytest.raises(RunFailedError, match=r"serve on its ClientApp.* FedAvgFT\(ordinary"):
         start(FedAvgFT(), InlineGrid(ordinary_app(), 2))
     with pytest.raises(BadInputError, match="`local_epochs` has no effect with ordinary clients"):
         FedAvgFT(ordinary_clients=True, local_epochs=2)
@@ -297,3 +297,49 @@ def test_a_node_with_local_privacy_sends_nothing_but_its_noised_weights():
     for other in (FedMAML(), AdvPL()):
         with pytest.raises(BadInputError, match="not be differentially private"):
             start(other, grid)
+
+
+def spoilt(context):
+    own = one_user(context)
+    factor = 1 if context.node_config["partition-id"] else torch.nan
+    return UserData((own.train[0] * factor, own.train[1]))
+
+
+@every_wrapper
+def test_one_failing_user_does_not_void_a_private_round(wrapper):
+    grid = grid_of(data=spoilt, privacy_mods=WRAPPERS[wrapper])
+    result = start(wrapped(FedAvgFT(), wrapper), grid)
+    assert result.train_metrics_clientapp[1]["left_out"] == 1
+    assert 0 < norm(change(result)) <= 2 / 3 * NORM * 1.001
+
+
+def test_rounds_that_a_wrapper_drops_are_counted():
+    grid = InlineGrid(ordinary_app(count=lambda partition: 1 // partition), 3)
+    with pytest.raises(RunFailedError, match=r"10 rounds in a row .* the wrapper dropped it"):
+        start(wrapped(FedAvgFT(ordinary_clients=True)), grid, rounds=15)
+
+
+def test_a_model_that_is_not_finite_is_not_kept(tmp_path):
+    grid = grid_of(data=spoilt, state_dir=tmp_path)
+    FedAvgFT().personalize(grid, ArrayRecord(network().state_dict()))
+    assert fedpersonal.load_model(tmp_path, "1", network=network())
+    with pytest.raises(BadInputError, match="no model for the user '0'"):
+        fedpersonal.load_model(tmp_path, "0", network=network())
+
+
+@pytest.mark.parametrize("before", [nn.Tanh(), nn.Linear(4, 9)], ids=["same shape", "another"])
+def test_only_methods_that_use_the_parts_need_them_to_be_the_whole(before):
+    parts = {
+        "encoder": nn.Linear(getattr(before, "out_features", 4), 5),
+        "classifier": nn.Linear(5, 3),
+    }
+    model = nn.Sequential(OrderedDict(before=before, **parts))
+    assert start(FedMAML(), grid_of(model), model).arrays
+    for strategy in (AFML(), FedMAML(adapt="head"), AdvPL()):
+        with pytest.raises(BadInputError, match=r"exactly classifier\(encoder\(x\)\)"):
+            start(strategy, grid_of(model), model)
+
+
+def test_a_strategy_starts_afresh_each_time():
+    strategy = FedMAML(learn_rates=True)
+    assert_same(*(weights(start(strategy, grid_of(), rounds=2)) for _ in "ab"))

@@ -227,3 +227,13 @@ def test_training_takes_the_same_inner_steps_as_personalizing(method, adapt):
     adapted = next(client.personalize(weights, rows.support, torch.Generator()))
     loss = client.update(weights, rows, torch.Generator()).loss
     torch.testing.assert_close(loss, learner.loss(adapted, rows.query))
+
+
+def test_ngram_mix_is_the_stated_share_of_the_network_and_of_the_users_counts():
+    base, rows = network("lstm", torch.float32), examples(9, kind="lstm")
+    settings = parse_method({"name": "ngram-mix", "order": 1, "network_share": 0.25})
+    method = METHODS["ngram-mix"].load("clients")(settings, base, SCHEMAS["lstm"])
+    model = method.model(base.state_dict(), method.train(base.state_dict(), rows, rows[:0], None))
+    counted = rows.targets.flatten().bincount() + 1  # each of the six tokens has occurred
+    expected = 0.25 * base(rows.inputs).softmax(-1) + 0.75 * counted / counted.sum()
+    torch.testing.assert_close(model(rows.inputs).exp(), expected)

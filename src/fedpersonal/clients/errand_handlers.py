@@ -41,7 +41,7 @@ class ErrandWork:
         self._method: Any = METHODS[method.name].load("clients")(
             method, node.learner.module, node.schema
         )
-        self._store = Store(node, self._request, content.config_records[protocol.CONFIG])
+        self._store = Store(node, self._request)
         self._user = cache(lambda name: node.load_user(name).to(node.device))
         self._roles = {user.id: user.role for user in node.users()}
         self._selectors: dict[int | None, Selector] = {}

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+import torch
 from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.clientapp.typing import Mod
@@ -77,10 +78,10 @@ def greet(node: Node, content: RecordDict) -> RecordDict:
     learner, users, latent_width = node.learner, list(node.users()), None
     if node.has_privacy_mods:  # whether a user can train is all that the server needs
         users = [replace(u, train_rows=min(u.train_rows, 2), validation_rows=0) for u in users]
-    if hasattr(learner.module, "encoder") and users:
+    if users:
         someone = node.load_user(max(users, key=lambda user: user.train_rows).id)
         if len(inputs := (someone.train.all or someone.held_out).inputs[:1].to(node.device)):
-            latent_width = learner.encoder.predict(learner.module.state_dict(), inputs).shape[-1]
+            latent_width = learner.latent_width(inputs)
     return protocol.write(
         Greeting(
             partition=node.partition,
@@ -139,10 +140,15 @@ def train(node: Node, content: RecordDict) -> RecordDict:
 
 def _private_reply(work: Work, update: Tensors) -> RecordDict:
     """Named tensors in the order in which they came, and no other figure from the user's rows."""
-    for reason in (work.report.failed | work.report.skipped).values():
-        raise RuntimeError(reason)  # Flower's wrappers and mods understand only an error
-    report = protocol.Report(trained=dict.fromkeys(work.report.trained, Training(weight=1)))
-    content = protocol.write(report, ArrayRecord({name: update[name] for name in work.shared}))
+    # Flower's wrappers void a round for one error, and divide by the length of an update. So a
+    # user who failed says so, beside weights that have all but stood still.
+    weights = {name: update.get(name, tensor) for name, tensor in work.shared.items()}
+    if all(torch.equal(weights[name], tensor) for name, tensor in work.shared.items()):
+        name, tensor = next(iter(weights.items()))
+        weights[name] = tensor + 1e-6 * (1 + tensor.abs())
+    trained = dict.fromkeys(work.report.trained, Training(weight=1))
+    report = work.report.model_copy(update={"trained": trained})
+    content = protocol.write(report, ArrayRecord(weights))
     content["metrics"] = MetricRecord()  # where adaptive clipping leaves its bit
     return content
 
@@ -155,15 +161,19 @@ def evaluate(node: Node, content: RecordDict) -> RecordDict:
         work.store.keep_model(None, {name: work.shared[name] for name in node.learner.names})
 
     def score_group(group: Group) -> None:
-        held_out, scores = group.held_out(), {}
+        held_out, scores, models = group.held_out(), {}, {}
         wanted = {*work.request.epochs, *([] if keep is None else [keep])}
         for epochs, weights in work.personalized(group, wanted):
             if epochs in work.request.epochs and len(held_out):
                 scores[epochs] = group.learner.scores(weights, held_out)
-            for name, model in group.models(weights).items() if epochs == keep else ():
-                work.store.keep_model(name, model, epochs)
+            if epochs == keep:
+                models = group.models(weights)
         if not all(math.isfinite(score) for each in scores.values() for score in each):
             raise FloatingPointError("its score is not finite; try a lower rate")
+        if not all(map(all_finite, models.values())):
+            raise FloatingPointError("its model is not finite; try a lower rate")
+        for name, model in models.items():
+            work.store.keep_model(name, model, keep)
         for at, (name, user) in enumerate(group.users.items()):
             own = {epochs: each[at] * node.schema.unit for epochs, each in scores.items()}
             if own and len(user.held_out):

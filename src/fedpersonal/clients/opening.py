@@ -56,7 +56,7 @@ def _node_of_shard(path: Path, allowed_network: object, job_json: str) -> Node:
     if job.model.is_imported and job.model.name != allowed_network:
         raise BadInputError(
             f"node {shard.partition} imports no network at the server's word; "
-            f"to allow this one, add {NETWORK}='{job.model.name}' to its node config"
+            f"to allow this one, start it with {NETWORK}={job.model.name}"
         )
     node = node_of(shard, job)
     return replace(node, partition=shard.partition, partitions=shard.partitions, folder=path.parent)

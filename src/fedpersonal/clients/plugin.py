@@ -91,9 +91,10 @@ def _node(
         user = users[name] = _user(name, own, learner.task, weights.dtype)
         role = Role.TRAINING if own.trains else Role.UNSEEN
         infos.append(UserInfo(name, role, len(user.train.all), len(user.validation or ())))
-    inputs = max((user.train.all.inputs for user in users.values()), key=len)[:1].to(weights.device)
-    if not len(inputs):
-        raise BadInputError("no user of this node has a train row")
+    parts = (part for u in users.values() for part in (u.train.all, u.validation, u.held_out))
+    if (some := next(filter(None, parts), None)) is None:
+        raise BadInputError(f"the node of user {infos[0].id} has no row at all; leave it out")
+    inputs = some.inputs[:1].to(weights.device)
     try:
         outputs = learner.predict(learner.module.state_dict(), inputs)
     except (RuntimeError, IndexError, TypeError) as error:

@@ -4,8 +4,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from flwr.app import ConfigRecord
-
 from fedpersonal import protocol
 from fedpersonal.clients.node import Node
 from fedpersonal.learning.learner import Tensors
@@ -21,10 +19,9 @@ class Store:
     and there earlier cells' entries are dropped.
     """
 
-    def __init__(self, node: Node, order: protocol.Order, config: ConfigRecord) -> None:
+    def __init__(self, node: Node, order: protocol.Order) -> None:
         self._node, self._order = node, order
-        cell = order.model_dump_json(include={"run", "method", "seed"})
-        self._tag = digest(f"{cell} {config.get(protocol.JOB)!s}")
+        self._tag = digest(order.model_dump_json(include={"run", "method", "seed"}))
         for key in list(node.state):
             if key.startswith(_OURS) and not key.startswith(_OURS + self._tag):
                 del node.state[key]

@@ -27,7 +27,7 @@ ROWS_AT_ONCE = 2**14
 
 class Work:
     def __init__(self, node: Node, content: RecordDict) -> None:
-        self.node, self.report, self._content = node, Report(), content
+        self.node, self.report = node, Report()
         self.request = protocol.read_body(content, Request)
         if not self.request.method.stacks:
             self.node = replace(node, stacking=Stacking.one_by_one("as the method needs"))
@@ -37,7 +37,7 @@ class Work:
 
     @cached_property
     def store(self) -> Store:
-        return Store(self.node, self.request, self._content.config_records[protocol.CONFIG])
+        return Store(self.node, self.request)
 
     def weights(self, group: Group, server_round: int) -> Tensors:
         """A working copy of the shared tensors, with the user's state after that round."""

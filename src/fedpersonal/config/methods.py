@@ -69,6 +69,11 @@ class MethodSettings(Settings):
         """The arguments of `build_network`, where the method's models are not the run's network."""
         return None
 
+    @property
+    def needs_parts(self) -> bool:
+        """Whether it runs the network's `encoder` and `classifier` apart."""
+        return False
+
     def personal_network(self, shared: dict[str, Any] | None) -> dict[str, Any] | None:
         """The same for a user's own model, given those of the run's network."""
         return self.own_network or shared
@@ -182,6 +187,10 @@ class MAMLSettings(InnerLoopSettings):
     adapt: Literal["all", "head"] = "all"
     learn_rates: bool = False
 
+    @property
+    def needs_parts(self) -> bool:
+        return self.adapt == "head"
+
 
 class FedMAMLSettings(MAMLSettings):
     name: Literal["fedmaml"] = "fedmaml"
@@ -198,3 +207,7 @@ class AFMLSettings(InnerLoopSettings):
     noise: bool = True
     initial_weight_scale: Positive = 1e-3
     initial_latent_scale: Positive = 0.05
+
+    @property
+    def needs_parts(self) -> bool:
+        return True

@@ -8,9 +8,13 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from fedpersonal.config.base import Count, Natural, listed
 from fedpersonal.config.datasets import DatasetSettings
 
-# YAML makes a number of a column that is called 2024.
-Name = Annotated[str, BeforeValidator(lambda name: str(name) if type(name) is int else name)]
-Names = Annotated[list[Name], BeforeValidator(listed)]
+Decimal = Literal["point", "comma"]
+DateOrder = Literal["day-first", "month-first", "year-first"]
+Unit = Literal["lines", "words", "characters"]
+Names = Annotated[list[str], BeforeValidator(listed)]
+Marker = Annotated[
+    str, BeforeValidator(lambda text: str(text) if type(text) in (int, float) else text)
+]
 
 
 def _absolute(path: str) -> str:
@@ -22,18 +26,25 @@ class OwnSettings(DatasetSettings):
 
     name: Literal["own"] = "own"
     path: Annotated[str, Field(min_length=1), AfterValidator(_absolute)]
-    user: Name | None = None
-    label: Name | None = None
-    time: Name | None = None
+    user: str | None = None
+    label: str | None = None
+    time: str | None = None
     drop: Names = []
     keep: Names = []
     categorical: Names = []
     task: Literal["classification", "regression"] | None = None
-    missing: Names = ["?", "NA", "N/A", "#N/A", "NaN", "null"]
-    decimal: Literal["point", "comma"] | None = None
-    dates: Literal["day-first", "month-first"] | None = None
+    missing: Annotated[list[Marker], BeforeValidator(listed)] = [
+        "?",
+        "NA",
+        "N/A",
+        "#N/A",
+        "NaN",
+        "null",
+    ]
+    decimal: Decimal | None = None
+    dates: DateOrder | None = None
     partitioner: dict[str, Any] | None = None
-    tokens: Literal["lines", "words", "characters"] | None = None
+    tokens: Unit | None = None
     window: Annotated[int, Field(ge=1, le=1000)] = 8
     vocabulary: Count = 5000
     image_size: Annotated[int, Field(ge=4, le=256)] = 32

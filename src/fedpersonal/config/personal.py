@@ -46,6 +46,10 @@ class TrainedSettings(PersonalSettings):
     rate: Positive = 0.03
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.4
 
+    @property
+    def needs_parts(self) -> bool:
+        return True
+
 
 class ClosingSettings(TrainedSettings):
     tuned: ClassVar[tuple[str, ...]] = ("rate", "closing_rate")

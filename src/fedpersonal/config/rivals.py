@@ -21,6 +21,10 @@ class SharedEncoderSettings(AveragingSettings):
 
     adapt: Literal["all", "head"] = "head"
 
+    @property
+    def needs_parts(self) -> bool:
+        return True
+
     def uploads(self, name: str) -> bool:
         return not name.startswith("classifier.")
 
@@ -58,21 +62,39 @@ class DittoSettings(AveragingSettings):
         return not name.startswith(OWN)
 
 
-class KNNPerSettings(StartedSettings):
+class MixtureSettings(StartedSettings):
+    """A shared network's answer is mixed with one from the user's own rows."""
+
     moves_samples: ClassVar[bool] = False
     sized_by_data: ClassVar[bool] = True
     rounds_per_user: ClassVar[float] = 0.2
-    tuned: ClassVar[tuple[str, ...]] = ("nearest", "bandwidth")
-
-    name: Literal["knn-per"] = "knn-per"
-    nearest: Count = 10
-    bandwidth: Positive = 1.0
 
     @model_validator(mode="after")
     def _start_from_fedavg(self) -> Self:
         if not self.start and not self.after:
             self.__dict__["start"] = FedAvgFTSettings()
         return self
+
+
+class NGramMixSettings(MixtureSettings):
+    tuned: ClassVar[tuple[str, ...]] = ("smoothing", "network_share")
+
+    name: Literal["ngram-mix"] = "ngram-mix"
+    order: Annotated[int, Field(ge=1, le=32)] = 9
+    smoothing: Positive = 1.0
+    network_share: Annotated[float, Field(ge=0, le=1)] = 0.5
+
+    def personal_network(self, shared: dict[str, Any] | None) -> dict[str, Any] | None:
+        counts = self.model_dump(include={"order", "smoothing", "network_share"})
+        return shared and shared | {"counts": counts}
+
+
+class KNNPerSettings(MixtureSettings):
+    tuned: ClassVar[tuple[str, ...]] = ("nearest", "bandwidth")
+
+    name: Literal["knn-per"] = "knn-per"
+    nearest: Count = 10
+    bandwidth: Positive = 1.0
 
     def personal_network(self, shared: dict[str, Any] | None) -> dict[str, Any] | None:
         return shared and shared | {"memory": self.model_dump(include={"nearest", "bandwidth"})}

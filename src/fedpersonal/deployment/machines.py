@@ -46,16 +46,30 @@ _RUN = """\
 out=${1:-runs/first}
 case $out in /*) ;; *) out=$PWD/$out ;; esac
 [ $# -eq 0 ] || shift
-flwr run app federation --stream --run-config "out='$out' set=\\"$*\\""
-# Flower exits with 0 however the run ends.
-grep -qs '"status": "finished"' "$out/run.json" || { cat "$out/error.txt" >&2; exit 1; }
+settings=$(printf %s "$*" | tr '"' "'")
+touch flower/begun
+flwr run app federation --stream --run-config "out='$out' set=\\"$settings\\""
+# Flower exits with 0 however the run ends. The server touches the lock when it has succeeded.
+grep -qs '"status": "finished"' "$out/run.json" && [ "$out/.lock" -nt flower/begun ] && exit
+echo "The run failed or was refused; the reason is above." >&2
+exit 1
 """
 _SUPERNODE = """\
+config="shard='$PWD/{shard}'"
+for pair in "$@"; do
+  case $pair in
+    share-samples=* | export-models=*) config="$config $pair" ;;
+    state-dir=* | network=*) config="$config ${{pair%%=*}}='${{pair#*=}}'" ;;
+    *) echo "$pair: the keys are share-samples, export-models, state-dir and network" >&2
+       exit 2 ;;
+  esac
+done
+trap 'kill $! 2>/dev/null; exit 143' INT TERM
 # The SuperLink takes a minute to miss a killed node, and refuses it until then.
 for attempt in $(seq 12); do
   flower-supernode --superlink {address} --root-certificates ca.crt \\
-    --auth-supernode-private-key node.key --port {port} \\
-    --node-config "shard='$PWD/{shard}' $*" && exit
+    --auth-supernode-private-key node.key --port {port} --node-config "$config" &
+  wait $! && exit
   echo "The SuperNode has stopped, on attempt $attempt of 12" >&2
   sleep 10
 done
@@ -83,6 +97,7 @@ def equip(federation: Path, host: str, port: int, node_ports: Sequence[int] = ()
         write_private(folder / "node.key", private)
         (server / "nodes" / f"{folder.name}.pub").write_bytes(public)
         own_port = node_ports[number] if node_ports else USUAL_NODE_PORT + number
+        own_port += len(nodes) * (own_port == port)  # in case they share a machine
         _script(
             folder / START,
             "Starts this machine's SuperNode. Arguments go into its node config: share-samples=500",

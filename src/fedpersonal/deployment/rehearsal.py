@@ -42,7 +42,7 @@ class Rehearsal:
         programs = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
         self._environment = os.environ | {"PATH": programs}
         if experiment.model.is_imported:
-            self._node_config.append(f"network='{experiment.model.name}'")
+            self._node_config.append(f"network={experiment.model.name}")
             paths = filter(None, [os.environ.get("PYTHONPATH"), str(Path.cwd())])
             self._environment["PYTHONPATH"] = os.pathsep.join(paths)
         self._running: dict[Path, subprocess.Popen[bytes]] = {}

@@ -22,7 +22,12 @@ class Backups:
         self.changed = set[str]()
 
     def save(self) -> None:
-        for users in self._batches(sorted(self.changed)):
+        present = [
+            u
+            for u in self.changed
+            if self._strategy.roster.host(u) not in self._strategy.roster.away
+        ]
+        for users in self._batches(sorted(present)):
             for user, versions in self._ask(protocol.BACKUP, users, {}).items():
                 save_tensors(self._folder / model_file(user), versions, {"user": user})
         self.changed.clear()

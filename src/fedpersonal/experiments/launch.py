@@ -68,14 +68,11 @@ def _check_data(experiment: Experiment) -> str:
     for job, cells in groupby(experiment.cells, lambda cell: cell.job):
         population = load_population(job.dataset, job.seed)
         training_users = [user.id for user in population.users if user.role is Role.TRAINING]
-        job.model.network(population.schema)
+        shared = job.model.network(population.schema)
         for cell in cells:
-            if network := cell.method.own_network:
-                build_network(population.schema, 0, **network)
+            build_network(population.schema, 0, **cell.method.personal_network(shared) or shared)
             if isinstance(cell.method, BorrowingSettings):
                 cell.method.check_users(training_users)
-        if job.model.is_imported:
-            build_network(population.schema, 0, job.model.name)
     return population.data_hash
 
 

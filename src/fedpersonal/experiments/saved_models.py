@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from fedpersonal.errors import BadInputError
-from fedpersonal.experiments.records import MANIFEST, MODELS, SELECTED
+from fedpersonal.experiments.records import MODELS, SELECTED
 from fedpersonal.learning.learner import Tensors
 from fedpersonal.models.networks import build_network
 from fedpersonal.schema import Schema
@@ -64,17 +64,17 @@ class ModelFolder:
     def find(self, user: str | None) -> Path | None:
         name = model_file(user)
         files = (cell / part / name for cell in self._cells for part in ("", "seen", "unseen"))
-        labels = {
-            file: open_tensors(file, REMEDY)[1]["method"]["label"]
-            for file in files
-            if file.exists()
-        }
-        found = [file for file, label in labels.items() if self._method in (None, label)]
-        if len(kinds := sorted({labels[file] for file in found})) > 1:
+        notes = {file: open_tensors(file, REMEDY)[1] for file in files if file.exists()}
+        found = [
+            file for file, own in notes.items() if self._method in (None, own["method"]["label"])
+        ]
+        if len(kinds := sorted({notes[file]["method"]["label"] for file in found})) > 1:
             raise BadInputError(f"{self._folder} has models of {', '.join(kinds)}; name a `method`")
-        if len(found) > 1 and (self._folder / MANIFEST).exists():
-            raise BadInputError(f"{self._folder} has several such models; name one, as {found[0]}")
-        return max(found, key=lambda file: file.stat().st_mtime_ns, default=None)
+        found.sort(key=lambda file: file.stat().st_mtime_ns)
+        runs = [notes[file].get("run", "").partition("/")[0] for file in found]
+        if runs and runs.count(runs[-1]) > 1:
+            raise BadInputError(f"{self._folder} has several such models; name one, as {found[-1]}")
+        return found[-1] if found else None
 
     def file_of(self, user: str | None) -> Path:
         if file := self.find(user):

@@ -41,7 +41,7 @@ def schedule_of(cell: Cell, run_id: str) -> dict[str, Any]:
         **settings.runtime.model_dump(include={"wait", "min_nodes"}),
         "seed": cell.seed,
         "refit": settings.evaluation.refit,
-        "run_id": run_id,
+        "run_id": f"{run_id}/{cell.number}",
     }
 
 
@@ -75,7 +75,8 @@ class Training:
             weights = {name: earlier[f"chosen:{name}"] for name in weights}
         self._arrays = ArrayRecord(weights)
         self.rounds = range(1, cell.rounds + 1) if cell.rounds or personal else range(1)
-        self.done, self.strategy.total_rounds = 0, cell.rounds
+        self.done = 0
+        self.strategy.reset(cell.rounds)
         self._backups = Backups(self.strategy, self.checkpoint.with_suffix(""), self.timeout)
         self.chosen: Tensors = {} if self.rounds else weights
         self.chosen_round = 0
@@ -117,7 +118,7 @@ class Training:
             arrays, metrics = strategy.aggregate_train(server_round, replies)
             self._arrays = arrays or self._arrays
             found |= metrics
-            self._backups.changed.update(strategy.last_report.trained)
+            self._backups.changed.update(strategy.last_report.trained, strategy.last_report.failed)
             note_users()
         if validate:
             messages = strategy.configure_evaluate(server_round, self._arrays, self.config, grid)

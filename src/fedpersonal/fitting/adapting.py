@@ -68,10 +68,13 @@ def _new_users(
     fitted: Fitted, source: Source, settings: OwnSettings, old: dict[str, int]
 ) -> dict[str, Split]:
     if not source.labelled.any():
-        raise BadInputError(f"{settings.path}: no row has a label, and `adapt` learns from labels")
+        column = f" in a column `{settings.label}`" * bool(settings.label)
+        raise BadInputError(f"{settings.path}: no row has a label{column}, and `adapt` needs some")
     if not source.names_users:
         raise BadInputError(f"{settings.path} has no column `{settings.user}` to name its users")
-    usable = source.labelled
+    usable = source.labelled & np.array(list(map(bool, source.users)))[source.owner]
+    if fitted.book.kind != "tokens" and not usable.all():
+        print(f"Left out {(~usable).sum():,} row(s) without a user or a label")
     if fitted.book.kind != "tokens" and not fitted.book.target:
         unknown = usable & (source.targets(fitted.book) == UNKNOWN_LABEL)
         if names := [source.label_names[code] for code in np.unique(source.label[unknown])]:

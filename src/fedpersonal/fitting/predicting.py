@@ -1,8 +1,6 @@
 """Each row's prediction, by its own user's model."""
 
-import sys
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,16 +8,14 @@ import torch
 
 from fedpersonal.datasets.own.reading import as_text
 from fedpersonal.datasets.own.source import Source
-from fedpersonal.datasets.own.summary import some
 from fedpersonal.datasets.own.tokens import TokenSource
-from fedpersonal.errors import BadInputError
 from fedpersonal.experiments.saved_models import load_model
 from fedpersonal.fitting.fitted import Fitted
 from fedpersonal.learning.learner import SCORING_BATCH
 from fedpersonal.learning.personal import predict
-from fedpersonal.storage import table_text, write_table
 
 UNKNOWN_USER = "unknown user: the shared model answered"
+NEW_VALUE = "the fit knows no such value of"
 # With more labels than this, only the likeliest few get columns.
 MOST_LISTED, LIKELIEST = 30, 5
 ROWS_AT_ONCE = 16 * SCORING_BATCH
@@ -49,24 +45,16 @@ def predictions(fitted: Fitted, source: Source) -> dict[str, list[Any]]:
             columns[f"probability{suffix}"] = chances[:, place].tolist()
         for number, label in enumerate(labels if lists_all else ()):
             columns[f"probability of {label}"] = chances[numbers == number].tolist()
-    return columns | {"note": np.array([UNKNOWN_USER, ""], object)[own[source.owner] * 1].tolist()}
+    return columns | {"note": _notes(fitted, source, own)}
 
 
-def write_predictions(columns: dict[str, list[Any]], out: Path | None, data: Path) -> None:
-    rows = zip(*columns.values(), strict=True)
-    if out is None:
-        sys.stdout.buffer.write(table_text(list(columns), rows).encode())
-    elif out.is_dir() or out.resolve() == data.resolve():
-        raise BadInputError(f"--out {out} is a folder, or the data itself; name another file")
-    else:
-        write_table(out, list(columns), rows)
-        print(f"Wrote {len(columns['note']):,} predictions to {out.absolute()}")
-    if strangers := {u for u, note in zip(columns["user"], columns["note"], strict=True) if note}:
-        print(
-            f"Note: the shared model answered for users who have none: {some(sorted(strangers))}. "
-            "`fedpersonal adapt` gives them their own.",
-            file=sys.stderr,
-        )
+def _notes(fitted: Fitted, source: Source, own: np.ndarray) -> list[str]:
+    notes = np.array([UNKNOWN_USER, ""], object)[own[source.owner] * 1]
+    for name, rows in source.unknown_values(fitted.book).items():
+        notes[rows] = [
+            "; ".join(filter(None, [note, f"{NEW_VALUE} `{name}`"])) for note in notes[rows]
+        ]
+    return list(notes)
 
 
 def _outputs(

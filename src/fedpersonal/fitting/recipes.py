@@ -5,9 +5,10 @@ from typing import Any
 
 from fedpersonal.config.base import listed
 from fedpersonal.config.experiment import Experiment
+from fedpersonal.config.methods import SGDSettings
 from fedpersonal.config.own import OwnSettings
 from fedpersonal.config.reading import overridden, parse_experiment
-from fedpersonal.config.registry import parse_dataset
+from fedpersonal.config.registry import parse_dataset, parse_method
 from fedpersonal.datasets.own import load
 from fedpersonal.datasets.own.population import OwnPopulation
 from fedpersonal.errors import BadInputError
@@ -17,7 +18,7 @@ from fedpersonal.schema import Task
 SHARED, LOCAL = "shared", "local"
 # About how many rows a method passes through its network, over all users and epochs.
 ROWS_TO_TRAIN = {"table": 4_000_000, "tokens": 1_000_000, "images": 300_000}
-MOST_EPOCHS = 60
+USUAL_EPOCHS, MOST_EPOCHS = 5, 60
 # Beyond so many users, a forest for each would take most of the time and of the disk.
 MANY_USERS = 200
 
@@ -36,6 +37,8 @@ def plan(dataset: dict[str, Any], overrides: Sequence[str]) -> Experiment:
             "`validation_share`, and no `validation_users` or `unseen_users`"
         )
     population = load(settings, seed[0] if seed and type(seed[0]) is int else 0)
+    if not any(user.validation_rows for user in population.users):
+        raise BadInputError(f"{settings.path}: no user has three labelled rows; is --user right?")
     usual, methods = _settings(population), _methods(population)
     keys = overridden({**usual, "dataset": given["dataset"], "methods": methods}, overrides)
     named = [m.get("label") or m.get("name") if isinstance(m, dict) else m for m in keys["methods"]]
@@ -43,11 +46,20 @@ def plan(dataset: dict[str, Any], overrides: Sequence[str]) -> Experiment:
         m for m in _methods(population) if m["label"] in (SHARED, LOCAL) and m["label"] not in named
     ]
     keys["methods"] = [*floors, *keys["methods"]]
+    keys["methods"] = list(map(_adapting, keys["methods"]))
     if isinstance(keys["evaluation"], dict):
         keys["evaluation"]["against"] = [SHARED, LOCAL]
     experiment = parse_experiment(keys)
     _check(experiment)
     return experiment
+
+
+def _adapting(given: Any) -> Any:
+    """A method that is only named is judged after it has adapted."""
+    method = parse_method(given)
+    if isinstance(method, SGDSettings) and method.epochs is None:
+        return method.model_dump(exclude_unset=True) | {"epochs": USUAL_EPOCHS}
+    return given
 
 
 def _check(experiment: Experiment) -> None:
@@ -91,4 +103,5 @@ def _methods(population: OwnPopulation) -> list[dict[str, Any]]:
         methods.append({"name": "forest", "label": "forest", "trees": trees})
     if kind == "tokens":
         methods.append({"name": "ngram", "label": "ngram", "pooled_weight": 0.0})
+        methods.append({"name": "ngram-mix", "label": "ngram-mix", "after": SHARED})
     return methods

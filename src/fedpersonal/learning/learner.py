@@ -66,6 +66,22 @@ class Learner:
             )
         return type(self)(part, self.task, f"{name}.")
 
+    def latent_width(self, inputs: Tensor) -> int | None:
+        """None unless the network is exactly its `classifier` after its `encoder`."""
+        weights = self.module.state_dict()
+        try:
+            latents = self.encoder.predict(weights, inputs)
+            in_parts, whole = (
+                self.classifier.predict(weights, latents),
+                self.predict(weights, inputs),
+            )
+            same = in_parts.shape == whole.shape and in_parts.allclose(
+                whole, atol=1e-5, equal_nan=True
+            )
+        except Exception:  # someone's own `encoder` may be anything
+            return None
+        return latents.shape[-1] if same else None
+
     def training_only(self, names: Iterable[str]) -> Self:
         """The whole network, of which SGD moves only these tensors."""
         narrowed = copy.copy(self)

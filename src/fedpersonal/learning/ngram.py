@@ -71,3 +71,16 @@ class NGram(Tables):
             earlier = nn.functional.pad(inputs + 1, (back, 0))[:, : inputs.shape[1]]
             hashes.append(extend_hash(hashes[-1], earlier))
         return torch.stack(hashes)[..., -1] if last_only else torch.stack(hashes)
+
+
+class Mixture(nn.Module):
+    """Counts know a user's habits, and a shared network what follows a token new to the user."""
+
+    def __init__(self, network: nn.Module, counts: NGram, network_share: float) -> None:
+        super().__init__()
+        self.network, self.counts, self._share = network, counts, network_share
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        chances = self.counts(inputs).exp().lerp(self.network(inputs).softmax(-1), self._share)
+        logits: Tensor = chances.clamp(min=1e-30).log()
+        return logits

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from fedpersonal.errors import BadInputError
 from fedpersonal.learning.forest import Forest
 from fedpersonal.learning.memory import Remembering
-from fedpersonal.learning.ngram import NGram
+from fedpersonal.learning.ngram import Mixture, NGram
 from fedpersonal.schema import Schema, Task
 
 NORM_GROUPS = 4
@@ -106,6 +106,12 @@ def ngram(schema: Schema, *, order: int, smoothing: float) -> NGram:
     return NGram(schema.outputs, order, smoothing, last_only=schema.task is Task.LAST_TOKEN)
 
 
+def mixture(
+    schema: Schema, network: nn.Module, order: int, smoothing: float, network_share: float
+) -> Mixture:
+    return Mixture(network, ngram(schema, order=order, smoothing=smoothing), network_share)
+
+
 def forest(schema: Schema) -> Forest:
     if schema.task.reads_tokens:
         raise BadInputError("`forest` cannot read tokens")
@@ -124,8 +130,16 @@ NETWORKS: dict[str, Callable[..., nn.Module]] = {
 
 
 def build_network(
-    schema: Schema, seed: int, name: str, memory: dict[str, Any] | None = None, **widths: Any
+    schema: Schema,
+    seed: int,
+    name: str,
+    memory: dict[str, Any] | None = None,
+    counts: dict[str, Any] | None = None,
+    **widths: Any,
 ) -> nn.Module:
+    """`memory` and `counts` are the settings of what a user has put around the network."""
+    if counts:
+        return mixture(schema, build_network(schema, seed, name, **widths), **counts)
     if memory:
         return Remembering(build_network(schema, seed, name, **widths), **memory)
     with torch.random.fork_rng(devices=[]):

@@ -20,11 +20,10 @@ logger = getLogger("fedpersonal")
 ABSURD = 100
 # The median vouches for no more than this many times the model's length, since it may be alone.
 MOST_VOUCHED = 10**4
-# Among smaller weights than this, no ratio is suspect.
-USUAL_WEIGHT = 100
 MOST_MISSED_ROUNDS = 10
 NO_COINCIDENCE = 4
 CLIPPING_SLACK = 1.001
+TOO_HEAVY = "its weight is over `max_weight_ratio` times the median"
 
 
 @dataclass(frozen=True)
@@ -40,7 +39,13 @@ class Aggregator:
 
     def __init__(self, schedule: Schedule, label: str) -> None:
         self._schedule, self._label = schedule, label
-        self._missed = 0
+        self._missed, self._open = 0, False
+
+    def begin(self, server_round: int) -> None:
+        """A privacy wrapper drops a round in which a node raised or was lost, and tells nobody."""
+        if self._open and server_round > 1:
+            self._miss(server_round - 1, "a node raised or was lost, so the wrapper dropped it")
+        self._open = True
 
     def mean(
         self,
@@ -54,6 +59,7 @@ class Aggregator:
         faults: int,
     ) -> Tensors:
         """Empty where the round must change nothing. A whole node's failure is one of `faults`."""
+        self._open = False
         updates = self._sound(updates, current, report, clipping)
         for user, reason in report.failed.items():
             logger.warning("Round %s: left out %s: %s", server_round, user, reason)
@@ -86,15 +92,16 @@ class Aggregator:
             return []
         own = max(_length(current), 1)
         usual = min(median_low(length for _, length in measured), MOST_VOUCHED * own)
-        ratio = self._schedule.max_weight_ratio or math.inf
-        most = ratio * max(median_low(t.weight for t in report.trained.values()), USUAL_WEIGHT)
+        most = self._schedule.heaviest(user.weight for user in report.trained.values())
         sound = []
         for update, length in measured:
             weight = max(report.trained[user].weight for user in update.users)
             if length > ABSURD * max(own, usual):
-                refuse(update, f"FloatingPointError: its update is absurdly long ({length:.3g})")
+                refuse(
+                    update, f"FloatingPointError: its node's update is absurdly long ({length:.3g})"
+                )
             elif weight > most:
-                refuse(update, f"its weight of {weight:g} is over `max_weight_ratio` medians")
+                refuse(update, f"{TOO_HEAVY}: {weight:g}")
             elif clipping and _is_unclipped(update.tensors, current, clipping.norm):
                 refuse(update, "its update is not clipped; its ClientApp needs the wrapper's mod")
             else:
@@ -109,23 +116,25 @@ class Aggregator:
                 "Round %s changes nothing: no sampled user has rows to train", server_round
             )
             return False
-        if trained >= max(self._schedule.quorum * able, 1):
+        if self._schedule.has_quorum(trained, len(failed)):
             self._missed = 0
             return True
         # A few users can all fail by chance. Many, the first ever or all there are hardly can.
         by_chance = any(reason in (*ABSENCES, protocol.DROPPED) for reason in failed.values())
         if not trained and not by_chance and (server_round == 1 or conclusive or diverged(failed)):
             raise all_failed(where, failed)
+        example = f"{min(failed)}: {failed[min(failed)]}"
+        self._miss(server_round, f"{trained} of {able} users are no quorum. {example}")
+        return False
+
+    def _miss(self, server_round: int, cause: str) -> None:
         self._missed += 1
         if self._missed >= MOST_MISSED_ROUNDS:
             raise RunFailedError(
-                f"{where}: {self._missed} rounds in a row missed the quorum. "
-                f"{min(failed)}: {failed[min(failed)]}"
+                f"{self._label}, round {server_round}: {self._missed} rounds in a row missed the "
+                f"quorum. In the last, {cause}"
             )
-        logger.warning(
-            "Round %s changes nothing: %s of %s users are no quorum", server_round, trained, able
-        )
-        return False
+        logger.warning("Round %s changes nothing: %s", server_round, cause)
 
 
 def _length(tensors: Tensors) -> float:
@@ -134,7 +143,9 @@ def _length(tensors: Tensors) -> float:
 
 
 def _finite_length(tensors: Tensors) -> float:
-    if not math.isfinite(length := _length(tensors)):
+    # A variance grows with the square of a user's inputs, and one user's may well be larger.
+    spreads = {name: t.sqrt() for name, t in tensors.items() if name.endswith("running_var")}
+    if not math.isfinite(length := _length(tensors | spreads)):
         raise BadMessageError("FloatingPointError: its update is not finite")
     return length
 

@@ -53,20 +53,23 @@ class PersonalizedStrategy(Strategy, Generic[S]):
     def __init__(self, **settings: Any) -> None:
         self.schedule = Schedule.take_from(settings)
         self.settings = cast(S, self.settings_type.parse(settings))
-        self.optimizer = self.make_optimizer()
-        self.aggregator = Aggregator(self.schedule, self.settings.label)
-        self.last_report, self.last_round = Report(), 0
         self.reception: Reception | None = None
         self.clipping: Clipping | None = None
+        self.reset(None)
+
+    def reset(self, total_rounds: int | None) -> None:
+        """Forget any earlier run."""
+        self.optimizer = self.make_optimizer()
+        self.aggregator = Aggregator(self.schedule, self.settings.label)
+        self.last_report, self.last_round, self.total_rounds = Report(), 0, total_rounds
         self._extras: Tensors | None = None
-        # Set by whoever runs the rounds: how many there are, and which it may go back to.
-        self.total_rounds: int | None = None
+        # Those that whoever runs the rounds may go back to.
         self.needed_rounds: list[int] = []
 
     def start(
         self, grid: Grid, initial_arrays: ArrayRecord, num_rounds: int = 3, *args: Any, **keys: Any
     ) -> Result:
-        self.total_rounds = num_rounds
+        self.reset(num_rounds)
         return super().start(grid, initial_arrays, num_rounds, *args, **keys)
 
     @abstractmethod
@@ -101,6 +104,7 @@ class PersonalizedStrategy(Strategy, Generic[S]):
     def shared_tensors(self, weights: Tensors) -> Tensors:
         """All that a user needs in order to personalize."""
         if self._extras is None:
+            self.roster.check_network(self.settings)
             for name in sorted(set(self.roster.trainable) - set(weights)):
                 raise BadInputError(f"the nodes' network has `{name}`, which the arrays lack")
             trainable = {name: weights[name] for name in self.roster.trainable}
@@ -140,6 +144,7 @@ class PersonalizedStrategy(Strategy, Generic[S]):
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> list[Message]:
         weights, self.clipping = dict(arrays.to_torch_state_dict()), Clipping.of_caller()
+        self.aggregator.begin(server_round)
         reception, schedule = self.greet(grid, config), self.schedule
         roster = reception.refresh()
         if self.private:
@@ -241,8 +246,7 @@ class PersonalizedStrategy(Strategy, Generic[S]):
             logger.warning("Round %s: no score from %s: %s", server_round, user, reason)
         if report.failed and not report.scored and diverged(report.failed):
             raise all_failed(f"{self.settings.label}, round {server_round}", report.failed)
-        able = len(report.scored) + len(report.failed)
-        if len(report.scored) < max(self.schedule.quorum * able, 1):
+        if not self.schedule.has_quorum(len(report.scored), len(report.failed)):
             return None
         metric = self.roster.schema.task.metric
         return MetricRecord(
@@ -286,6 +290,8 @@ class PersonalizedStrategy(Strategy, Generic[S]):
 
         Returns the test score of each user who has test rows, and none under differential privacy.
         """
+        if not arrays:
+            raise BadInputError("the arrays are empty, as a Result's are if no round succeeded")
         roster = self.greet(grid, ConfigRecord()).refresh()
         users = [user for role in Role for user in roster.users[role]]
         shared, last = (

@@ -59,6 +59,7 @@ class FedAvgFT(PersonalizedStrategy[FedAvgFTSettings]):
             return super().configure_train(server_round, arrays, config, grid)
         self._current, self.clipping = dict(arrays.to_torch_state_dict()), Clipping.of_caller()
         schedule, self.last_round = self.schedule, server_round
+        self.aggregator.begin(server_round)
         if self.clipping:
             self.check_privacy(self._current)
             nodes = connected(grid, schedule, self.clipping.users)
@@ -104,4 +105,4 @@ class FedAvgFT(PersonalizedStrategy[FedAvgFTSettings]):
     ) -> MetricRecord | None:
         if not self._ordinary:
             return super().aggregate_evaluate(server_round, replies)
-        return self._plain.scores(server_round, replies)
+        return self._plain.scores(server_round, replies, self.schedule)

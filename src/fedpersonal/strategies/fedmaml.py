@@ -3,8 +3,11 @@
 from typing import ClassVar
 
 import torch
+from flwr.app import ArrayRecord
+from flwr.serverapp import Grid
 
 from fedpersonal.config.methods import FedMAMLSettings, MAMLSettings
+from fedpersonal.errors import BadInputError
 from fedpersonal.learning.learner import Tensors
 from fedpersonal.learning.maml import LEARNED_RATE
 from fedpersonal.strategies.meta_gradient import MetaGradientStrategy
@@ -14,6 +17,15 @@ class FedMAML(MetaGradientStrategy[MAMLSettings]):
     """Learns a start from which a few steps on a user's support set fit its query set."""
 
     settings_type: ClassVar[type[MAMLSettings]] = FedMAMLSettings
+
+    def personalize(
+        self, grid: Grid, arrays: ArrayRecord, timeout: float = 3600
+    ) -> dict[str, float]:
+        if self.settings.learn_rates and not self.last_round:
+            raise BadInputError(
+                "the learned rates are not in the arrays; use the strategy that trained"
+            )
+        return super().personalize(grid, arrays, timeout)
 
     def initial_extras(self, trainable: Tensors, latent_width: int | None) -> Tensors:
         settings = self.settings

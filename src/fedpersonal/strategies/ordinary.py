@@ -12,7 +12,7 @@ from fedpersonal import protocol
 from fedpersonal.errors import BadMessageError, RunFailedError
 from fedpersonal.learning.learner import Tensors
 from fedpersonal.protocol import Report, Training
-from fedpersonal.strategies.aggregator import Update
+from fedpersonal.strategies.aggregator import TOO_HEAVY, Update
 from fedpersonal.strategies.reception import POLL_SECONDS
 from fedpersonal.strategies.replies import answers
 from fedpersonal.strategies.schedule import Schedule
@@ -70,13 +70,19 @@ class OrdinaryExchange:
             found.append(Update([node], tensors))
         return found
 
-    def scores(self, server_round: int, replies: Iterable[Message]) -> MetricRecord | None:
-        nodes = [node for node, _, _ in self._opened(replies)]
+    def scores(
+        self, server_round: int, replies: Iterable[Message], schedule: Schedule
+    ) -> MetricRecord | None:
+        weights = {node: examples for node, _, examples in self._opened(replies)}
+        most = schedule.heaviest(weights.values()) if weights else 0
+        nodes = [node for node, weight in weights.items() if weight <= most]
+        self.report.failed.update(dict.fromkeys(sorted(weights.keys() - nodes), TOO_HEAVY))
         for node, reason in self.report.failed.items():
             getLogger("fedpersonal").warning(
                 "Round %s: no score from %s: %s", server_round, node, reason
             )
-        return self.mean_metrics(nodes) or None
+        enough = schedule.has_quorum(len(nodes), len(self.report.failed))
+        return (self.mean_metrics(nodes) or None) if enough else None
 
     def mean_metrics(self, nodes: Iterable[str]) -> MetricRecord:
         """The clients' own figures, weighted by their examples."""

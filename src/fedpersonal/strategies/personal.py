@@ -88,6 +88,7 @@ class PersonalStrategy(Strategy, Generic[S]):
         """`weights` are the first ones, or those of the last of `rounds`."""
         if reception.roster.has_privacy_mods:
             raise refusal(NOT_PRIVATE)
+        reception.roster.check_network(self.settings)
         schedule = self.schedule
         blank = Errands(
             run=schedule.run_id,
@@ -222,7 +223,7 @@ class PersonalStrategy(Strategy, Generic[S]):
         """Personalizes for the training users. Their mean validation score is the last metric."""
         config, rounds = train_config or ConfigRecord(), num_rounds if self._first else 0
         if self._first:
-            self._first.total_rounds = rounds
+            self._first.reset(rounds)
         result = super().start(
             grid, initial_arrays, rounds, timeout, config, evaluate_config, evaluate_fn
         )

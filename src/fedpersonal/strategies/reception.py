@@ -23,8 +23,8 @@ GREETINGS_TRIED = 5
 NEWCOMER_SECONDS = 120
 
 _HINTS = {
-    "function registered": "; call fedpersonal.clients.serve on its ClientApp, "
-    "or use FedAvgFT(ordinary_clients=True)",
+    "function registered": "; call fedpersonal.clients.serve on its ClientApp. Without it, "
+    "only the rounds of FedAvgFT(ordinary_clients=True) work",
     "ArrayRecord": "; give privacy mods to `serve` as `privacy_mods`, not to the whole ClientApp",
 }
 
@@ -54,7 +54,7 @@ class Reception:
                 if isinstance(answer, Greeting):
                     greetings[node] = answer
                 elif str(answer) not in ABSENCES:
-                    problem = str(answer) + next(
+                    problem = f"{answer} (node {node})" + next(
                         (v for k, v in _HINTS.items() if k in str(answer)), ""
                     )
             declared = max((g.partitions or 1 for g in greetings.values()), default=1)

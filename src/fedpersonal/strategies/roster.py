@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from fedpersonal.config.methods import MethodSettings
 from fedpersonal.errors import BadInputError
 from fedpersonal.protocol import Greeting
 from fedpersonal.schema import Role, UserInfo
@@ -63,6 +64,13 @@ class Roster:
         staying = {other: g for other, g in self.greetings.items() if other not in old}
         _check_agreement([self.greetings[self.nodes[0]], greeting], distinct=False)
         return Roster(staying | {node: greeting})
+
+    def check_network(self, method: MethodSettings) -> None:
+        if method.needs_parts and self.latent_width is None:
+            raise BadInputError(
+                f"`{method.label}` needs a network with `encoder` and `classifier` submodules, "
+                "whose forward is exactly classifier(encoder(x))"
+            )
 
     def host(self, user: str) -> int:
         return self._hosts[user]

@@ -1,11 +1,17 @@
 """The arguments that every strategy takes beside its method's settings."""
 
+import math
 import uuid
+from collections.abc import Iterable
+from statistics import median_low
 from typing import Annotated, Any, Self
 
 from pydantic import Field
 
 from fedpersonal.config.base import Count, Natural, Positive, Settings, Several, Share
+
+# Among smaller weights than this, no ratio is suspect.
+USUAL_WEIGHT = 100
 
 
 class Schedule(Settings):
@@ -19,6 +25,13 @@ class Schedule(Settings):
     wait: Positive = 600.0
     refit: bool = False
     run_id: str = Field(default_factory=lambda: uuid.uuid4().hex)
+
+    def heaviest(self, weights: Iterable[float]) -> float:
+        """The most that one of these users may weigh."""
+        return (self.max_weight_ratio or math.inf) * max(median_low(weights), USUAL_WEIGHT)
+
+    def has_quorum(self, succeeded: int, failed: int) -> bool:
+        return succeeded >= max(self.quorum * (succeeded + failed), 1)
 
     @classmethod
     def take_from(cls, settings: dict[str, Any]) -> Self:

@@ -1,6 +1,7 @@
 """CSV, TSV and JSON Lines as columns of text. Nothing is interpreted here."""
 
 import csv
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -12,7 +13,8 @@ import numpy as np
 
 from fedpersonal.config.base import nearest
 from fedpersonal.datasets.own import limits
-from fedpersonal.datasets.own.reading import Places, as_text, open_text, parse_json
+from fedpersonal.datasets.own.files import JSON, Places
+from fedpersonal.datasets.own.reading import as_text, open_text, parse_json
 from fedpersonal.errors import BadInputError
 
 TEXT = np.dtypes.StringDType()
@@ -24,12 +26,15 @@ DEEPEST_JSON = 8
 
 @dataclass(frozen=True)
 class Cells:
-    """`columns` are keyed by `key(name)`, and `names` has their names as written."""
+    """`columns` are keyed by `key(name)`, and `names` has their names as written.
+
+    Each file has one of the `separators`, which for JSON is "".
+    """
 
     columns: dict[str, np.ndarray]
     names: dict[str, str]
     places: Places
-    separator: str = ""
+    separators: list[str]
 
     def __len__(self) -> int:
         return len(self.places.line)
@@ -38,6 +43,22 @@ class Cells:
         if key(name) not in self.columns:
             raise _no_column(self.places.files[0], name, self.names.values())
         return key(name)
+
+    def separated_by(self, separator: str) -> np.ndarray:
+        return np.asarray((np.array(self.separators) == separator)[self.places.file])
+
+    def of_files(self, separator: str) -> "Cells":
+        rows = self.separated_by(separator)
+        if rows.all():
+            return self
+        places = Places(self.places.files, self.places.file[rows], self.places.line[rows])
+        columns = {column: texts[rows] for column, texts in self.columns.items()}
+        return Cells(columns, self.names, places, self.separators)
+
+    def refuse(self, column: str, wrong: np.ndarray, text: str) -> None:
+        """Raises for the first `wrong` row, if there is one."""
+        if wrong.any():
+            raise self.problem(column, int(wrong.argmax()), text)
 
     def problem(self, column: str, row: int, text: str) -> BadInputError:
         where = f"{self.places.name(row)}, column `{self.names[column]}`"
@@ -58,29 +79,29 @@ def factorize(texts: np.ndarray) -> tuple[list[str], np.ndarray]:
 def read_cells(files: Sequence[Path], known: Sequence[str]) -> Cells:
     """`known` are names of columns that must be there, by which the header is found."""
     parts = [_read_file(file, known) for file in files]
+    parts = [part for part in parts if len(part)]
+    if not parts:
+        raise BadInputError(f"{files[0]} has no rows")
     first = parts[0]
     for part in parts[1:]:
-        for column in sorted(first.columns.keys() ^ part.columns.keys()) if len(part) else ():
+        for column in sorted(first.columns.keys() ^ part.columns.keys()):
             has, lacks = (first, part) if column in first.columns else (part, first)
             raise BadInputError(
                 f"{has.places.files[0]} has the column `{has.names[column]}` and "
                 f"{lacks.places.files[0]} has not; give all files the same columns"
             )
-    parts = [part for part in parts if len(part)]
-    if not parts:
-        raise BadInputError(f"{files[0]} has no rows")
     if len(parts) == 1:
         return parts[0]
     columns = {c: np.concatenate([part.columns[c] for part in parts]) for c in first.columns}
     places = Places.of({part.places.files[0]: part.places.line for part in parts})
-    return Cells(columns, first.names, places, first.separator)
+    return Cells(columns, first.names, places, [part.separators[0] for part in parts])
 
 
 def _read_file(file: Path, known: Sequence[str]) -> Cells:
     text = open_text(file, newline="")
     start = text.read(1000).lstrip()
     text.seek(0)
-    if file.suffix.lower() in (".jsonl", ".ndjson", ".json") or start.startswith('{"'):
+    if file.suffix.lower() in JSON or start.startswith('{"'):
         if start.startswith("["):
             return of_records(((0, each) for each in parse_json(text.read(), file)), file)
         lines = ((at, line) for at, line in enumerate(text, 1) if line.strip())
@@ -90,7 +111,7 @@ def _read_file(file: Path, known: Sequence[str]) -> Cells:
     rows = _csv_rows(islice(text, skipped, None), separator, skipped, file)
     line, header = next(rows)
     names = _checked_names(header, f"{file}, line {line}")
-    return _collect(_of_width(rows, header, file), names, file, separator)
+    return _collect(_of_width(rows, header, file, separator), names, file, separator)
 
 
 def _find_header(lines: list[str], known: Sequence[str], file: Path) -> tuple[int, str]:
@@ -106,7 +127,11 @@ def _find_header(lines: list[str], known: Sequence[str], file: Path) -> tuple[in
             cells = [cell for cell in next(reader, []) if cell.strip()]
             hits = len(wanted & set(map(key, cells)))
             found.append(((hits, len(cells) > 1, -at, len(cells)), at, separator, cells))
-    _, at, separator, cells = max(found)
+    best, at, separator, cells = max(found)
+    if len(wanted) > 1:  # a title may list the columns, but no row has several of their names
+        rivals = [each for each in found if each[0][0] == best[0] and each[2] == separator]
+        last = list(map(key, rivals[-1][3]))
+        _, at, _, cells = next(each for each in rivals if list(map(key, each[3])) == last)
     for name in known:
         if key(name) not in map(key, cells):
             raise _no_column(file, name, cells)
@@ -141,20 +166,32 @@ def _csv_rows(
 
 
 def _of_width(
-    rows: Iterator[tuple[int, list[str]]], header: list[str], file: Path
+    rows: Iterator[tuple[int, list[str]]], header: list[str], file: Path, separator: str
 ) -> Iterator[tuple[int, list[str]]]:
     width = len(header)
     named = max(at for at, name in enumerate(header, 1) if name.strip())
+    keys = list(map(key, header))
     for line, row in rows:
-        if len(row) != width:
-            if len(row) < named or any(map(str.strip, row[width:])):
+        if len(row) != named or named != width:
+            if len(row) < named or any(map(str.strip, row[named:])):
                 raise BadInputError(
-                    f"{file}, line {line}: it has {len(row)} cells, and the header has {width}; "
+                    f"{file}, line {line}: it has {len(row)} cells, and the header has {named}; "
                     "add or remove a separator, or put a cell that holds one in quotation marks"
                 )
             row = (row + [""] * width)[:width]
-        if row != header:  # as where files were joined
+        if not "".join(row).isprintable() and any(_holds_rows(c, separator, width) for c in row):
+            raise BadInputError(
+                f"{file}, line {line}: a quotation mark seems to take in the rows after it; "
+                "remove it, or the line breaks in that cell"
+            )
+        first = key(row[0].lstrip("\N{ZERO WIDTH NO-BREAK SPACE}"))
+        if first != keys[0] or list(map(key, row[1:])) != keys[1:]:  # as where files were joined
             yield line, row
+
+
+def _holds_rows(cell: str, separator: str, width: int) -> bool:
+    breaks = len(re.findall(r"\r\n?|\n", cell))
+    return breaks > 0 and cell.count(separator) == breaks * (width - 1) > 0
 
 
 def _checked_names(header: Sequence[str], where: str) -> dict[str, str]:
@@ -178,7 +215,7 @@ def _collect(
         for own, cells in zip(parts.values(), by_column, strict=True):
             own.append(np.array(list(map(str.strip, cells)), TEXT))
     columns = {column: np.concatenate(parts.pop(column)) for column in names}
-    return Cells(columns, names, Places.of({file: lines}), separator)
+    return Cells(columns, names, Places.of({file: lines}), [separator])
 
 
 def of_records(records: Iterator[tuple[int, Any]], file: Path) -> Cells:
@@ -195,7 +232,7 @@ def of_records(records: Iterator[tuple[int, Any]], file: Path) -> Cells:
         for column in names
     }
     lines = [line for part in parts for line in part.places.line.tolist()]
-    return Cells(columns, names, Places.of({file: lines}))
+    return Cells(columns, names, Places.of({file: lines}), [""])
 
 
 def _flat(record: Any, file: Path, line: int) -> dict[str, str]:

@@ -5,7 +5,7 @@ from typing import Literal
 import numpy as np
 from pydantic import BaseModel
 
-from fedpersonal.datasets.own.numbers import Decimal
+from fedpersonal.config.own import Decimal, Unit
 from fedpersonal.schema import Schema, Task
 
 # A label that no training row has. Torch's loss ignores it, and no prediction equals it.
@@ -50,7 +50,7 @@ class Codebook(BaseModel):
     columns: list[Column] = []
     dropped: dict[str, str] = {}
     decimal: Decimal | None = None
-    tokens: Literal["lines", "words", "characters"] | None = None
+    tokens: Unit | None = None
 
     @property
     def data_schema(self) -> Schema:

@@ -33,7 +33,8 @@ def counts_rows(values: np.ndarray, owner: np.ndarray) -> bool:
     order = np.lexsort((values, owner))
     within_users = np.diff(values[order])[np.diff(owner[order]) == 0]
     ways = (within_users, NEARLY_ALL), (np.diff(np.sort(values)), NEARLY_ALL)
-    return any(
+    rising = len(values) >= FEWEST_TO_TELL and (np.diff(values) > 0).all()  # some rows removed
+    return bool(rising) or any(
         len(steps) >= FEWEST_TO_TELL and (steps == 1).mean() >= share
         for steps, share in (*ways, (np.diff(values), SELDOM_RESTARTED))
     )

@@ -1,6 +1,7 @@
 """LEAF's JSON (Caldas et al. 2018): each user has a list `x` of inputs, and one `y` of labels."""
 
 import math
+import re
 from pathlib import Path
 from typing import Any
 
@@ -9,18 +10,23 @@ import numpy as np
 from fedpersonal.config.own import OwnSettings
 from fedpersonal.datasets.own.cells import TEXT, Cells, of_records
 from fedpersonal.datasets.own.codebook import Codebook
+from fedpersonal.datasets.own.files import Places
 from fedpersonal.datasets.own.pictures import PictureSource
-from fedpersonal.datasets.own.reading import Places, as_text, open_text, parse_json
+from fedpersonal.datasets.own.reading import as_text, open_text, parse_json
 from fedpersonal.datasets.own.source import Source
 from fedpersonal.datasets.own.tables import TableSource
 from fedpersonal.datasets.own.tokens import Streams, TokenSource
 from fedpersonal.errors import BadInputError
 
 SMALLEST_SIDE = 16
+_LEAF = re.compile(r'"user_data"\s*:\s*\{\s*"(\\.|[^"\\])*"\s*:\s*\{\s*"[xy]"')
 
 
-def is_leaf(file: Path) -> bool:
-    return file.suffix.lower() == ".json" and '"user_data"' in open_text(file).read()
+def leaf_files(files: list[Path]) -> list[Path]:
+    """Beside `train` and `test`, LEAF keeps all rows once more."""
+    found = [f for f in files if f.suffix.lower() == ".json" and _LEAF.search(open_text(f).read())]
+    parts = [file for file in found if file.parent.name in ("train", "test")]
+    return parts if len({file.parent.name for file in parts}) == 2 else found
 
 
 def read_leaf(files: list[Path], settings: OwnSettings, fitted: Codebook | None) -> Source:
@@ -33,7 +39,8 @@ def read_leaf(files: list[Path], settings: OwnSettings, fitted: Codebook | None)
     users, labels = (np.array([row[at] for row in rows], TEXT) for at in (0, 2))
     inputs = [row[1] for row in rows]
     source: Source
-    if all(isinstance(x, str) and x for x in inputs) and all(len(row[2]) <= 1 for row in rows):
+    texts = all(isinstance(x, str) and x for x in inputs) and all(len(row[2]) <= 1 for row in rows)
+    if texts and (fitted or not all(row[2].isdigit() for row in rows)):
         ends = np.cumsum([len(x) for x in inputs])
         streams = Streams(
             np.array(list(as_text("".join(inputs))), TEXT), np.append(0, ends[:-1]), ends - 1
@@ -79,7 +86,7 @@ def _of_numbers(
     fitted: Codebook | None,
 ) -> Source:
     side = math.isqrt(vectors.shape[1])
-    square = side >= SMALLEST_SIDE and side**2 == vectors.shape[1]
+    square = side >= SMALLEST_SIDE and side**2 == vectors.shape[1] and settings.task != "regression"
     if square and (fitted.kind == "images" if fitted else ((vectors >= 0) & (vectors <= 1)).all()):
         pixels = (vectors.clip(0, 1) * 255).round().astype(np.uint8).reshape(-1, 1, side, side)
         return PictureSource(places, users, labels, pixels)
@@ -89,4 +96,6 @@ def _of_numbers(
     )
     cells = of_records(records, places.files[0])
     named = settings.model_copy(update={"user": "user", "label": "y", "decimal": "point"})
-    return TableSource(Cells(cells.columns, cells.names, places), named, fitted)
+    return TableSource(
+        Cells(cells.columns, cells.names, places, [""] * len(places.files)), named, fitted
+    )

@@ -27,12 +27,12 @@ def partition(cells: Cells, keys: dict[str, Any]) -> np.ndarray:
     if name not in known:
         raise BadInputError(f"dataset.partitioner: unknown name `{name}`; {nearest(name, known)}")
     kind, table = getattr(partitioners, name), {_ROW: np.arange(len(cells))}
-    if by := arguments.get("partition_by"):
-        texts = cells.columns[cells.find(str(by))]
-        numeric = "strictness" in inspect.signature(kind).parameters
-        table[by] = texts.astype(float) if numeric else texts.tolist()
-    users = np.full(len(cells), "", TEXT)
+    by, users = arguments.get("partition_by"), np.full(len(cells), "", TEXT)
     try:
+        if by:
+            texts = cells.columns[cells.find(str(by))]
+            numeric = "strictness" in inspect.signature(kind).parameters
+            table[by] = texts.astype(float) if numeric else texts.tolist()
         partitioner = kind(**arguments)
         partitioner.dataset = hugging_face.Dataset.from_dict(table)
         for number in range(partitioner.num_partitions):

@@ -9,13 +9,13 @@ from PIL import Image, ImageOps
 from fedpersonal.config.own import OwnSettings
 from fedpersonal.datasets.own.cells import TEXT
 from fedpersonal.datasets.own.codebook import Codebook
-from fedpersonal.datasets.own.reading import Places, as_text
+from fedpersonal.datasets.own.files import Places
+from fedpersonal.datasets.own.reading import as_text
 from fedpersonal.datasets.own.source import Encoder, Source
 from fedpersonal.errors import BadInputError
 from fedpersonal.schema import Task
 
 FORMATS = "PNG", "JPEG", "BMP", "GIF", "WEBP", "TIFF", "PPM"
-ENDINGS = ".png", ".jpg", ".jpeg", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".pgm", ".ppm"
 
 
 def read_pictures(
@@ -24,7 +24,7 @@ def read_pictures(
     root, users, labels = Path(settings.path), [], []
     for file in files:
         folders = list(map(as_text, file.relative_to(root).parts[:-1]))
-        if len(folders) < 2 and not fitted:
+        if len(folders) != 2 and not fitted:
             raise BadInputError(f"{file}: images must lie at USER/CLASS/FILE under {root}")
         users.append(folders[0] if folders else as_text(file.parent.name))
         labels.append(folders[1] if folders[1:] else "")
@@ -42,8 +42,10 @@ def _pixels(file: Path, side: int) -> np.ndarray:
         ):
             opened.draft("RGB", (4 * side, 4 * side))
             image = ImageOps.exif_transpose(opened)
-            if image.mode.startswith("I"):  # 16 bits, which converting would cut off at 255
-                image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+            if image.mode.startswith(("I", "F")):  # converting would cut them off, or round to 0
+                values = np.asarray(image, np.float64)
+                white = next((top for top in (1, 255) if values.max() <= top), 2**16 - 1)
+                image = Image.fromarray((values * 255 / white).clip(0, 255).astype(np.uint8))
             on_white = Image.alpha_composite(
                 Image.new("RGBA", image.size, "white"), image.convert("RGBA")
             )

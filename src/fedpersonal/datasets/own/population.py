@@ -28,7 +28,7 @@ class OwnPopulation:
         data_hash: str,
         book: Codebook | None = None,
     ) -> None:
-        self.source, self.splits, self.data_hash = source, splits, data_hash
+        self.source, self.data_hash = source, data_hash
         self.settings, every = settings, splits.values()
         if book is None:
             train = np.concatenate([own.train for own in every if own.role is Role.TRAINING])
@@ -36,6 +36,14 @@ class OwnPopulation:
             book = source.codebook(np.sort(train), named)
         self.book, self.schema = book, book.data_schema
         self._encode, self.targets = source.encoder(book), source.targets(book)
+        if book.kind == "tokens":  # one that is too rare to be kept is only ever tested on
+            splits = {
+                user: own._replace(
+                    train=self._known(own.train), validation=self._known(own.validation)
+                )
+                for user, own in splits.items()
+            }
+        self.splits = splits
         self.users = [
             UserInfo(user, own.role, len(own.train), len(own.validation))
             for user, own in splits.items()
@@ -48,8 +56,6 @@ class OwnPopulation:
     def load(self, index: int) -> User:
         own = self.splits[self.users[index].id]
         train, validation, held_out = map(self._examples, own[1:])
-        if self.book.kind == "tokens":  # a rare token can be learned, though never be right
-            train = Examples(train.inputs, train.targets.clamp(min=0))
         support = len(train)
         if own.role is Role.TRAINING:
             support = max(support_size(support, self.settings.support), 0)
@@ -58,8 +64,11 @@ class OwnPopulation:
     def _examples(self, rows: np.ndarray) -> Examples:
         return Examples(torch.from_numpy(self._encode(rows)), torch.from_numpy(self.targets[rows]))
 
+    def _known(self, rows: np.ndarray) -> np.ndarray:
+        return np.asarray(rows[self.targets[rows] != UNKNOWN_LABEL])
+
     def unknown_labels(self, rows: np.ndarray) -> int:
-        return 0 if self.book.target else int((self.targets[rows] == UNKNOWN_LABEL).sum())
+        return 0 if self.book.target else len(rows) - len(self._known(rows))
 
     def split_rows(self, seed: int) -> Iterator[list[Any]]:
         """For splits.csv, in the order of the input."""

@@ -1,7 +1,8 @@
 """Someone's rows as they were read, before anything has been learned from them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import ClassVar
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from fedpersonal.datasets.own import limits
 from fedpersonal.datasets.own.cells import factorize
 from fedpersonal.datasets.own.codebook import Codebook
-from fedpersonal.datasets.own.reading import Places
+from fedpersonal.datasets.own.files import Places
 from fedpersonal.errors import BadInputError
 
 Encoder = Callable[[np.ndarray], np.ndarray]
@@ -27,6 +28,8 @@ class Source(ABC):
     is_test: np.ndarray | None = None
     # False for a table that lacks its column of users.
     names_users = True
+    # The files beside the data that are of another kind.
+    skipped: Sequence[Path] = ()
 
     def __init__(self, places: Places, users: np.ndarray, labels: np.ndarray) -> None:
         self.places = places
@@ -54,6 +57,10 @@ class Source(ABC):
     @abstractmethod
     def encoder(self, codebook: Codebook) -> Encoder:
         """From rows' numbers to a network's inputs."""
+
+    def unknown_values(self, codebook: Codebook) -> dict[str, np.ndarray]:
+        """By column, which rows have a category that the codebook lacks."""
+        return {}
 
     def targets(self, codebook: Codebook) -> np.ndarray:
         found: np.ndarray = codebook.numbers_of(self.label_names)[self.label]

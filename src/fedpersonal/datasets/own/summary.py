@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from fedpersonal.datasets.own.population import OwnPopulation
+from fedpersonal.datasets.own.reading import as_text
 from fedpersonal.datasets.own.splitting import Split
 
 MOST_NAMED = 8
@@ -16,7 +17,8 @@ def summary(population: OwnPopulation) -> list[str]:
     train, validation, test = (sum(len(own[part]) for own in splits) for part in (1, 2, 3))
     order = "at random" if source.time is None else "in order"
     lines = [
-        f"Users:   {len(sizes):,}, with {min(sizes):,} to {max(sizes):,} rows each",
+        f"Users:   {len(sizes):,}, with {min(sizes):,} to {max(sizes):,} rows each: "
+        + some(list(population.splits)),
         f"Rows:    {train:,} to train, {validation:,} to validate and {test:,} to test, "
         f"split {order if source.is_test is None else 'as in the files'}",
     ]
@@ -29,6 +31,8 @@ def summary(population: OwnPopulation) -> list[str]:
         lines.append("Task:    regression (for classes, --set dataset.task=classification)")
     else:
         lines.append(f"Task:    classification into {len(book.labels)}: {some(book.labels)}")
+        if book.kind == "table" and all(map(str.isdigit, book.labels)) and book.labels[2:]:
+            lines.append("         (for a quantity, --set dataset.task=regression)")
     if book.kind == "images":
         lines.append("Images:  {} channel(s) of {} by {} pixels".format(*book.input_shape))
     kinds = {
@@ -40,9 +44,16 @@ def summary(population: OwnPopulation) -> list[str]:
         f"{kind} in {len(names)} column(s): {some(names)}" for kind, names in kinds.items() if names
     ]
     lines += [f"Dropped: {some([name])}: {reason}" for name, reason in book.dropped.items()]
-    unused = len(source) - sum(sizes) - len(source.users) * (book.kind == "tokens")
-    if unused > 0:
-        lines.append(f"Note:    {unused:,} row(s) have no label, and are not used")
+    if source.skipped:
+        names = [as_text(file.name) for file in source.skipped]
+        lines.append(
+            f"Skipped: {len(names):,} file(s), empty, copies or of another kind: {some(names)}"
+        )
+    if book.kind != "tokens" and (unused := int((~source.labelled).sum())):
+        markers = ", ".join(["empty", *population.settings.missing])
+        lines.append(
+            f"Note:    {unused:,} row(s) have no label and are not used (missing: {markers})"
+        )
     by_note: dict[str, list[str]] = {}
     for user, notes in user_notes(population).items():
         for note in notes:
@@ -58,6 +69,7 @@ def user_notes(population: OwnPopulation) -> dict[str, list[str]]:
             return ["no labelled row"]
         classes = np.unique(population.targets[np.append(own.train, own.validation)])
         found = {
+            "no train row": not len(own.train),
             "no test row": not len(own.held_out),
             "one class to learn from": bool(population.book.labels) and len(classes) == 1,
             "test labels that training never saw, which count as wrong": population.unknown_labels(

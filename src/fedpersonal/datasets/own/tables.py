@@ -1,5 +1,6 @@
 """A table, or a folder of them, as users' rows."""
 
+import re
 from functools import partial
 from pathlib import Path
 
@@ -9,17 +10,20 @@ from fedpersonal.config.own import OwnSettings
 from fedpersonal.datasets.own import columns
 from fedpersonal.datasets.own.cells import TEXT, Cells, factorize, key, read_cells
 from fedpersonal.datasets.own.codebook import Codebook, Column, Scaling
-from fedpersonal.datasets.own.dates import are_dates, parse_dates
+from fedpersonal.datasets.own.dates import hide_dates, parse_dates
+from fedpersonal.datasets.own.files import user_of
 from fedpersonal.datasets.own.numbers import Numbers
 from fedpersonal.datasets.own.partitioners import partition
-from fedpersonal.datasets.own.reading import user_of
+from fedpersonal.datasets.own.roles import Roles, sort_columns
 from fedpersonal.datasets.own.source import Encoder, Source
 from fedpersonal.errors import BadInputError
 from fedpersonal.schema import Task
 
 # Whole numbers with more values than this are a quantity, unless they count from 0 or 1.
 MOST_NUMBERED_CLASSES = 20
-_MEND_CELL = "mend it, or name the column in --drop or in --set dataset.categorical=[...]"
+_MEND_CELL = (
+    "mend it, list it in dataset.missing, or name the column in --drop or dataset.categorical"
+)
 
 
 def read_table(files: list[Path], settings: OwnSettings, fitted: Codebook | None) -> "TableSource":
@@ -30,9 +34,8 @@ def read_table(files: list[Path], settings: OwnSettings, fitted: Codebook | None
         raise BadInputError(f"{files[0]} is a table; name the column to predict with --label")
     if not (settings.user or settings.partitioner or Path(settings.path).is_dir()):
         raise BadInputError(f"{files[0]}: name the column that tells users apart with --user")
-    return TableSource(
-        read_cells(files, list(filter(None, [settings.label, settings.user]))), settings, None
-    )
+    needed = list(filter(None, [settings.label, settings.user]))
+    return TableSource(read_cells(files, needed), settings, None)
 
 
 class TableSource(Source):
@@ -42,17 +45,16 @@ class TableSource(Source):
 
     def __init__(self, cells: Cells, settings: OwnSettings, fitted: Codebook | None) -> None:
         self._cells, self._settings = cells, settings
-        self._numbers = Numbers(
-            cells, settings.missing, settings.decimal, fitted.decimal if fitted else None
-        )
+        usual = fitted.decimal if fitted else None
+        self._numbers = Numbers(cells, settings.missing, settings.decimal, usual)
         label = key(settings.label or "") if fitted else cells.find(settings.label or "")
         self._label = label if label in cells.columns else None
         labels = self._texts(label) if self._label else np.full(len(cells), "", TEXT)
-        super().__init__(cells.places, self._users(fitted is not None), labels)
-        self._dropped: dict[str, str] = {}
+        super().__init__(cells.places, self._users(fitted is not None), _whole(labels))
         if fitted:
+            self._add_absent(fitted)
             numeric = [cells.find(column.name) for column in fitted.columns if column.scaling]
-            self._values = self._numbers.parse(numeric, "mend it")
+            self._values = self._numbers.parse(dict.fromkeys(numeric, "mend it"))
         else:
             self._read_columns(label)
 
@@ -60,15 +62,24 @@ class TableSource(Source):
         cells, settings = self._cells, self._settings
         if settings.partitioner:
             return partition(cells, settings.partitioner)
-        name = settings.user
-        if name is None or (may_lack and key(name) not in cells.columns):
-            self.names_users = name is None
-            found: np.ndarray = np.array(list(map(user_of, cells.places.files)), TEXT)
-            return found.take(cells.places.file)
-        users = cells.columns[column := cells.find(name)]
-        for row in () if may_lack else np.nonzero(users == "")[0][:1]:
-            raise cells.problem(column, row, "names no user; fill it in, or remove the row")
+        if settings.user is None:
+            owners = [user_of(file, Path(settings.path)) for file in cells.places.files]
+            return np.array(owners, TEXT).take(cells.places.file)
+        if may_lack and key(settings.user) not in cells.columns:
+            self.names_users = False
+            return np.full(len(cells), "", TEXT)
+        users = cells.columns[column := cells.find(settings.user)]
+        if not may_lack:
+            cells.refuse(column, users == "", "names no user; fill it in, or remove the row")
         return users
+
+    def _add_absent(self, fitted: Codebook) -> None:
+        """JSON leaves out the key of a missing value, perhaps in every row."""
+        cells = self._cells
+        for column in fitted.columns if set(cells.separators) == {""} else ():
+            if column.flags_missing or "" in column.categories:
+                cells.columns.setdefault(key(column.name), np.full(len(cells), "", TEXT))
+                cells.names.setdefault(key(column.name), column.name)
 
     def _texts(self, column: str) -> np.ndarray:
         texts = self._cells.columns[column].copy()
@@ -76,46 +87,30 @@ class TableSource(Source):
         return texts
 
     def _read_columns(self, label: str) -> None:
-        cells, settings, numbers = self._cells, self._settings, self._numbers
-        user, time = (name and cells.find(name) for name in (settings.user, settings.time))
-        asked = {cells.find(name) for name in settings.drop}
-        roles = [label, *filter(None, [user, time]), *asked]
-        for column in (column for column in roles if roles.count(column) > 1):
-            raise BadInputError(
-                f"`{cells.names[column]}` is given to two of --user, --label, --time and --drop"
+        cells, numbers = self._cells, self._numbers
+        roles = Roles.of(cells, self._settings)
+        self._dropped, self._features, numeric = sort_columns(cells, numbers, roles)
+        remedies, task, time = dict.fromkeys(numeric, _MEND_CELL), self._settings.task, roles.time
+        quantity = numbers.is_numeric(label) and not columns.are_codes(numbers.sample(label))
+        if task == "regression" or (task is None and quantity):
+            remedies[label] = (
+                "mend it, list it in dataset.missing, or set dataset.task=classification"
             )
-        as_text = {cells.find(name) for name in settings.categorical}
-        self._features, numeric = [], []
-        for column in (column for column in cells.columns if column not in (label, user, time)):
-            sample = numbers.sample(column)
-            if column in asked:
-                self._dropped[column] = "as asked"
-            elif column not in as_text and are_dates(sample):
-                self._dropped[column] = "it holds dates; to split by them, give it to --time"
-            elif sample or not cells.names[column].startswith("(column "):
-                self._features.append(column)
-                if column not in as_text and numbers.is_numeric(column):
-                    numeric += [] if columns.are_codes(sample) else [column]
-        counted = bool(time) and numbers.is_numeric(time or "")
-        quantity = settings.task != "classification" and numbers.is_numeric(label)
-        quantity &= not columns.are_codes(numbers.sample(label))
-        self._values = numbers.parse(numeric + [time] * counted if time else numeric, _MEND_CELL)
-        if quantity or settings.task == "regression":
-            self._values |= numbers.parse(
-                [label], "mend it, or give --set dataset.task=classification"
-            )
+        if time and numbers.is_numeric(time) and not hide_dates(numbers.sample(time)):
+            remedies[time] = "mend it"
+        self._values = numbers.parse(remedies)
         if time:
-            for row in np.nonzero(numbers.missing(time))[0][:1]:
-                raise cells.problem(time, row, "is no time; fill it in, or remove the row")
-            self.time = self._values[time] if counted else parse_dates(cells, time, settings.dates)
+            cells.refuse(time, numbers.missing(time), "is no time; fill it in, or remove the row")
+            order = self._settings.dates
+            self.time = self._values[time] if time in remedies else parse_dates(cells, time, order)
         for column in numeric:
-            if column not in map(key, settings.keep) and columns.counts_rows(
-                self._values[column], self.owner
-            ):
+            if column not in roles.keep and columns.counts_rows(self._values[column], self.owner):
                 self._features.remove(column)
-                self._dropped[column] = "it counts the rows, which can give the label away"
-        for name in settings.keep:
-            cells.find(name)
+                self._dropped[column] = (
+                    "it counts the rows, which can give the label away (see dataset.keep)"
+                )
+            elif columns.are_codes(numbers.sample(column)):
+                del self._values[column]
 
     def codebook(self, train: np.ndarray, named: np.ndarray) -> Codebook:
         names, kept, dropped = self._cells.names, [], dict(self._dropped)
@@ -156,7 +151,8 @@ class TableSource(Source):
         distinct = np.unique(values)
         numbered = distinct[0] in (0, 1) and (np.diff(distinct) == 1).all()
         whole = not (distinct % 1).any() and (numbered or len(distinct) <= MOST_NUMBERED_CLASSES)
-        if self._settings.task is None and (whole or len(distinct) <= 2):
+        repeating = len(values) >= 2 * len(distinct)
+        if self._settings.task is None and ((whole and repeating) or len(distinct) <= 2):
             return None
         return Scaling(center=values.mean(), scale=values.std() or 1.0)
 
@@ -166,17 +162,33 @@ class TableSource(Source):
             name = self._cells.find(column.name)
             if column.scaling:
                 standard = column.scaling.standard(self._values[name])
-                values.append(np.arcsinh(standard.clip(-1e300, 1e300)).astype(np.float32))
+                values.append(np.arcsinh(standard).astype(np.float32))
             else:
-                places = {text: place for place, text in enumerate(column.categories)}
-                distinct, codes = factorize(self._texts(name))
-                values.append(np.array([places.get(t, -1) for t in distinct], np.int32)[codes])
+                values.append(self._places(column))
         return partial(columns.encode, codebook.columns, values)
+
+    def _places(self, column: Column) -> np.ndarray:
+        """Each row's among the categories, or -1. A spreadsheet may have made `true` TRUE."""
+        places = {text: place for place, text in enumerate(column.categories)}
+        folded = {text.casefold(): place for text, place in places.items()}
+        distinct, codes = factorize(self._texts(self._cells.find(column.name)))
+        found = [places.get(text, folded.get(text.casefold(), -1)) for text in distinct]
+        return np.asarray(np.array(found, np.int32)[codes])
+
+    def unknown_values(self, codebook: Codebook) -> dict[str, np.ndarray]:
+        return {c.name: self._places(c) < 0 for c in codebook.columns if c.categories}
 
     def targets(self, codebook: Codebook) -> np.ndarray:
         if codebook.target is None:
             return super().targets(codebook)
         assert self._label is not None
         if self._label not in self._values:
-            self._values |= self._numbers.parse([self._label], "mend it")
+            self._values |= self._numbers.parse({self._label: "mend it"})
         return codebook.target.standard(self._values[self._label]).astype(np.float32)
+
+
+def _whole(labels: np.ndarray) -> np.ndarray:
+    """Where a program has written the class 1 as 1.0, they are one class."""
+    distinct, codes = factorize(labels)
+    found = [re.fullmatch(r"(-?\d+|)([.,]0)?", text) for text in distinct]
+    return np.array([each[1] for each in found if each], TEXT).take(codes) if all(found) else labels

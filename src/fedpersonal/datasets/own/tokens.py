@@ -1,25 +1,25 @@
 """A file of text or commands for each user. A row is a token, and its label the next one."""
 
-from collections import Counter
+import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 import numpy as np
 
-from fedpersonal.config.own import OwnSettings
+from fedpersonal.config.own import OwnSettings, Unit
 from fedpersonal.datasets.own import limits
 from fedpersonal.datasets.own.cells import TEXT, factorize
 from fedpersonal.datasets.own.codebook import OTHER_TOKEN, UNKNOWN_LABEL, Codebook
-from fedpersonal.datasets.own.reading import Places, open_text, user_of
+from fedpersonal.datasets.own.files import Places, user_of
+from fedpersonal.datasets.own.reading import open_text
 from fedpersonal.datasets.own.source import Encoder, Source
 from fedpersonal.errors import BadInputError
 from fedpersonal.schema import Task
 
-Unit = Literal["lines", "words", "characters"]
-
 # Prose hardly ever repeats a line, and seldom has one word on it.
 REPEATED_LINES, SINGLE_WORDS = 0.3, 0.8
+# The times that zsh and bash write into a history.
+_STAMPS = re.compile(r"^: \d{9,}:\d+;|^#\d{9,}$", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -32,10 +32,7 @@ class Streams:
 
 
 def read_tokens(files: list[Path], settings: OwnSettings, fitted: Codebook | None) -> "TokenSource":
-    for user, count in Counter(map(user_of, files)).items():
-        if count > 1:
-            raise BadInputError(f"{settings.path} has {count} files for {user!r}; join them")
-    lines = {file: open_text(file).read().split("\n") for file in files}
+    lines = {file: _STAMPS.sub("", open_text(file).read()).split("\n") for file in files}
     unit = (fitted and fitted.tokens) or settings.tokens or _unit(lines)
     found = {file: own for file in files if (own := _tokens(lines[file], unit))}
     if not found:
@@ -45,14 +42,14 @@ def read_tokens(files: list[Path], settings: OwnSettings, fitted: Codebook | Non
     ends = np.cumsum([len(own) for own in found.values()])
     labels = np.roll(tokens, -1)
     labels[ends - 1] = ""
-    users = np.array(list(map(user_of, found)), TEXT)[places.file]
+    users = np.array([user_of(file, Path(settings.path)) for file in found], TEXT)[places.file]
     streams = Streams(tokens, np.append(0, ends)[places.file], np.arange(len(tokens)))
     return TokenSource(places, users, labels, streams, unit, settings)
 
 
 def _unit(lines: dict[Path, list[str]]) -> Unit:
     filled = [line.strip() for own in lines.values() for line in own if line.strip()]
-    single = sum(len(line.split()) == 1 and len(line) <= 200 for line in filled)
+    single = sum(len(line.split()) == 1 and (line.isascii() or len(line) <= 8) for line in filled)
     repeated = len(filled) - len(set(filled))
     is_log = single >= SINGLE_WORDS * len(filled) or repeated >= REPEATED_LINES * len(filled)
     return "lines" if is_log else "characters"

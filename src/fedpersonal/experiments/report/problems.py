@@ -1,10 +1,13 @@
 """What a reader must know before trusting a run's tables."""
 
+from fedpersonal.experiments.records import UNDERSTOOD
 from fedpersonal.experiments.results import Results
+from fedpersonal.protocol import NO_ROWS
 
 
 def problems(results: Results) -> list[str]:
     manifest, notes = results.manifest, []
+    told = [NO_ROWS] if (results.folder / UNDERSTOOD).exists() else []
     if len(manifest.cells) < manifest.planned_cells:
         notes.append(
             f"This run is not complete: {len(manifest.cells)} of {manifest.planned_cells} cells "
@@ -18,7 +21,9 @@ def problems(results: Results) -> list[str]:
         counts = {
             "failed in rounds": sum(len(line.failed) for line in lines),
             "skipped in rounds": sum(len(line.skipped) for line in lines),
-            "not scored": sum(len(cell.record.unscored) for cell in row.cells),
+            "not scored": sum(
+                why not in told for c in row.cells for why in c.record.unscored.values()
+            ),
             "without a saved model": sum(len(cell.record.unsaved) for cell in row.cells),
         }
         if found := [f"{count} {what}" for what, count in counts.items() if count]:

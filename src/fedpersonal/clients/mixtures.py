@@ -1,13 +1,15 @@
-"""kNN-Per's client: it trains nothing, and remembers its rows' features."""
+"""Users who train nothing, and mix the shared network with what they remember of their rows."""
 
 from torch import nn
 
 from fedpersonal.clients.alone import PersonalMethod
-from fedpersonal.config.rivals import KNNPerSettings
+from fedpersonal.config.rivals import KNNPerSettings, NGramMixSettings
 from fedpersonal.errors import BadInputError
 from fedpersonal.learning.examples import Examples
 from fedpersonal.learning.learner import Tensors
 from fedpersonal.learning.memory import Remembering
+from fedpersonal.learning.ngram import Mixture
+from fedpersonal.models.networks import mixture
 from fedpersonal.schema import Task
 
 
@@ -30,3 +32,21 @@ class KNNPer(PersonalMethod[KNNPerSettings]):
         model = self._empty(shared)
         model.load_state_dict(model.state_dict() | kept)
         return model
+
+
+class NGramMix(PersonalMethod[NGramMixSettings]):
+    def model(self, shared: Tensors, kept: Tensors) -> Mixture:
+        network, settings = super().model(shared, {}), self.settings
+        model = mixture(
+            self.schema, network, settings.order, settings.smoothing, settings.network_share
+        )
+        if kept:
+            model.counts.load_state_dict(kept)
+        return model.to(next(network.parameters()).device)
+
+    def train(
+        self, shared: Tensors, own: Examples, validation: Examples, borrowed: Examples | None
+    ) -> Tensors:
+        counts = self.model(shared, {}).counts
+        counts.count(own)
+        return counts.state_dict()
