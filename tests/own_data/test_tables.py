@@ -44,6 +44,8 @@ SAVED = {
         [*ROWS[:9], [f"\ufeff{n}" if n == "person" else n.upper() for n in HEADER], *ROWS[9:]],
         {},
     ),
+    "another order": ([row[::-1] for row in ROWS], {"header": HEADER[::-1]}),
+    "a no-break space": (changed({3}, lambda text: text.replace(" ", "\N{NO-BREAK SPACE}")), {}),
     "spaces": (changed(range(6), " {}\N{NO-BREAK SPACE}".format), {}),
     "capitals": (ROWS, {"header": [f" {name.upper()}" for name in HEADER]}),
     "an empty last column": ([[*row, ""] for row in ROWS], {"header": [*HEADER, ""]}),
@@ -220,6 +222,11 @@ def test_only_train_rows_shape_the_preprocessing(tmp_path):
     after = read_table(write(tmp_path / "b.csv", rows))
     assert after.book == before.book
     assert "3 user(s) with test labels that training never saw" in "".join(summary(after))
+
+
+def test_labels_that_look_alike_are_named(tmp_path):
+    rows = [[*row[:5], "TALL"] if n % 4 == 0 else row for n, row in enumerate(ROWS)]
+    assert "kept apart: TALL, tall" in "".join(summary(read_table(write(tmp_path / "a.csv", rows))))
 
 
 def test_time_splits_in_order(tmp_path):

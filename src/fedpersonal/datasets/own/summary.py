@@ -1,6 +1,8 @@
 """Saying what was understood of someone's data."""
 
+from collections import Counter
 from collections.abc import Sequence
+from unicodedata import normalize
 
 import numpy as np
 
@@ -54,6 +56,9 @@ def summary(population: OwnPopulation) -> list[str]:
         lines.append(
             f"Note:    {unused:,} row(s) have no label and are not used (missing: {markers})"
         )
+    for what, names in (("users", source.users), ("labels", book.labels * (book.kind != "tokens"))):
+        if alike := _alike(names):
+            lines.append(f"Note:    these {what} look alike, and are kept apart: {some(alike)}")
     by_note: dict[str, list[str]] = {}
     for user, notes in user_notes(population).items():
         for note in notes:
@@ -61,6 +66,12 @@ def summary(population: OwnPopulation) -> list[str]:
     return lines + [
         f"Note:    {len(u):,} user(s) with {note}: {some(u)}" for note, u in by_note.items()
     ]
+
+
+def _alike(names: Sequence[str]) -> list[str]:
+    plain = [normalize("NFKC", name).casefold().rstrip(".") for name in names]
+    counts = Counter(plain)
+    return [name for name, each in zip(names, plain, strict=True) if counts[each] > 1]
 
 
 def user_notes(population: OwnPopulation) -> dict[str, list[str]]:

@@ -3,6 +3,7 @@
 import re
 from functools import partial
 from pathlib import Path
+from unicodedata import normalize
 
 import numpy as np
 
@@ -86,6 +87,11 @@ class TableSource(Source):
         texts[self._numbers.missing(column)] = ""
         return texts
 
+    def _categories(self, column: str) -> np.ndarray:
+        """Without differences that cannot be seen, such as no-break spaces."""
+        distinct, codes = factorize(self._texts(column))
+        return np.array([normalize("NFKC", text) for text in distinct], TEXT).take(codes)
+
     def _read_columns(self, label: str) -> None:
         cells, numbers = self._cells, self._numbers
         roles = Roles.of(cells, self._settings)
@@ -114,12 +120,12 @@ class TableSource(Source):
 
     def codebook(self, train: np.ndarray, named: np.ndarray) -> Codebook:
         names, kept, dropped = self._cells.names, [], dict(self._dropped)
-        for column in self._features:
+        for column in sorted(self._features):  # so that their order in the file changes nothing
             if column in self._values:
                 found = columns.numeric_column(names[column], self._values[column][train])
             else:
                 found = columns.categorical_column(
-                    names[column], self._texts(column)[train].tolist()
+                    names[column], self._categories(column)[train].tolist()
                 )
             if isinstance(found, Column):
                 kept.append(found)
@@ -171,7 +177,7 @@ class TableSource(Source):
         """Each row's among the categories, or -1. A spreadsheet may have made `true` TRUE."""
         places = {text: place for place, text in enumerate(column.categories)}
         folded = {text.casefold(): place for text, place in places.items()}
-        distinct, codes = factorize(self._texts(self._cells.find(column.name)))
+        distinct, codes = factorize(self._categories(self._cells.find(column.name)))
         found = [places.get(text, folded.get(text.casefold(), -1)) for text in distinct]
         return np.asarray(np.array(found, np.int32)[codes])
 
