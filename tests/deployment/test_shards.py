@@ -112,8 +112,8 @@ def test_real_nodes_agree_with_the_simulation_and_keep_their_users_models(tmp_pa
             f"{manifest(out)['id']}/{cell}" for cell in (0, 1)
         }
         assert {note["round"] for note in notes} == {0, manifest(out)["cells"][0]["chosen_round"]}
-        # A model of each method, what AdvPL keeps between messages, the shared model; no sample.
-        assert len(notes) == 3 * len(shard.users) + 1
+        # Two models and what AdvPL keeps between messages; the shared model and FLOPs. No sample.
+        assert len(notes) == 3 * len(shard.users) + 2
     with pytest.raises(BadInputError, match="has models of advpl, afml; name a `method`"):
         fedpersonal.load_model(folders[0], "training-000")
     with pytest.raises(BadInputError, match="no model for the user 'training-001'"):

@@ -31,8 +31,8 @@ def predictions(fitted: Fitted, source: Source) -> dict[str, list[Any]]:
     for rows, outputs in _outputs(fitted, source, own):
         if target:
             values[rows] = outputs.double().numpy() * target.scale + target.center
-        else:  # a stable sort breaks ties as the scoring did
-            order = outputs.argsort(dim=1, descending=True, stable=True)[:, :width]
+        else:
+            order = _likeliest(outputs, width)
             values[rows], numbers[rows] = outputs.softmax(1).gather(1, order).numpy(), order.numpy()
     columns = _about(source)
     if target:
@@ -46,6 +46,12 @@ def predictions(fitted: Fitted, source: Source) -> dict[str, list[Any]]:
         for number, label in enumerate(labels if lists_all else ()):
             columns[f"probability of {label}"] = chances[numbers == number].tolist()
     return columns | {"note": _notes(fitted, source, own)}
+
+
+def _likeliest(logits: torch.Tensor, count: int) -> torch.Tensor:
+    """The first as `argmax` finds it, since that broke ties in the scoring."""
+    first = logits.argmax(1, keepdim=True)
+    return torch.cat([first, logits.scatter(1, first, -torch.inf).topk(count - 1).indices], 1)
 
 
 def _notes(fitted: Fitted, source: Source, own: np.ndarray) -> list[str]:

@@ -52,16 +52,18 @@ class NGram(Tables):
         """Logarithms of probabilities, which serve as logits."""
         hashes = self._hashes(inputs, self.last_only)
         shape, device = (hashes[0].numel(), self.vocabulary), inputs.device
-        probability = torch.full(shape, 1 / self.vocabulary, device=device)
-        for contexts in hashes.flatten(1).contiguous():
+        probability, left = torch.zeros(shape, device=device), torch.ones(shape[0], device=device)
+        # From the longest context, each of which leaves a share to the shorter ones.
+        for contexts in hashes.flatten(1).flip(0):
             first = torch.searchsorted(self.contexts, contexts)
             kinds = torch.searchsorted(self.contexts, contexts, right=True) - first
             row = torch.repeat_interleave(kinds)
             entry = torch.arange(len(row), device=device) + (first + kinds - kinds.cumsum(0))[row]
-            prior = self.smoothing * kinds.clamp(min=1)[:, None]
-            probability *= prior
-            probability[row, self.tokens[entry]] += self.counts[entry]
-            probability /= probability.sum(1, keepdim=True)
+            prior, counts = self.smoothing * kinds.clamp(min=1), self.counts[entry]
+            left = left / prior.to(counts).index_add(0, row, counts)
+            probability[row, self.tokens[entry]] += left[row] * counts
+            left = left * prior
+        probability += left[:, None] / self.vocabulary
         return probability.clamp(min=1e-30).log().view(*hashes.shape[1:], -1)
 
     def _hashes(self, inputs: Tensor, last_only: bool) -> Tensor:
