@@ -20,7 +20,7 @@ from fedpersonal.experiments.folder import RunFolder, new_folder
 from fedpersonal.experiments.own_data import describe_own_data
 from fedpersonal.experiments.runner import run_experiment
 from fedpersonal.experiments.terminal import announce
-from fedpersonal.learning.devices import reuse_freed_memory
+from fedpersonal.learning.devices import using_threads
 from fedpersonal.models.networks import build_network
 from fedpersonal.runtime.cluster import joined_cluster
 from fedpersonal.runtime.inline import InlineGrid
@@ -56,7 +56,11 @@ def launch(
         with RunFolder.open(out or new_folder(), experiment) as folder:
             folder.check_data(data_hash)
             announce(experiment, folder, str(layout) + (f", at {address}" if address else ""))
-            with folder.running(asdict(layout)), _engine(experiment, layout, client_app) as grid:
+            with (
+                folder.running(asdict(layout)),
+                using_threads(layout.threads),
+                _engine(experiment, layout, client_app) as grid,
+            ):
                 if own:
                     describe_own_data(experiment, folder.path)
                 work(experiment, folder, grid)
@@ -78,8 +82,6 @@ def _check_data(experiment: Experiment) -> str:
 
 @contextmanager
 def _engine(experiment: Experiment, layout: Layout, client_app: str) -> Iterator[Grid]:
-    torch.set_num_threads(layout.threads)
-    reuse_freed_memory()
     if layout.engine == "inline":
         forget_data()
         yield InlineGrid(resolve_name(client_app), layout.nodes)

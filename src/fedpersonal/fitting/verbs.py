@@ -18,6 +18,7 @@ from fedpersonal.fitting.fitted import Fitted
 from fedpersonal.fitting.predicting import predictions
 from fedpersonal.fitting.recipes import plan
 from fedpersonal.fitting.selecting import is_fitted, run_and_select
+from fedpersonal.learning.devices import using_threads
 
 AnyPath = str | os.PathLike[str]
 # Dotted keys with their values, or `KEY=VALUE` as on the command line.
@@ -47,13 +48,15 @@ def fit(
 def predict(folder: AnyPath, data: AnyPath, *, settings: Changes = ()) -> dict[str, list[Any]]:
     """Columns such as `prediction` and `probability`, with a row for each row of `data`."""
     fitted = Fitted(_path(folder))
-    return predictions(fitted, fitted.read(_path(data), _overrides(settings))[0])
+    with using_threads(1):
+        return predictions(fitted, fitted.read(_path(data), _overrides(settings))[0])
 
 
 def adapt(folder: AnyPath, data: AnyPath, *, settings: Changes = ()) -> dict[str, str]:
     """Add a model to `folder` for each new user of `data`. Returns the method of each."""
     fitted = Fitted(_path(folder))
-    return adapt_users(fitted, *fitted.read(_path(data), _overrides(settings)))
+    with using_threads(1):
+        return adapt_users(fitted, *fitted.read(_path(data), _overrides(settings)))
 
 
 def encode(folder: AnyPath, data: AnyPath, *, settings: Changes = ()) -> torch.Tensor:

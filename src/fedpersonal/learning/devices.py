@@ -2,6 +2,8 @@
 
 import ctypes
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -18,6 +20,18 @@ def device_type(setting: str, available: bool) -> str:
 
 def choose_device(setting: str) -> torch.device:
     return torch.device(device_type(setting, torch.cuda.is_available()))
+
+
+@contextmanager
+def using_threads(count: int) -> Iterator[None]:
+    """On small batches, more threads than free cores spend their time waiting for each other."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    reuse_freed_memory()
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def reuse_freed_memory() -> None:
