@@ -111,7 +111,8 @@ def test_real_nodes_agree_with_the_simulation_and_keep_their_users_models(tmp_pa
         assert {note["run"] for note in notes} == {
             f"{manifest(out)['id']}/{cell}" for cell in (0, 1)
         }
-        assert {note["round"] for note in notes} == {0, manifest(out)["cells"][0]["chosen_round"]}
+        rounds = {note["round"] for note in notes if "network" in note}
+        assert rounds == {0, manifest(out)["cells"][0]["chosen_round"]}
         # Two models and what AdvPL keeps between messages; the shared model and FLOPs. No sample.
         assert len(notes) == 3 * len(shard.users) + 2
     with pytest.raises(BadInputError, match="has models of advpl, afml; name a `method`"):
