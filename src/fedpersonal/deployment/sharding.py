@@ -18,6 +18,7 @@ _PROJECT = """\
 name = "federation"
 version = "1.0.0"
 description = "Runs the fedpersonal that is installed on each machine"
+license = "Apache-2.0"
 
 [tool.flwr.app]
 publisher = "fedpersonal"
