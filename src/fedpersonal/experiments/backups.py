@@ -9,6 +9,7 @@ from fedpersonal.errors import RunFailedError
 from fedpersonal.learning.learner import Tensors, with_prefix
 from fedpersonal.storage import digest, load_tensors, model_file, save_tensors
 from fedpersonal.strategies.base import PersonalizedStrategy
+from fedpersonal.strategies.roster import in_batches
 
 USERS_AT_ONCE = 10
 
@@ -22,19 +23,19 @@ class Backups:
         self.changed = set[str]()
 
     def save(self) -> None:
-        present = [
-            u
-            for u in self.changed
-            if self._strategy.roster.host(u) not in self._strategy.roster.away
-        ]
-        for users in self._batches(sorted(present)):
-            for user, versions in self._ask(protocol.BACKUP, users, {}).items():
-                save_tensors(self._folder / model_file(user), versions, {"user": user})
+        roster = self._strategy.roster
+        if self._needed:
+            present = sorted(user for user in self.changed if roster.host(user) not in roster.away)
+            for users in self._batches(present):
+                for user, versions in self._ask(protocol.BACKUP, users, {}).items():
+                    save_tensors(self._folder / model_file(user), versions, {"user": user})
         self.changed.clear()
 
     def restore(self) -> None:
+        if not self._needed:
+            return
         everyone = (user for own in self._strategy.roster.users.values() for user in own)
-        saved = [u for u in everyone if self._needed and (self._folder / model_file(u)).exists()]
+        saved = [u for u in everyone if (self._folder / model_file(u)).exists()]
         for users in self._batches(saved):
             tensors: Tensors = {}
             for user in users:
@@ -44,8 +45,8 @@ class Backups:
 
     def _batches(self, users: list[str]) -> Iterator[list[str]]:
         """Each of one node."""
-        for own in self._strategy.roster.by_node(users * self._needed, at_home=True).values():
-            yield from (own[at : at + USERS_AT_ONCE] for at in range(0, len(own), USERS_AT_ONCE))
+        for own in self._strategy.roster.by_node(users, at_home=True).values():
+            yield from in_batches(own, USERS_AT_ONCE)
 
     def _ask(self, message_type: str, users: list[str], tensors: Tensors) -> dict[str, Tensors]:
         report, found = self._strategy.ask(message_type, 0, users, tensors, self._timeout)

@@ -69,12 +69,16 @@ def launch(
 
 def _check_data(experiment: Experiment) -> str:
     """Download, verify and partition now what any cell would stumble over later."""
+    built = []
     for job, cells in groupby(experiment.cells, lambda cell: cell.job):
         population = load_population(job.dataset, job.seed)
         training_users = [user.id for user in population.users if user.role is Role.TRAINING]
         shared = job.model.network(population.schema)
         for cell in cells:
-            build_network(population.schema, 0, **cell.method.personal_network(shared) or shared)
+            network = cell.method.personal_network(shared) or shared
+            if (population.schema, network) not in built:
+                build_network(population.schema, 0, **network)
+                built.append((population.schema, network))
             if isinstance(cell.method, BorrowingSettings):
                 cell.method.check_users(training_users)
     return population.data_hash

@@ -13,6 +13,7 @@ from fedpersonal.experiments.training import Training, cell_name
 from fedpersonal.learning.learner import Tensors
 from fedpersonal.schema import Role
 from fedpersonal.storage import model_file, save_tensors
+from fedpersonal.strategies.roster import in_batches
 
 ROLES: dict[Population, Role] = {"unseen": Role.UNSEEN, "seen": Role.TRAINING}
 POPULATIONS = {role: population for population, role in ROLES.items()}
@@ -95,7 +96,7 @@ class RoundsScoring(Scoring):
         # A real node takes seconds for each message, whatever it holds.
         size = USERS_AT_ONCE * (1 if roster.interchangeable else len(roster.nodes))
         for role in self.roles():
-            for users in _batches(roster.users[role], size):
+            for users in in_batches(roster.users[role], size):
                 self._score(role, users)
                 for user, weights in self.make_models(users) if self.is_saved(role) else ():
                     self.save_model(self.models / POPULATIONS[role], user, weights)
@@ -116,9 +117,11 @@ class RoundsScoring(Scoring):
         """In the batches in which they were scored, where that fits, so that they round alike."""
         wanted, everyone = set(users), self.training.roster.users.values()
         fitting = max(EXPORTED_BYTES // protocol.tensor_bytes(self.training.chosen), 1)
-        for batch in (part for own in everyone for part in _batches(own, USERS_AT_ONCE)):
+        for batch in (part for own in everyone for part in in_batches(own, USERS_AT_ONCE)):
             needed = [user for user in batch if user in wanted]
-            for part in [batch] if needed and len(batch) <= fitting else _batches(needed, fitting):
+            for part in (
+                [batch] if needed and len(batch) <= fitting else in_batches(needed, fitting)
+            ):
                 report, models = self._ask(protocol.EXPORT, part, epochs=[self.saved_epochs])
                 self.findings.unsaved |= {u: why for u, why in report.failed.items() if u in wanted}
                 yield from ((user, model) for user, model in models.items() if user in wanted)
@@ -130,7 +133,3 @@ class RoundsScoring(Scoring):
         return training.strategy.ask(
             message_type, training.chosen_round, users, training.chosen, training.timeout, **keys
         )
-
-
-def _batches(users: list[str], size: int) -> Iterator[list[str]]:
-    return (users[start : start + size] for start in range(0, len(users), size))

@@ -33,7 +33,7 @@ from fedpersonal.strategies.courier import (
 from fedpersonal.strategies.enclosures import check_samples
 from fedpersonal.strategies.privacy import Clipping, refusal
 from fedpersonal.strategies.reception import Reception
-from fedpersonal.strategies.roster import Roster
+from fedpersonal.strategies.roster import Roster, in_batches
 from fedpersonal.strategies.schedule import Schedule
 
 S = TypeVar("S", bound=PersonalSettings)
@@ -121,8 +121,7 @@ class PersonalStrategy(Strategy, Generic[S]):
         """Bring these users the samples that they are to train on."""
 
     def batches(self, users: Sequence[str]) -> list[list[str]]:
-        size = max(USERS_AT_ONCE, len(self.roster.nodes))
-        return [list(users[at : at + size]) for at in range(0, len(users), size)]
+        return in_batches(users, max(USERS_AT_ONCE, len(self.roster.nodes)))
 
     def train(self, batch: Sequence[str]) -> list[str]:
         """Returns those of the users who now hold their models."""

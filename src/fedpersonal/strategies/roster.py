@@ -19,6 +19,10 @@ def sample_cohort(users: Sequence[str], size: int, seed: int, server_round: int)
     return [users[position] for position in sorted(chosen.tolist())]
 
 
+def in_batches(users: Sequence[str], size: int) -> list[list[str]]:
+    return [list(users[at : at + size]) for at in range(0, len(users), size)]
+
+
 def _place(greeting: Greeting) -> tuple[float, list[str]]:
     """Who a node is, whatever id Flower gave it this time. It is also the order of summing."""
     if greeting.partition is None:
