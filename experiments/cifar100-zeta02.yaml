@@ -1,7 +1,7 @@
-# The AFML paper's Table 2 at zeta 0.2 and 20% support, in a size for two cores. The default rates
-# are the best of tuning/cifar100.yaml.
+# The AFML paper's Table 2 at zeta 0.2 and 20% support, in a size for two cores, with our recipe
+# beside it. The default rates of the paper's methods are the best of tuning/cifar100.yaml.
 dataset: {name: cifar100, zeta: 0.2, support: 0.2}
-methods: [afml, fedmaml, fedper-meta, fedavg-ft, local]
+methods: [afml, fedmaml, fedper-meta, fedavg-ft, proto-prior, local]
 rounds: 300
 seeds: [0, 1, 2]
-evaluation: {every: 50, populations: [unseen], against: [local, fedmaml]}
+evaluation: {every: 50, populations: [unseen], against: [local, afml]}

@@ -166,7 +166,8 @@ def user_rows(folder):
 
 
 def history(folder, without=("seconds",)):
-    lines = map(json.loads, (folder / "history.jsonl").read_text().splitlines())
+    """Whole lines only, since a run may be writing the next."""
+    lines = map(json.loads, (folder / "history.jsonl").read_text().split("\n")[:-1])
     return [{key: value for key, value in line.items() if key not in without} for line in lines]
 
 

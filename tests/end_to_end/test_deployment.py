@@ -81,10 +81,12 @@ def test_a_run_outlives_a_killed_node_which_then_returns(federation, tmp_path):
     running = federation.start(federation.server / RUN, [out, "methods=[afml]", "rounds=3"])
     until(lambda: (out / "history.jsonl").exists() and history(out))
     federation.stop(victim / START)
+    # Restarted at once, it may be back in time to answer, and then nobody fails.
+    until(lambda: any(line["failed"] for line in history(out)))
     federation.start_node(victim)
     assert running.wait() == 0, log(federation.server)
     theirs = [someone.id for someone in Shard(victim / SHARD).users]
-    assert [sorted(line["failed"]) for line in history(out)][:2] == [[], theirs]
+    assert {tuple(sorted(line["failed"])) for line in history(out)} == {(), tuple(theirs)}
     assert all(line["applied"] for line in history(out))
     assert len({row["user"] for row in user_rows(out)}) == 6
     assert all(fedpersonal.load_model(victim, name) for name in theirs)
