@@ -1,6 +1,5 @@
 """Searching each method's settings with Optuna. No trial reads a test row."""
 
-import importlib
 import math
 from pathlib import Path
 from statistics import fmean
@@ -20,6 +19,7 @@ from fedpersonal.experiments.report.table import Table, as_score
 from fedpersonal.experiments.results import Results, read_results
 from fedpersonal.experiments.runner import run_cells
 from fedpersonal.experiments.terminal import show_table
+from fedpersonal.extras import import_extra
 from fedpersonal.schema import is_better
 from fedpersonal.storage import replace_file, write_table
 
@@ -32,10 +32,7 @@ class Search:
     """One method's. Its first trial has the given settings, and a seed fixes all later ones."""
 
     def __init__(self, method: MethodSettings, trials: int) -> None:
-        try:
-            optuna = importlib.import_module("optuna")
-        except ImportError:
-            raise BadInputError("`tune` needs an extra: pip install 'fedpersonal[tune]'") from None
+        optuna = import_extra("optuna", "tune", "`tune`")
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         self.method, self.tried = method, list[tuple[dict[str, Any], float | None]]()
         self._given = {key: value for key in method.tuned if (value := getattr(method, key))}

@@ -1,6 +1,5 @@
 """Dealing a table without users to simulated ones, by a partitioner of flwr-datasets."""
 
-import importlib
 import inspect
 from typing import Any
 
@@ -9,19 +8,17 @@ import numpy as np
 from fedpersonal.config.base import nearest
 from fedpersonal.datasets.own.cells import TEXT, Cells
 from fedpersonal.errors import BadInputError
+from fedpersonal.extras import import_extra
 
 _ROW = "fedpersonal row"
 
 
 def partition(cells: Cells, keys: dict[str, Any]) -> np.ndarray:
     """Each row's user. A row that is dealt to nobody gets ""."""
-    try:
-        partitioners = importlib.import_module("flwr_datasets.partitioner")
-        hugging_face = importlib.import_module("datasets")
-    except ImportError:
-        raise BadInputError(
-            "dataset.partitioner needs an extra: pip install 'fedpersonal[datasets]'"
-        ) from None
+    partitioners, hugging_face = (
+        import_extra(module, "datasets", "dataset.partitioner")
+        for module in ("flwr_datasets.partitioner", "datasets")
+    )
     arguments = dict(keys)
     name, known = arguments.pop("name", None), sorted(set(partitioners.__all__) - {"Partitioner"})
     if name not in known:

@@ -1,23 +1,17 @@
 """A run's history as TensorBoard's event files."""
 
-import importlib
 import shutil
 from pathlib import Path
 
-from fedpersonal.errors import BadInputError
 from fedpersonal.experiments.results import Results, row_name
+from fedpersonal.extras import import_extra
 from fedpersonal.storage import file_name
 
 SCALARS = "train_loss", "validation", "users", "bytes_down", "bytes_up", "flops", "seconds"
 
 
 def write_events(results: Results) -> Path:
-    try:
-        writers = importlib.import_module("torch.utils.tensorboard")
-    except ImportError:
-        raise BadInputError(
-            "--tensorboard needs an extra: pip install 'fedpersonal[tensorboard]'"
-        ) from None
+    writers = import_extra("torch.utils.tensorboard", "tensorboard", "--tensorboard")
     folder = results.folder / "tensorboard"
     shutil.rmtree(folder, ignore_errors=True)  # or every point would show twice
     for number, cell in enumerate(cell for row in results.rows for cell in row.cells):
