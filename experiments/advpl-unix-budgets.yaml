@@ -1,7 +1,15 @@
 # The AdvPL paper's Table I and Figures 3 and 4, with networks for two cores.
 dataset: {name: schonlau, labels: last, split: random}
 model: {context: 6}
-methods: [pl, global, pl-rand, pl-euc, pl-cos, pl-multi, pl-sim, advpl]
+methods:
+  - pl
+  - {name: global, rate: 0.003, pooled_steps: 10000}
+  - pl-rand
+  - pl-euc
+  - pl-cos
+  - pl-multi
+  - pl-sim
+  - advpl
 sweep:
   methods.pl-rand.budget: &values [400, 600, 800, 1000]
   methods.pl-euc.budget: *values

@@ -1,5 +1,6 @@
 # The AdvPL paper's UNIX experiment, with networks for two cores: the paper's baselines and ours,
-# then AdvPL's parts one at a time. Settings were chosen on validation rows.
+# then AdvPL's parts one at a time. Settings were chosen on validation rows, those given here by
+# tuning/advpl-unix.yaml.
 dataset: {name: schonlau, labels: last, split: random}
 model: {context: 6}
 methods:
@@ -8,11 +9,11 @@ methods:
   - pl-rand
   - pl-sim  # our selector alone
   - {name: advpl, label: weights alone, adversary_weight: 0}
-  - advpl-paper
+  - {name: advpl-paper, rate: 0.003}
   - pl-euc
   - pl-cos
   - pl-multi
-  - global
-  - global-ft
+  - {name: global, <<: &pooled {rate: 0.003, pooled_steps: 10000}}
+  - {name: global-ft, <<: *pooled}
   - ngram
 evaluation: {populations: [seen], against: [pl, pl-rand]}
