@@ -5,12 +5,14 @@ from statistics import fmean
 
 import pytest
 from helpers import TINY, history, run, user_rows
+from matplotlib.colors import to_hex
 from scipy.stats import sem, t
 
 from fedpersonal.config.reading import read_experiment
 from fedpersonal.experiments import tuning
-from fedpersonal.experiments.report import measures
+from fedpersonal.experiments.report import measures, write_report
 from fedpersonal.experiments.report.costs import target_table
+from fedpersonal.experiments.report.gallery import FILE_NAME, exhibits
 from fedpersonal.experiments.report.table import Table
 from fedpersonal.experiments.report.tensorboard import write_events
 from fedpersonal.experiments.results import read_results
@@ -55,8 +57,48 @@ def test_every_table_and_figure_is_a_file_too(swept):
     assert {path.name for path in (swept / "tables").iterdir()} == expected
     figures = list((swept / "figures").iterdir())
     assert {"sweep-unseen", "gains-unseen", "sorted-unseen-2"} < {path.stem for path in figures}
+    assert all(FILE_NAME.fullmatch(path.name) for path in figures)
     assert all(path.read_bytes().startswith(b"%PDF") for path in figures)
     assert (swept / "report.html").read_text().count("<img ") == len(figures)
+
+
+@pytest.fixture(scope="module")
+def in_step(tmp_path_factory):
+    rates = [f"sweep.methods.{name}.inner_rate=[0.01, 0.1]" for name in ("afml", "fedmaml")]
+    keys = "methods=[local, afml, fedmaml]", "evaluation.populations=[unseen]", *rates
+    return read_results(run(tmp_path_factory.mktemp("in-step"), *keys))
+
+
+def legends(results):
+    return {
+        each.name: dict(zip(legend.get_texts(), legend.legend_handles, strict=True))
+        for each in exhibits(results)
+        for legend in each.figure.legends
+    }
+
+
+def test_methods_swept_in_step_are_drawn_together_at_each_value(in_step):
+    labels = [text.get_text() for text in legends(in_step)["sorted-unseen-2"]]
+    assert labels == ["local", "afml (inner_rate 0.1)", "fedmaml (inner_rate 0.1)"]
+
+
+def test_a_method_has_one_colour_in_all_figures(in_step):
+    colours = defaultdict(set)
+    for legend in legends(in_step).values():
+        for text, mark in legend.items():
+            colour = mark.get_color() if hasattr(mark, "get_color") else mark.get_facecolor()
+            colours[text.get_text().split()[0]].add(to_hex(colour))
+    assert [len(each) for each in colours.values()] == [1, 1, 1]
+    assert len(set.union(*colours.values())) == 3
+
+
+def test_a_new_report_removes_its_outdated_figures_and_no_others(in_step):
+    outdated, own = (in_step.folder / "figures" / name for name in ("curves.pdf", "curves-b.pdf"))
+    own.parent.mkdir(exist_ok=True)
+    outdated.touch()
+    own.touch()
+    write_report(in_step)
+    assert (outdated.exists(), own.exists()) == (False, True)
 
 
 def test_costs_are_counted_until_the_target(swept):

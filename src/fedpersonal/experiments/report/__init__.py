@@ -10,7 +10,7 @@ import matplotlib
 
 from fedpersonal.experiments import records
 from fedpersonal.experiments.report.figures import STYLE
-from fedpersonal.experiments.report.gallery import Exhibit, exhibits
+from fedpersonal.experiments.report.gallery import FILE_NAME, Exhibit, exhibits
 from fedpersonal.experiments.report.page import PAGE
 from fedpersonal.experiments.report.problems import problems
 from fedpersonal.experiments.report.selection import verdict
@@ -28,6 +28,10 @@ def write_report(results: Results, target: float | None = None) -> Path:
             "tex": table.latex(),
         }.items():
             replace_file(folder / records.TABLES / f"{table.name}.{ending}", text)
+    # A report of the unfinished run may have grouped its figures otherwise.
+    for path in (folder / records.FIGURES).glob("*.pdf"):
+        if FILE_NAME.fullmatch(path.name):
+            path.unlink()
     with matplotlib.rc_context(STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         shown = [(each.title, _drawn(each, folder), each.caption) for each in exhibits(results)]

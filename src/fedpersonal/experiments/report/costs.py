@@ -21,14 +21,21 @@ def training_table(results: Results) -> Table:
         costs = _costs(row, lambda cell: converged(cell) or cell.record.chosen_round)
         return [row.name, over_seeds(scores, results.metric), *rounds, *costs]
 
+    caption = "Validation: the mean score on validation data after personalizing"
+    if any(cell.record.chosen_round for row in results.rows for cell in row.cells):
+        caption += (
+            ", at the chosen round, its best. Converged: the first round within "
+            f"{measures.CONVERGED_WITHIN:.0%} of that. Bytes and FLOPs: all users' training until "
+            "then."
+        )
+    else:
+        caption += ". Bytes: all users' training."
     return Table(
         name="training",
         title="Training",
         columns=["Method", "Validation", "Chosen", "Converged", "Down", "Up", "FLOPs"],
         rows=list(map(line, results.rows)),
-        caption="Validation: the mean score on validation data after personalizing, at the chosen "
-        f"round, its best. Converged: the first round within {measures.CONVERGED_WITHIN:.0%} of "
-        "that. Bytes and FLOPs: all users' training until then.",
+        caption=caption,
     ).without_empty_columns()
 
 

@@ -1,5 +1,6 @@
 """The report's figures, drawn with Matplotlib."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable
 from statistics import fmean
@@ -13,13 +14,12 @@ from matplotlib.ticker import MaxNLocator
 from fedpersonal.experiments.folder import sweep_text
 from fedpersonal.experiments.records import RoundRecord
 from fedpersonal.experiments.report import measures
+from fedpersonal.experiments.report.palette import Palette
 from fedpersonal.experiments.report.table import metric_name, metric_scale
 from fedpersonal.experiments.results import Row
 
-# Okabe and Ito's colours, which colour-blind readers can tell apart.
-COLOURS = ["#0072B2", "#E69F00", "#009E73", "#D55E00", "#555555", "#CC79A7", "#56B4E9"]
-DASHES = ["-", "-.", ":", "--"]
 LOSS_POINTS = 50
+LEGEND_CHARACTERS = 110  # in a line across a figure
 _BOX: Any = {"whis": (10, 90), "showfliers": False, "medianprops": {"color": "black"}}
 
 STYLE: Any = {
@@ -35,33 +35,34 @@ STYLE: Any = {
 }
 
 
-def learning_curves(rows: list[Row], metric: str) -> Figure:
-    figure = Figure(figsize=(9, 3.6 + 0.2 * (len(rows) // 3)), layout="constrained")
+def learning_curves(rows: list[Row], metric: str, palette: Palette) -> Figure:
+    figure = Figure(figsize=(9, 3.4), layout="constrained")
     validation, loss = figure.subplots(1, 2)
-    for position, row in enumerate(rows):
-        look = _look(position)
+    for row, look in zip(rows, palette.of_rows(rows), strict=True):
         rounds, scores = _by_round(row, lambda line: line.validation)
         scores = scores * metric_scale(metric)
         if rounds.tolist() == [0]:  # no rounds: a level to beat
-            validation.axhline(scores[0], label=row.variant, color=look["color"], linestyle="--")
+            validation.axhline(scores[0], label=row.variant, color=look.colour, linestyle="--")
         else:
-            validation.plot(rounds, scores, marker="o", markersize=3, label=row.variant, **look)
-        loss.plot(*map(_thinned, _by_round(row, lambda line: line.train_loss)), **look)
+            validation.plot(
+                rounds, scores, marker="o", markersize=3, label=row.variant, **look.line
+            )
+        loss.plot(*map(_thinned, _by_round(row, lambda line: line.train_loss)), **look.line)
     _label(validation, "Validation users, after personalizing", metric_name(metric))
     _label(loss, "Sampled users, in training", "Loss")
     return _with_legend(figure, [row.variant for row in rows])
 
 
-def user_distribution(rows: list[Row], population: str, metric: str) -> Figure:
+def user_distribution(rows: list[Row], population: str, metric: str, palette: Palette) -> Figure:
     figure = Figure(figsize=(9, 0.9 + 0.5 * len(rows)), layout="constrained")
     axes, jitter, names = figure.subplots(), np.random.default_rng(0), []
-    for position, row in enumerate(rows):
+    for position, (row, look) in enumerate(zip(rows, palette.of_rows(rows), strict=True)):
         epochs = row.cells[0].final_epochs
         by_seed = [list(cell.final_scores(population).values()) for cell in row.cells]
         values = np.concatenate(by_seed) * metric_scale(metric)
         heights = position + jitter.uniform(-0.22, 0.22, len(values))
         axes.scatter(
-            values, heights, 12, _colour(position), alpha=0.5, lw=0, rasterized=len(values) > 200
+            values, heights, 12, look.colour, alpha=0.5, lw=0, rasterized=len(values) > 200
         )
         axes.boxplot(
             values,
@@ -78,15 +79,17 @@ def user_distribution(rows: list[Row], population: str, metric: str) -> Figure:
     return figure
 
 
-def sorted_users(rows: list[Row], baseline: Row | None, population: str, metric: str) -> Figure:
-    figure = Figure(figsize=(9, 3.6 + 0.2 * (len(rows) // 3)), layout="constrained")
+def sorted_users(
+    rows: list[Row], baseline: Row | None, population: str, metric: str, palette: Palette
+) -> Figure:
+    figure = Figure(figsize=(9, 3.4), layout="constrained")
     panels, scale = figure.subplots(1, 1 + bool(baseline), squeeze=False)[0], metric_scale(metric)
-    for position, row in enumerate(rows):
+    for row, look in zip(rows, palette.of_rows(rows), strict=True):
         scores = sorted(measures.by_user(row, population).values())
-        _sorted_curve(panels[0], scores, scale, label=row.variant, **_look(position))
+        _sorted_curve(panels[0], scores, scale, label=row.variant, **look.line)
         if baseline and row is not baseline:
             gaps = sorted(measures.differences(row, baseline, population))
-            _sorted_curve(panels[1], gaps, scale, **_look(position))
+            _sorted_curve(panels[1], gaps, scale, **look.line)
     _label(panels[0], "Each user's score", metric_name(metric), "Users, sorted for each method")
     if baseline:
         panels[1].axhline(0, color="black", linewidth=0.8)
@@ -95,26 +98,29 @@ def sorted_users(rows: list[Row], baseline: Row | None, population: str, metric:
     return _with_legend(figure, [row.variant for row in rows])
 
 
-def across_sweep(rows: list[Row], key: str, population: str, metric: str) -> Figure:
+def across_sweep(
+    rows: list[Row], key: str, population: str, metric: str, palette: Palette
+) -> Figure:
     """Each method has one row for each value of `key`, or one for all."""
-    values = _values(rows, key)
+    values = swept_values(rows, key)
+    boxed = list(dict.fromkeys(row.method for row in rows if key in row.swept))
     methods, scale = list(dict.fromkeys(row.method for row in rows)), metric_scale(metric)
-    figure = Figure(figsize=(9, 3.8 + 0.2 * (len(methods) // 3)), layout="constrained")
+    figure = Figure(figsize=(9, 3.6), layout="constrained")
     means, spreads = figure.subplots(1, 2, width_ratios=(2, 3))
-    for position, method in enumerate(methods):
-        own, look = [row for row in rows if row.method == method], _look(position)
+    for method in methods:
+        own, look = [row for row in rows if row.method == method], palette.of_method(method)
         scores = [np.array(list(measures.by_user(row, population).values())) * scale for row in own]
         if key not in own[0].swept:
-            means.axhline(scores[0].mean(), label=method, color=look["color"], linestyle="--")
+            means.axhline(scores[0].mean(), label=method, color=look.colour, linestyle="--")
             continue
         places = np.array([values.index(row.swept[key]) for row in own])
-        means.plot(places, [each.mean() for each in scores], marker="o", label=method, **look)
+        means.plot(places, [each.mean() for each in scores], marker="o", label=method, **look.line)
         spreads.boxplot(
             scores,
-            positions=places + 0.8 * ((position + 0.5) / len(methods) - 0.5),
-            widths=0.65 / len(methods),
+            positions=places + 0.8 * ((boxed.index(method) + 0.5) / len(boxed) - 0.5),
+            widths=0.65 / len(boxed),
             patch_artist=True,
-            boxprops={"facecolor": look["color"], "linewidth": 0.5},
+            boxprops=look.area | {"linewidth": 0.5},
             **_BOX,
         )
     for axes, title in ((means, "The mean over users"), (spreads, "Their distribution")):
@@ -123,10 +129,12 @@ def across_sweep(rows: list[Row], key: str, population: str, metric: str) -> Fig
     return _with_legend(figure, methods)
 
 
-def large_gains(pairs: list[tuple[Row, Row]], key: str, population: str) -> Figure:
-    values = _values([row for row, _ in pairs], key)
+def large_gains(
+    pairs: list[tuple[Row, Row]], key: str, population: str, palette: Palette
+) -> Figure:
+    values = swept_values([row for row, _ in pairs], key)
     methods = list(dict.fromkeys(row.method for row, _ in pairs))
-    figure = Figure(figsize=(9, 3.2 + 0.2 * (len(methods) // 3)), layout="constrained")
+    figure = Figure(figsize=(9, 3), layout="constrained")
     axes, width = figure.subplots(), 0.8 / len(methods)
     for position, method in enumerate(methods):
         own = [pair for pair in pairs if pair[0].method == method]
@@ -134,14 +142,14 @@ def large_gains(pairs: list[tuple[Row, Row]], key: str, population: str) -> Figu
         shares = [
             100 * measures.large_gains(measures.differences(*pair, population)) for pair in own
         ]
-        axes.bar(places, shares, width, color=_colour(position), label=method)
+        axes.bar(places, shares, width, label=method, **palette.of_method(method).area)
     title = f"Users who gain over {100 * measures.LARGE_GAIN:.0f} points on {pairs[0][1].method}"
     _label(axes, title, "Users (%)", key)
     axes.set_xticks(range(len(values)), list(map(sweep_text, values)))
     return _with_legend(figure, methods)
 
 
-def _values(rows: list[Row], key: str) -> list[Any]:
+def swept_values(rows: list[Row], key: str) -> list[Any]:
     found = [row.swept[key] for row in rows if key in row.swept]
     return [value for at, value in enumerate(found) if value not in found[:at]]
 
@@ -150,18 +158,14 @@ def _sorted_curve(axes: Axes, values: list[float], scale: int, **look: Any) -> N
     axes.plot(np.arange(len(values)) + 1, np.array(values) * scale, **look)
 
 
-def _look(position: int) -> dict[str, Any]:
-    return {"color": _colour(position), "linestyle": DASHES[position // len(COLOURS) % 4]}
-
-
 def _with_legend(figure: Figure, labels: list[str]) -> Figure:
-    columns = 5 if max(map(len, labels)) < 16 else 2
+    """The figure grows by the legend's height, so that its plots keep theirs."""
+    widest = max(map(len, labels)) + 9  # with its sample of the line
+    lines = math.ceil(len(labels) / max(LEGEND_CHARACTERS // widest, 1))
+    figure.set_figheight(figure.get_figheight() + 0.22 * lines)
+    columns = math.ceil(len(labels) / lines)
     figure.legend(loc="outside lower center", ncols=columns, frameon=False)
     return figure
-
-
-def _colour(position: int) -> str:
-    return COLOURS[position % len(COLOURS)]
 
 
 def _by_round(

@@ -1,15 +1,19 @@
 """Which figures a run gets."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from matplotlib.figure import Figure
 
+from fedpersonal.config.keys import method_label
 from fedpersonal.experiments.folder import sweep_text
 from fedpersonal.experiments.report import figures, measures
+from fedpersonal.experiments.report.palette import Palette
 from fedpersonal.experiments.results import Results, Row
 
+FILE_NAME = re.compile(r"((users|sorted|sweep|gains)-(un)?seen|curves)(-\d+)?\.pdf")
 BOXES = "Boxes show the median and quartiles, and whiskers the 10th and 90th percentiles."
 CURVES = (
     "Means over seeds. A level dashed line is a method without rounds. Each method minimizes a "
@@ -27,39 +31,64 @@ class Exhibit(NamedTuple):
 
 
 def exhibits(results: Results) -> Iterator[Exhibit]:
+    palette = Palette(results.rows)
     for population in results.populations:
         rows = [row for row in results.rows if measures.by_user(row, population)]
-        yield from _across_sweeps(results, rows, population)
-    for number, (setting, everyone) in enumerate(results.by_setting.items(), 1):
+        yield from _across_sweeps(results, rows, population, palette)
+    for number, (setting, everyone) in enumerate(_groups(results), 1):
         suffix, where = f"-{number}" * bool(setting), f", {setting}" * bool(setting)
         for population in results.populations:
             rows = [row for row in everyone if measures.by_user(row, population)]
             if not rows:
                 continue
             who, metric = f"{population.capitalize()} users{where}", results.metric
-            figure = figures.user_distribution(rows, population, metric)
+            figure = figures.user_distribution(rows, population, metric, palette)
             caption = f"A dot for each user and seed. {BOXES}"
             yield Exhibit(f"users-{population}{suffix}", who, figure, caption)
             baseline = next(
                 (row for row in rows if row.method in results.manifest.baselines[:1]), None
             )
-            figure = figures.sorted_users(rows, baseline, population, metric)
+            figure = figures.sorted_users(rows, baseline, population, metric, palette)
             caption = "Each user's final score is its mean over seeds."
             yield Exhibit(f"sorted-{population}{suffix}", f"{who}, in order", figure, caption)
         trained = [row for row in everyone if row.cells[0].history]
         if any(line.round for row in trained for line in row.cells[0].history):
-            figure = figures.learning_curves(trained, results.metric)
+            figure = figures.learning_curves(trained, results.metric, palette)
             yield Exhibit(f"curves{suffix}", f"Learning curves{where}", figure, CURVES)
 
 
-def _across_sweeps(results: Results, rows: list[Row], population: str) -> Iterator[Exhibit]:
+def _groups(results: Results) -> Iterator[tuple[str, list[Row]]]:
+    """The rows to draw together: a setting's, or those of one value of a budget or the like."""
+    for setting, rows in results.by_setting.items():
+        if (key := _key_in_step(rows)) is None:
+            yield setting, rows
+            continue
+        for value in figures.swept_values(rows, key):
+            name = ", ".join(filter(None, [setting, f"{key} {sweep_text(value)}"]))
+            yield name, [row for row in rows if row.swept.get(key, value) == value]
+
+
+def _key_in_step(rows: list[Row]) -> str | None:
+    """The one key of their own that several methods sweep, if all over the same values."""
+    keys = {key.rpartition(".")[2] for row in rows for key in row.point if method_label(key)}
+    if len(keys) != 1:
+        return None
+    (key,) = keys
+    counts = Counter(row.method for row in rows if key in row.swept)
+    in_step = len(counts) > 1 and set(counts.values()) == {len(figures.swept_values(rows, key))}
+    return key if in_step else None
+
+
+def _across_sweeps(
+    results: Results, rows: list[Row], population: str, palette: Palette
+) -> Iterator[Exhibit]:
     """Only where no method has more than one swept key."""
     keys = {key for row in rows for key in row.swept}
     points = Counter((row.method, sweep_text(row.swept)) for row in rows)
     if len(keys) != 1 or max(points.values()) > 1:
         return
     (key,), who = keys, f"{population.capitalize()} users"
-    figure = figures.across_sweep(rows, key, population, results.metric)
+    figure = figures.across_sweep(rows, key, population, results.metric, palette)
     caption = f"A level dashed line is a method without this setting. {BOXES}"
     yield Exhibit(f"sweep-{population}", f"{who}, by {key}", figure, caption)
     for label in results.manifest.baselines[:1] if results.metric == "accuracy" else ():
@@ -69,5 +98,5 @@ def _across_sweeps(results: Results, rows: list[Row], population: str) -> Iterat
             if key in row.swept and measures.differences(row, baseline, population)
         ]
         if pairs:
-            figure = figures.large_gains(pairs, key, population)
+            figure = figures.large_gains(pairs, key, population, palette)
             yield Exhibit(f"gains-{population}", f"{who} who gain much, by {key}", figure, "")
