@@ -42,7 +42,7 @@ def learning_curves(rows: list[Row], metric: str, palette: Palette) -> Figure:
         rounds, scores = _by_round(row, lambda line: line.validation)
         scores = scores * metric_scale(metric)
         if rounds.tolist() == [0]:  # no rounds: a level to beat
-            validation.axhline(scores[0], label=row.variant, color=look.colour, linestyle="--")
+            validation.axhline(scores[0], label=row.variant, **look.line)
         else:
             validation.plot(
                 rounds, scores, marker="o", markersize=3, label=row.variant, **look.line
@@ -111,7 +111,7 @@ def across_sweep(
         own, look = [row for row in rows if row.method == method], palette.of_method(method)
         scores = [np.array(list(measures.by_user(row, population).values())) * scale for row in own]
         if key not in own[0].swept:
-            means.axhline(scores[0].mean(), label=method, color=look.colour, linestyle="--")
+            means.axhline(scores[0].mean(), label=method, **look.line)
             continue
         places = np.array([values.index(row.swept[key]) for row in own])
         means.plot(places, [each.mean() for each in scores], marker="o", label=method, **look.line)

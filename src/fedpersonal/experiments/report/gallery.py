@@ -16,7 +16,7 @@ from fedpersonal.experiments.results import Results, Row
 FILE_NAME = re.compile(r"((users|sorted|sweep|gains)-(un)?seen|curves)(-\d+)?\.pdf")
 BOXES = "Boxes show the median and quartiles, and whiskers the 10th and 90th percentiles."
 CURVES = (
-    "Means over seeds. A level dashed line is a method without rounds. Each method minimizes a "
+    "Means over seeds. A level line is a method without rounds. Each method minimizes a "
     "loss of its own, so compare the losses' trends, not their heights."
 )
 
@@ -89,7 +89,7 @@ def _across_sweeps(
         return
     (key,), who = keys, f"{population.capitalize()} users"
     figure = figures.across_sweep(rows, key, population, results.metric, palette)
-    caption = f"A level dashed line is a method without this setting. {BOXES}"
+    caption = f"A level line is a method without this setting. {BOXES}"
     yield Exhibit(f"sweep-{population}", f"{who}, by {key}", figure, caption)
     for label in results.manifest.baselines[:1] if results.metric == "accuracy" else ():
         pairs = [
