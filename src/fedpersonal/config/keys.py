@@ -6,6 +6,10 @@ from fedpersonal.config.base import listed, nearest
 from fedpersonal.errors import BadInputError
 
 
+def last_part(key: str) -> str:
+    return key.rpartition(".")[2]
+
+
 def method_label(key: str) -> str | None:
     """The LABEL of `methods.LABEL.KEY` or `methods.LABEL.start.KEY`. It may have dots too."""
     section, _, rest = key.partition(".")

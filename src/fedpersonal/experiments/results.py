@@ -6,7 +6,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from fedpersonal.config.keys import method_label
+from fedpersonal.config.keys import last_part, method_label
 from fedpersonal.experiments import records
 from fedpersonal.experiments.folder import sweep_text
 from fedpersonal.experiments.records import CellRecord, Manifest, RoundRecord
@@ -54,7 +54,7 @@ class Row:
     @property
     def swept(self) -> dict[str, Any]:
         """By each key's last part, under which all methods' budgets or rates are one."""
-        return {key.rpartition(".")[2]: value for key, value in self.point.items()}
+        return {last_part(key): value for key, value in self.point.items()}
 
     @property
     def variant(self) -> str:
@@ -113,4 +113,4 @@ def row_name(method: str, point: dict[str, Any]) -> str:
 
 
 def _point_text(point: dict[str, Any]) -> str:
-    return ", ".join(f"{key.rpartition('.')[2]} {sweep_text(v)}" for key, v in point.items())
+    return ", ".join(f"{last_part(key)} {sweep_text(v)}" for key, v in point.items())

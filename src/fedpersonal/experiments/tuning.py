@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from fedpersonal.config.experiment import Experiment
-from fedpersonal.config.keys import method_label
+from fedpersonal.config.keys import last_part, method_label
 from fedpersonal.config.methods import MethodSettings
 from fedpersonal.config.reading import parse_experiment
 from fedpersonal.errors import BadInputError, RunFailedError
@@ -73,7 +73,7 @@ def tune(experiment: Experiment, trials: int, rounds: int | None, out: Path | No
     """Each trial is a run of all methods, so repeating the command resumes the search."""
     searches = [Search(method, trials) for method in experiment.methods]
     for key in filter(method_label, experiment.sweep):
-        if key.rpartition(".")[2] in {name for m in experiment.methods for name in m.tuned}:
+        if last_part(key) in {name for m in experiment.methods for name in m.tuned}:
             raise BadInputError(f"sweep: `{key}` is what `tune` searches; remove it")
     there = {path.name for path in out.glob("*")} - {records.LOCK} if out else None
     if there and "trial-001" not in there:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from matplotlib.figure import Figure
 
-from fedpersonal.config.keys import method_label
+from fedpersonal.config.keys import last_part, method_label
 from fedpersonal.experiments.folder import sweep_text
 from fedpersonal.experiments.report import figures, measures
 from fedpersonal.experiments.report.palette import Palette
@@ -70,7 +70,7 @@ def _groups(results: Results) -> Iterator[tuple[str, list[Row]]]:
 
 def _key_in_step(rows: list[Row]) -> str | None:
     """The one key of their own that several methods sweep, if all over the same values."""
-    keys = {key.rpartition(".")[2] for row in rows for key in row.point if method_label(key)}
+    keys = {last_part(key) for row in rows for key in row.point if method_label(key)}
     if len(keys) != 1:
         return None
     (key,) = keys
