@@ -4,11 +4,12 @@ from collections import defaultdict
 from statistics import fmean
 
 import pytest
-from helpers import TINY, history, run, user_rows
+from helpers import TINY, history, plays, run, user_rows
 from matplotlib.colors import to_hex
 from scipy.stats import sem, t
 
 from fedpersonal.config.reading import read_experiment
+from fedpersonal.errors import BadInputError
 from fedpersonal.experiments import tuning
 from fedpersonal.experiments.report import measures, write_report
 from fedpersonal.experiments.report.costs import target_table
@@ -45,10 +46,24 @@ def test_the_tables_follow_from_users_csv(swept):
         values = [of(seed.values()) for seed in ours]
         expected = f"{fmean(values):.1f} ± {t.ppf(0.975, 2) * sem(values):.1f}"
         assert line(swept, "scores-unseen")[column] == expected
-    gaps = [fmean(a[u] - b[u] for a, b in zip(ours, alone, strict=True)) for u in ours[0]]
+    gaps = [a[user] - b[user] for a, b in zip(ours, alone, strict=True) for user in a]
     against = line(swept, "against-1-unseen")
     assert against["Difference"] == f"{fmean(gaps):+.1f}"
-    assert against["Worse off"].startswith(f"{sum(gap < -1e-6 for gap in gaps)} of 5")
+    assert against["Worse off"].startswith(f"{sum(gap < -1e-6 for gap in gaps)} of 15")
+
+
+def test_the_same_people_count_once_however_many_seeds(tmp_path, data_folder):
+    (data_folder / "shakespeare").mkdir(parents=True)
+    (data_folder / "shakespeare/pg100.txt").write_text(plays())
+    users = "training_users: 3, validation_users: 0, unseen_users: 1"
+    dataset = f"dataset={{name: shakespeare, {users}, window: 4, stride: 2}}"
+    keys = dataset, "methods=[{name: local, epochs: 1}]", "seeds=[0, 1]", "users_per_round=2"
+    (row,) = read_results(run(tmp_path / "run", *keys)).rows
+    first, second = (cell.final_scores("seen") for cell in row.cells)
+    found = {user: score for (_, user), score in measures.by_user(row, "seen").items()}
+    assert found.keys() == first.keys() | second.keys()
+    assert (both := first.keys() & second.keys())
+    assert all(found[user] == fmean([first[user], second[user]]) for user in both)
 
 
 def test_every_table_and_figure_is_a_file_too(swept):
@@ -129,12 +144,12 @@ def test_tensorboard_reads_the_history(swept):
 
 def test_tune_gives_each_method_its_best_of_as_many_trials(tmp_path):
     pytest.importorskip("optuna")
-    methods = "methods=[{name: afml, inner_rate: 0.02}, {name: local, rate: 0.01, epochs: 5}]"
+    methods = "methods=[{name: afml, inner_rate: 0.02}, {name: local, rate: 0.1, epochs: 5}]"
     experiment = read_experiment(None, [*TINY, methods])
     tuning.tune(experiment, 4, 2, tmp_path)
     trials, files = list(read_table(tmp_path / "trials.csv")), sorted(tmp_path.glob("*/run.json"))
     assert [row["method"] for row in trials] == ["afml"] * 4 + ["local"] * 4
-    assert trials[4]["settings"] == "rate 0.01, epochs 5"
+    assert trials[4]["settings"] == "rate 0.1, epochs 5"
     assert [user_rows(path.parent) for path in files] == [[]] * 4
 
     written = [path.stat().st_mtime_ns for path in files]
@@ -148,3 +163,25 @@ def test_tune_gives_each_method_its_best_of_as_many_trials(tmp_path):
     best = max(trials[4:], key=lambda row: float(row["validation"]))
     assert best is not trials[4]
     assert best["settings"] == f"rate {tuned.methods[1].rate:g}, epochs {tuned.methods[1].epochs}"
+
+
+def test_a_search_can_be_extended_and_never_loses_trials(tmp_path):
+    pytest.importorskip("optuna")
+    keys = [*TINY, "methods=[{name: local, rate: 0.01, epochs: 5}]"]
+    experiment, listed = read_experiment(None, keys), tmp_path / "trials.csv"
+    tuning.tune(experiment, 4, 1, tmp_path)
+    first = list(read_table(listed))
+    tuning.tune(experiment, 8, 1, tmp_path)
+    with pytest.raises(BadInputError, match="holds 8 trials"):
+        tuning.tune(experiment, 2, 1, tmp_path)
+    trials = list(read_table(listed))
+    assert (len(trials), trials[:4]) == (8, first)
+
+
+def test_tune_refuses_only_a_sweep_of_what_it_searches(tmp_path):
+    pytest.importorskip("optuna")
+    keys = [*TINY, "methods=[afml, local]"]
+    with pytest.raises(BadInputError, match=r"methods\.local\.epochs` is what `tune` searches"):
+        tuning.tune(read_experiment(None, [*keys, "sweep.methods.local.epochs=[1]"]), 1, 1, None)
+    other = read_experiment(None, [*keys, "sweep.methods.afml.epochs=[1]"])
+    assert tuning.tune(other, 1, 1, tmp_path).exists()

@@ -13,6 +13,8 @@ DEFAULT_ZETA = 0.2
 class DatasetSettings(Settings):
     # The networks that can read this data; the first is the default.
     networks: ClassVar[tuple[str, ...]]
+    # Whether each seed makes up other users under the same ids.
+    seeds_redraw_users: ClassVar[bool] = False
 
     name: str
     support: Annotated[float, Field(gt=0, lt=1)] = 0.2
@@ -53,6 +55,7 @@ class SinusoidSettings(SimulatedSettings):
     """`shots` are the points that validation and unseen users adapt on."""
 
     networks: ClassVar[tuple[str, ...]] = ("plain", "mlp")
+    seeds_redraw_users: ClassVar[bool] = True
 
     name: Literal["sinusoid"] = "sinusoid"
     training_users: Count = 20_000
@@ -85,6 +88,7 @@ class ImageSettings(PartitionedSettings):
     """`max_classes` is the paper's T, `support` its P, `concentration` Dirichlet's alpha."""
 
     usual_max_classes: ClassVar[int]
+    seeds_redraw_users: ClassVar[bool] = True
 
     partition: Literal["sc-non-iid", "iid", "dirichlet"] = "sc-non-iid"
     examples_per_user: Annotated[int, Field(ge=2)] = 100

@@ -45,6 +45,7 @@ class RunFolder:
             self.manifest = Manifest(
                 started=started,
                 dataset=experiment.dataset.name,
+                seeds_redraw_users=experiment.dataset.seeds_redraw_users,
                 planned_cells=len(experiment.cells),
                 baselines=experiment.baselines,
             )

@@ -91,6 +91,7 @@ class Manifest(BaseModel):
     layout: dict[str, Any] = {}
     dataset: str
     data_hash: str | None = None
+    seeds_redraw_users: bool = False
     planned_cells: int
     baselines: list[str] = []
     cells: list[CellRecord] = []

@@ -46,6 +46,7 @@ class Row:
     method: str
     point: dict[str, Any]
     cells: list[CellResult]
+    seeds_redraw_users: bool
 
     @property
     def name(self) -> str:
@@ -104,7 +105,8 @@ def read_results(folder: Path) -> Results:
         result = CellResult(cell, list(islice(lines, cell.history_lines)), dict(scores))
         if cell.error is None:
             key = cell.method, sweep_text(cell.sweep)
-            rows.setdefault(key, Row(cell.method, cell.sweep, [])).cells.append(result)
+            empty = Row(cell.method, cell.sweep, [], manifest.seeds_redraw_users)
+            rows.setdefault(key, empty).cells.append(result)
     return Results(folder, manifest, list(rows.values()))
 
 

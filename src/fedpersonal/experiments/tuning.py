@@ -8,7 +8,6 @@ from typing import Any
 import yaml
 
 from fedpersonal.config.experiment import Experiment
-from fedpersonal.config.keys import last_part, method_label
 from fedpersonal.config.methods import MethodSettings
 from fedpersonal.config.reading import parse_experiment
 from fedpersonal.errors import BadInputError, RunFailedError
@@ -25,18 +24,20 @@ from fedpersonal.storage import replace_file, write_table
 
 # Each key is searched from its given value divided by this, to that value times this.
 REACH = 5
+# Before TPE takes over. It does not follow their number, so that a search can be extended.
+FIRST_TRIALS = 3
 TUNED, TRIALS = "tuned.yaml", "trials.csv"
 
 
 class Search:
     """One method's. Its first trial has the given settings, and a seed fixes all later ones."""
 
-    def __init__(self, method: MethodSettings, trials: int) -> None:
+    def __init__(self, method: MethodSettings) -> None:
         optuna = import_extra("optuna", "tune", "`tune`")
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         self.method, self.tried = method, list[tuple[dict[str, Any], float | None]]()
         self._given = {key: value for key in method.tuned if (value := getattr(method, key))}
-        sampler = optuna.samplers.TPESampler(seed=0, n_startup_trials=min(max(trials // 2, 2), 10))
+        sampler = optuna.samplers.TPESampler(seed=0, n_startup_trials=FIRST_TRIALS)
         self._study = optuna.create_study(sampler=sampler)
         self._study.enqueue_trial(self._given)
 
@@ -71,13 +72,17 @@ class Search:
 
 def tune(experiment: Experiment, trials: int, rounds: int | None, out: Path | None) -> Path:
     """Each trial is a run of all methods, so repeating the command resumes the search."""
-    searches = [Search(method, trials) for method in experiment.methods]
-    for key in filter(method_label, experiment.sweep):
-        if last_part(key) in {name for m in experiment.methods for name in m.tuned}:
+    searches = [Search(method) for method in experiment.methods]
+    searched = {f"methods.{m.label}.{name}" for m in experiment.methods for name in m.tuned}
+    for key in experiment.sweep:
+        if key in searched:
             raise BadInputError(f"sweep: `{key}` is what `tune` searches; remove it")
     there = {path.name for path in out.glob("*")} - {records.LOCK} if out else None
     if there and "trial-001" not in there:
         raise BadInputError(f"{out} holds files that are not a search; choose another folder")
+    begun = sum(name.startswith("trial-") for name in there or ())
+    if trials < begun:
+        raise BadInputError(f"{out} holds {begun} trials; ask for as many or more")
     folder = out or new_folder()
     print(f"Search:  {folder}")
     with locked(folder):
@@ -90,7 +95,8 @@ def tune(experiment: Experiment, trials: int, rounds: int | None, out: Path | No
             results = read_results(run)
             for search in searches:
                 search.tell(_score(results, search.method.label), results.metric)
-            _write_trials(searches, folder)
+            if number >= begun:  # or a replay that stops early would cut the list short
+                _write_trials(searches, folder)
         best = [search.best(results.metric) for search in searches]
         note = f"# The best on validation data: {trials} trials of {keys['rounds']} rounds.\n"
         tuned = _with_values(experiment, [values for values, _ in best])

@@ -83,8 +83,9 @@ def sharing_table(results: Results) -> Table:
         title="Sharing",
         columns=["Method", "Samples", "AUC", "Notes"],
         rows=[line(row, own) for row, own in found if own and matters],
-        caption="Samples: raw rows that left their owners. AUC: how well a user's selector tells "
-        "its validation rows from others' rows. sharing/ has the ledger, and each user's notes.",
+        caption="Samples: raw rows sent, counted once for each receiver. AUC: how well a user's "
+        "selector tells its validation rows from others' rows. sharing/ has the ledger, and each "
+        "user's notes.",
     )
 
 

@@ -49,7 +49,7 @@ def exhibits(results: Results) -> Iterator[Exhibit]:
                 (row for row in rows if row.method in results.manifest.baselines[:1]), None
             )
             figure = figures.sorted_users(rows, baseline, population, metric, palette)
-            caption = "Each user's final score is its mean over seeds."
+            caption = f"Each user's last score.{measures.seeds_note(results)}"
             yield Exhibit(f"sorted-{population}{suffix}", f"{who}, in order", figure, caption)
         trained = [row for row in everyone if row.cells[0].history]
         if any(line.round for row in trained for line in row.cells[0].history):

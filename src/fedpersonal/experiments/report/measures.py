@@ -32,13 +32,23 @@ def worst(values: Collection[float], metric: str) -> float:
     return fmean(sorted(values, reverse=metric == "mse")[: math.ceil(WORST_SHARE * len(values))])
 
 
-def by_user(row: Row, population: str) -> dict[str, float]:
-    """Each user's final score, as a mean over seeds."""
+def by_user(row: Row, population: str) -> dict[tuple[int | None, str], float]:
+    """Each user's final score, as a mean over the seeds that have this same user."""
     values = defaultdict(list)
     for cell in row.cells:
+        draw = cell.record.seed if row.seeds_redraw_users else None
         for user, value in cell.final_scores(population).items():
-            values[user].append(value)
+            values[draw, user].append(value)
     return {user: fmean(own) for user, own in values.items()}
+
+
+def seeds_note(results: Results) -> str:
+    """For a caption: what `by_user` makes of this run's seeds."""
+    if all(len(row.cells) == 1 for row in results.rows):
+        return ""
+    if results.manifest.seeds_redraw_users:
+        return " Each seed draws other users, and all of them count."
+    return " A user's score is its mean over seeds."
 
 
 def differences(row: Row, baseline: Row, population: str) -> list[float]:

@@ -58,7 +58,8 @@ def score_table(results: Results, population: str) -> Table:
         ],
         rows=[[row.name, *(entry(row, k) for k in epochs), worst(row)] for row in results.rows],
         caption=f"{by_epochs * (epochs != [None])}{own * (None in epochs)}Each user counts the "
-        f"same. Worst 10%: the mean final score of those users.{spread * (seeds > 1)}",
+        "same. Worst 10%: the mean of the worst tenth of users, in the method's last column."
+        f"{spread * (seeds > 1)}",
     )
 
 
@@ -94,8 +95,8 @@ def paired_tables(results: Results, population: str) -> list[Table]:
                 for row, baseline in measures.comparisons(results, label)
                 if (gaps := measures.differences(row, baseline, population))
             ],
-            caption="Each user's final score minus the same user's with the baseline, both as "
-            "means over seeds. The interval is Student's, over users.",
+            caption="Each user's last score minus the same user's with the baseline. The interval "
+            f"is Student's, over users.{measures.seeds_note(results)}",
         ).without_empty_columns()
         for number, label in enumerate(results.manifest.baselines, 1)
     ]
