@@ -12,9 +12,10 @@ from fedpersonal.config.reading import read_experiment
 from fedpersonal.errors import BadInputError
 from fedpersonal.experiments import tuning
 from fedpersonal.experiments.report import measures, write_report
-from fedpersonal.experiments.report.costs import target_table
+from fedpersonal.experiments.report.costs import target_table, training_table
 from fedpersonal.experiments.report.gallery import FILE_NAME, exhibits
 from fedpersonal.experiments.report.table import Table
+from fedpersonal.experiments.report.tables import all_tables
 from fedpersonal.experiments.report.tensorboard import write_events
 from fedpersonal.experiments.results import read_results
 from fedpersonal.storage import read_table
@@ -50,6 +51,25 @@ def test_the_tables_follow_from_users_csv(swept):
     against = line(swept, "against-1-unseen")
     assert against["Difference"] == f"{fmean(gaps):+.1f}"
     assert against["Worse off"].startswith(f"{sum(gap < -1e-6 for gap in gaps)} of 15")
+    means = [fmean(a.values()) - fmean(b.values()) for a, b in zip(ours, alone, strict=True)]
+    assert against["Over seeds"] == f"{fmean(means):+.1f} ± {t.ppf(0.975, 2) * sem(means):.1f}"
+
+
+def test_every_table_marks_a_row_that_lacks_a_seed(swept):
+    results = read_results(swept)
+    next(row for row in results.rows if row.name == "afml (zeta 1)").cells.pop(0)
+    for table in all_tables(results, ["unseen"]):
+        marked = [row[0] for row in table.rows if "seeds" in row[0]]
+        assert marked == ["afml (zeta 1), 2 of 3 seeds"]
+
+
+def test_a_method_costs_as_much_after_another_as_with_that_start(tmp_path):
+    start = "{name: fedavg-ft, local_rate: 0.03}"
+    methods = f"{start}, {{name: knn-per, after: fedavg-ft}}, "
+    methods += f"{{name: knn-per, label: with start, start: {start}}}"
+    folder = run(tmp_path, f"methods=[{methods}]", "evaluation.populations=[]")
+    first, after, with_start = training_table(read_results(folder)).rows
+    assert first[-1] == after[-1] == with_start[-1] != ""
 
 
 def test_the_same_people_count_once_however_many_seeds(tmp_path, data_folder):

@@ -178,10 +178,11 @@ def test_bytes_equal_the_payloads_and_only_shared_tensors_travel(method, variant
         ("down", "up"), zip(*training_traffic(federation), strict=True), strict=True
     ):
         payloads = [protocol.read_tensors(message.content) for message in messages]
-        encoder_alone = side == "up" and method in ("fedper", "fedrep", "fedbabu")
-        names = {name for name in shared if name.startswith("encoder.") or not encoder_alone}
+        encoder_alone = method in ("fedper", "fedrep", "fedbabu")
+        changing = {name for name in shared if name.startswith("encoder.") or not encoder_alone}
+        names = changing if side == "up" else set(shared)
         assert [set(payload) for payload in payloads] == [names] * 4
-        assert metrics[f"bytes_{side}"] == sum(t.numel() * 8 for p in payloads for t in p.values())
+        assert metrics[f"bytes_{side}"] == sum(p[n].numel() * 8 for p in payloads for n in changing)
         records = [record for message in messages for record in message.content.values()]
         assert metrics[f"message_bytes_{side}"] == sum(r.count_bytes() for r in records)
         assert sum(isinstance(record, ArrayRecord) and len(record) for record in records) == 4

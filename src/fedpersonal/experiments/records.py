@@ -59,12 +59,16 @@ class Sharing(BaseModel):
 
 
 class CellRecord(BaseModel):
-    """A finished cell. Its lines and rows follow those of the cell before it."""
+    """A finished cell. Its lines and rows follow those of the cell before it.
+
+    `after` is the number of the cell whose shared model it started from.
+    """
 
     method: str
     seed: int
     sweep: dict[str, Any]
     metric: str
+    after: int | None = None
     chosen_round: int
     judged_epochs: list[int]
     stacking: str

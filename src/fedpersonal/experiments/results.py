@@ -18,6 +18,7 @@ class CellResult:
     history: list[RoundRecord]
     # Every user's value, by population and personalization epochs.
     scores: dict[tuple[str, int | None], dict[str, float]]
+    predecessor: "CellResult | None"
 
     @property
     def final_epochs(self) -> int | None:
@@ -79,6 +80,15 @@ class Results:
         return self.manifest.cells[0].metric
 
     @property
+    def seeds(self) -> int:
+        return max(len(row.cells) for row in self.rows)
+
+    def heading(self, row: Row) -> str:
+        """Tables travel without the page, so each shows where a seed diverged or is yet to run."""
+        lacking = len(row.cells) < self.seeds
+        return row.name + f", {len(row.cells)} of {self.seeds} seeds" * lacking
+
+    @property
     def by_setting(self) -> dict[str, list[Row]]:
         settings = dict.fromkeys(row.setting for row in self.rows)
         return {each: [row for row in self.rows if row.setting == each] for each in settings}
@@ -97,12 +107,15 @@ def read_results(folder: Path) -> Results:
         return Results(folder, manifest, [])
     lines = iter(records.read_history(folder, sum(cell.history_lines for cell in cells)))
     users = iter(records.read_users(folder, sum(cell.user_rows for cell in cells)))
+    found: list[CellResult] = []
     for cell in cells:
         scores: dict[tuple[str, int | None], dict[str, float]] = defaultdict(dict)
         for user in islice(users, cell.user_rows):
             epochs = int(user["epochs"]) if user["epochs"] else None
             scores[user["population"], epochs][user["user"]] = float(user["value"])
-        result = CellResult(cell, list(islice(lines, cell.history_lines)), dict(scores))
+        predecessor = None if cell.after is None else found[cell.after]
+        history = list(islice(lines, cell.history_lines))
+        found.append(result := CellResult(cell, history, dict(scores), predecessor))
         if cell.error is None:
             key = cell.method, sweep_text(cell.sweep)
             empty = Row(cell.method, cell.sweep, [], manifest.seeds_redraw_users)

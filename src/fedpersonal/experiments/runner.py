@@ -88,6 +88,7 @@ def _run_cell(scoring: Scoring, folder: RunFolder, advance: Advance, *, resuming
         seed=cell.seed,
         sweep=cell.point,
         metric=training.roster.schema.task.metric,
+        after=training.predecessor.number if training.predecessor else None,
         chosen_round=training.chosen_round,
         judged_epochs=cell.method.judged_epochs(cell.settings.evaluation.epochs),
         stacking=training.roster.stacking

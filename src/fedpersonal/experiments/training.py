@@ -54,7 +54,7 @@ class Training:
     def __init__(
         self, cell: Cell, grid: Grid, folder: Path, run_id: str, predecessor: Cell | None = None
     ) -> None:
-        self.cell, self.grid, self.run_id = cell, grid, run_id
+        self.cell, self.grid, self.run_id, self.predecessor = cell, grid, run_id, predecessor
         self.checkpoint = _checkpoint(folder, cell)
         settings = cell.settings
         personal = isinstance(cell.method, PersonalSettings)

@@ -199,16 +199,17 @@ class PersonalizedStrategy(Strategy, Generic[S]):
         return {name: new[name] for name in self._round.weights}
 
     def _train_metrics(self, applied: bool) -> MetricRecord:
-        exchange, size = self._round.exchange, protocol.tensor_bytes(self._round.shared)
+        exchange, size = self._round.exchange, protocol.tensor_bytes(self._round.uploaded)
         trained = exchange.report.trained.values()
         metrics = MetricRecord(
             {
                 **head_count(exchange.report, applied),
                 "stacked": sum(user.stacked for user in trained),
                 "flops": sum(user.flops for user in trained),
-                # As if each user had a device of its own, so that layouts compare.
+                # As if each user had a device of its own, so that layouts compare. What is
+                # never uploaded never changes, so such a device need not fetch it in each round.
                 "bytes_down": len(exchange.request.users) * size,
-                "bytes_up": len(trained) * protocol.tensor_bytes(self._round.uploaded),
+                "bytes_up": len(trained) * size,
                 "message_bytes_down": exchange.sent_bytes,
                 "message_bytes_up": exchange.received_bytes,
             }

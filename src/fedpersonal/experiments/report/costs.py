@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from statistics import fmean
 
-from fedpersonal.experiments.records import Sharing
+from fedpersonal.experiments.records import RoundRecord, Sharing
 from fedpersonal.experiments.report import measures
 from fedpersonal.experiments.report.table import Table, as_score, over_seeds, with_unit
 from fedpersonal.experiments.results import CellResult, Results, Row
@@ -19,7 +19,7 @@ def training_table(results: Results) -> Table:
         scores = [cell.validation for cell in row.cells if cell.validation is not None]
         rounds = _rounds(row, lambda cell: cell.record.chosen_round), _rounds(row, converged)
         costs = _costs(row, lambda cell: converged(cell) or cell.record.chosen_round)
-        return [row.name, over_seeds(scores, results.metric), *rounds, *costs]
+        return [results.heading(row), over_seeds(scores, results.metric), *rounds, *costs]
 
     caption = "Validation: the mean score on validation data after personalizing"
     if any(cell.record.chosen_round for row in results.rows for cell in row.cells):
@@ -30,6 +30,8 @@ def training_table(results: Results) -> Table:
         )
     else:
         caption += ". Bytes: all users' training."
+    if len({tuple(cell.record.judged_epochs) for row in results.rows for cell in row.cells}) > 1:
+        caption += " Methods are validated after different epochs, so compare their test scores."
     return Table(
         name="training",
         title="Training",
@@ -56,15 +58,15 @@ def target_table(results: Results, target: float | None) -> Table:
         for row in rows:
             costs = [_rounds(row, until), *_costs(row, until)]
             missed = not all(map(until, row.cells))
-            lines.append(
-                [row.name, as_score(goal, metric), *(["never", "", "", ""] if missed else costs)]
-            )
+            shown = ["never", "", "", ""] if missed else costs
+            lines.append([results.heading(row), as_score(goal, metric), *shown])
     return Table(
         name="target",
         title="To a target",
         columns=["Method", "Target", "Rounds", "Down", "Up", "FLOPs"],
         rows=lines,
-        caption="Until the first validated round that reaches the target, as a mean over seeds.",
+        caption="Until the first validated round that reaches the target, as a mean over seeds. "
+        "Only methods whose rounds are all of their training are listed.",
     )
 
 
@@ -72,7 +74,8 @@ def sharing_table(results: Results) -> Table:
     def line(row: Row, found: list[Sharing]) -> list[str]:
         aucs = [cell.auc for cell in found if cell.auc is not None]
         samples, noted = fmean(cell.samples for cell in found), sum(cell.noted for cell in found)
-        return [row.name, f"{samples:,.0f}", f"{fmean(aucs):.3f}" if aucs else "", str(noted or "")]
+        auc = f"{fmean(aucs):.3f}" if aucs else ""
+        return [results.heading(row), f"{samples:,.0f}", auc, str(noted or "")]
 
     found = [
         (row, [c.record.sharing for c in row.cells if c.record.sharing]) for row in results.rows
@@ -100,9 +103,15 @@ def _rounds(row: Row, until: Until) -> str:
 
 
 def _costs(row: Row, until: Until) -> list[str]:
-    ends = [(cell, until(cell) or 0) for cell in row.cells]
-    lines = [x for cell, end in ends for x in cell.history if x.personal or x.round <= end]
+    lines = [line for cell in row.cells for line in _spent(cell, until)]
     return [
         with_unit(sum(getattr(line, field) for line in lines) / len(row.cells), unit)
         for field, unit in (("bytes_down", "B"), ("bytes_up", "B"), ("flops", ""))
     ]
+
+
+def _spent(cell: CellResult, until: Until) -> list[RoundRecord]:
+    """A method that starts from another's model has the cost of that model too."""
+    end = until(cell) or 0
+    own = [line for line in cell.history if line.personal or line.round <= end]
+    return own + (_spent(cell.predecessor, until) if cell.predecessor else [])

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from statistics import fmean, stdev
 
 from scipy.special import stdtrit
@@ -44,7 +45,7 @@ def by_user(row: Row, population: str) -> dict[tuple[int | None, str], float]:
 
 def seeds_note(results: Results) -> str:
     """For a caption: what `by_user` makes of this run's seeds."""
-    if all(len(row.cells) == 1 for row in results.rows):
+    if results.seeds == 1:
         return ""
     if results.manifest.seeds_redraw_users:
         return " Each seed draws other users, and all of them count."
@@ -55,6 +56,17 @@ def differences(row: Row, baseline: Row, population: str) -> list[float]:
     """One for each user whom both scored."""
     ours, theirs = by_user(row, population), by_user(baseline, population)
     return [value - theirs[user] for user, value in ours.items() if user in theirs]
+
+
+def differences_by_seed(row: Row, baseline: Row, population: str) -> list[float]:
+    """The mean difference in each seed that both have."""
+    theirs = {cell.record.seed: replace(baseline, cells=[cell]) for cell in baseline.cells}
+    by_seed = (
+        differences(replace(row, cells=[cell]), theirs[cell.record.seed], population)
+        for cell in row.cells
+        if cell.record.seed in theirs
+    )
+    return [fmean(gaps) for gaps in by_seed if gaps]
 
 
 def worse_off(gaps: Sequence[float], metric: str) -> int:

@@ -83,10 +83,10 @@ def as_score(value: float, metric: str, sign: str = "") -> str:
     return f"{value * metric_scale(metric):{sign}{'.1f' if metric == 'accuracy' else '.4g'}}"
 
 
-def over_seeds(values: Sequence[float], metric: str) -> str:
+def over_seeds(values: Sequence[float], metric: str, sign: str = "") -> str:
     spread = margin(values)
     interval = "" if spread is None else f" ± {as_score(spread, metric)}"
-    return as_score(fmean(values), metric) + interval if values else ""
+    return as_score(fmean(values), metric, sign) + interval if values else ""
 
 
 def with_unit(amount: float, unit: str) -> str:

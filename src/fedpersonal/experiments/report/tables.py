@@ -43,10 +43,7 @@ def score_table(results: Results, population: str) -> Table:
     validated = any(cell.validation is not None for row in results.rows for cell in row.cells)
     chosen = "the round chosen on validation data" if validated else "the last round"
     by_epochs = f"Pers.k: after k epochs on the user's own train rows, from {chosen}. "
-    own, seeds = (
-        "Own model: the one that the user keeps. ",
-        max(len(row.cells) for row in results.rows),
-    )
+    own, seeds = "Own model: the one that the user keeps. ", results.seeds
     spread = f" Means over {seeds} seeds, with Student's {measures.CONFIDENCE:.0%} interval."
     return Table(
         name=f"scores-{population}",
@@ -56,7 +53,10 @@ def score_table(results: Results, population: str) -> Table:
             *("Own model" if k is None else f"Pers.{k}" for k in epochs),
             "Worst 10%",
         ],
-        rows=[[row.name, *(entry(row, k) for k in epochs), worst(row)] for row in results.rows],
+        rows=[
+            [results.heading(row), *(entry(row, k) for k in epochs), worst(row)]
+            for row in results.rows
+        ],
         caption=f"{by_epochs * (epochs != [None])}{own * (None in epochs)}Each user counts the "
         "same. Worst 10%: the mean of the worst tenth of users, in the method's last column."
         f"{spread * (seeds > 1)}",
@@ -70,14 +70,17 @@ def paired_tables(results: Results, population: str) -> list[Table]:
         mean, margin, worse = fmean(gaps), measures.margin(gaps), measures.worse_off(gaps, metric)
         ends = () if margin is None else (mean - margin, mean + margin)
         told = baseline.swept.keys() <= row.swept.keys()
+        by_seed = measures.differences_by_seed(row, baseline, population)
         return [
-            row.name if told else f"{row.name} against {baseline.variant}",
+            results.heading(row) + ("" if told else f" against {baseline.variant}"),
             as_score(mean, metric, "+"),
             " to ".join(as_score(end, metric, "+") for end in ends),
+            over_seeds(by_seed, metric, "+") if len(by_seed) > 1 else "",
             f"{worse} of {len(gaps)} ({worse / len(gaps):.0%})",
             f"{measures.large_gains(gaps):.0%}" if metric == "accuracy" else "",
         ]
 
+    retrained = " Over seeds: each seed's mean difference, which counts the luck of training too."
     large = f"Gain over {100 * measures.LARGE_GAIN:.0f}"
     return [
         Table(
@@ -87,6 +90,7 @@ def paired_tables(results: Results, population: str) -> list[Table]:
                 "Method",
                 "Difference",
                 f"{measures.CONFIDENCE:.0%} interval",
+                "Over seeds",
                 "Worse off",
                 large,
             ],
@@ -96,7 +100,8 @@ def paired_tables(results: Results, population: str) -> list[Table]:
                 if (gaps := measures.differences(row, baseline, population))
             ],
             caption="Each user's last score minus the same user's with the baseline. The interval "
-            f"is Student's, over users.{measures.seeds_note(results)}",
+            f"is Student's, over users, for the models as trained.{measures.seeds_note(results)}"
+            f"{retrained * (results.seeds > 1)}",
         ).without_empty_columns()
         for number, label in enumerate(results.manifest.baselines, 1)
     ]
