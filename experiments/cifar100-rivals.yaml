@@ -1,5 +1,5 @@
 # The rivals that a reviewer asks for, with the best settings of tuning/cifar100-rivals.yaml.
-dataset: {name: cifar100, zeta: 0.2, support: 0.2}
+dataset: {name: cifar100, support: 0.2}
 methods:
   - fedavg-ft
   - {name: fedper, local_rate: 0.14, finetune_rate: 0.12}
@@ -9,5 +9,7 @@ methods:
   - {name: knn-per, after: fedavg-ft, nearest: 12, bandwidth: 1.2}
   - proto-maml
   - proto-prior
+  - local
 rounds: 300
-evaluation: {every: 50, against: [fedavg-ft, proto-prior]}
+sweep: {dataset.zeta: [0.2, 0.8]}
+evaluation: {every: 50, against: [local, proto-prior]}
