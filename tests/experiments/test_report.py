@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from statistics import fmean
+from types import SimpleNamespace
 
 import pytest
 from helpers import TINY, history, plays, run, user_rows
@@ -14,6 +15,7 @@ from fedpersonal.experiments import tuning
 from fedpersonal.experiments.report import measures, write_report
 from fedpersonal.experiments.report.costs import target_table, training_table
 from fedpersonal.experiments.report.gallery import FILE_NAME, exhibits
+from fedpersonal.experiments.report.palette import Palette
 from fedpersonal.experiments.report.table import Table
 from fedpersonal.experiments.report.tables import all_tables
 from fedpersonal.experiments.report.tensorboard import write_events
@@ -125,6 +127,12 @@ def test_a_method_has_one_colour_in_all_figures(in_step):
             colours[text.get_text().split()[0]].add(to_hex(colour))
     assert [len(each) for each in colours.values()] == [1, 1, 1]
     assert len(set.union(*colours.values())) == 3
+
+
+def test_lone_points_tell_more_methods_apart_than_there_are_colours():
+    rows = [SimpleNamespace(method=f"method-{number}") for number in range(20)]
+    styles = [look.points for look in Palette(rows).of_rows(rows)]
+    assert len({(style["color"], style["marker"]) for style in styles}) == 20
 
 
 def test_a_new_report_removes_its_outdated_figures_and_no_others(in_step):

@@ -44,9 +44,7 @@ def learning_curves(rows: list[Row], metric: str, palette: Palette) -> Figure:
         if rounds.tolist() == [0]:  # no rounds: a level to beat
             validation.axhline(scores[0], label=row.variant, **look.line)
         else:
-            validation.plot(
-                rounds, scores, marker="o", markersize=3, label=row.variant, **look.line
-            )
+            validation.plot(rounds, scores, markersize=3, label=row.variant, **look.points)
         loss.plot(*map(_thinned, _by_round(row, lambda line: line.train_loss)), **look.line)
     _label(validation, "Validation users, after personalizing", metric_name(metric))
     _label(loss, "Sampled users, in training", "Loss")
@@ -114,7 +112,7 @@ def across_sweep(
             means.axhline(scores[0].mean(), label=method, **look.line)
             continue
         places = np.array([values.index(row.swept[key]) for row in own])
-        means.plot(places, [each.mean() for each in scores], marker="o", label=method, **look.line)
+        means.plot(places, [each.mean() for each in scores], label=method, **look.points)
         spreads.boxplot(
             scores,
             positions=places + 0.8 * ((boxed.index(method) + 0.5) / len(boxed) - 0.5),

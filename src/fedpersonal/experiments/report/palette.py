@@ -6,18 +6,23 @@ from fedpersonal.experiments.results import Row
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 COLOURS = ["#0072B2", "#E69F00", "#009E73", "#D55E00", "#555555", "#CC79A7", "#56B4E9"]
-# A line's dashes and an area's hatching, for each pass through the colours.
-PATTERNS = [("-", ""), ("-.", "///"), (":", "..."), ("--", "xxx")]
+# A line's dashes, a point's marker and an area's hatching, for each pass through the colours.
+PATTERNS = [("-", "o", ""), ("-.", "^", "///"), (":", "s", "..."), ("--", "X", "xxx")]
 
 
 class Look(NamedTuple):
     colour: str
     dashes: str
+    marker: str
     hatching: str
 
     @property
     def line(self) -> dict[str, Any]:
         return {"color": self.colour, "linestyle": self.dashes}
+
+    @property
+    def points(self) -> dict[str, Any]:
+        return {**self.line, "marker": self.marker}
 
     @property
     def area(self) -> dict[str, Any]:
