@@ -1,0 +1,142 @@
+"""What a release stored still opens and resumes, and its programs and methods give its figures."""
+
+import json
+import tarfile
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import history, manifest, saved_tensors, user_rows
+from releases import program, scenarios
+from typer.testing import CliRunner
+
+import fedpersonal
+from fedpersonal import cli
+from fedpersonal.config.experiment import parse_method
+from fedpersonal.config.reading import read_experiment
+
+ROUNDING = 2e-4
+
+
+@pytest.fixture(scope="module", params=["207e003"])
+def stored(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("release")
+    with tarfile.open(Path(__file__).with_name(f"{request.param}.tar.xz")) as archive:
+        archive.extractall(folder, filter="data")
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def expected(stored, monkeypatch):
+    monkeypatch.chdir(stored)
+    return json.loads((stored / "expected.json").read_text())
+
+
+def assert_close(found, wanted, where=""):
+    if isinstance(wanted, dict):
+        assert list(found) == list(wanted), where
+        for key in wanted:
+            assert_close(found[key], wanted[key], f"{where}/{key}")
+    elif isinstance(wanted, list):
+        assert len(found) == len(wanted), where
+        for at, pair in enumerate(zip(found, wanted, strict=True)):
+            assert_close(*pair, f"{where}/{at}")
+    elif isinstance(wanted, float):
+        assert found == pytest.approx(wanted, rel=ROUNDING, abs=ROUNDING), where
+    else:
+        assert found == wanted, where
+
+
+def assert_same_tensors(found, wanted):
+    assert found.keys() == wanted.keys() and wanted
+    torch.testing.assert_close(found, wanted, rtol=ROUNDING, atol=ROUNDING)
+
+
+def assert_same_run(found, wanted):
+    def scores(folder):
+        return [row | {"value": float(row["value"])} for row in user_rows(folder)]
+
+    def rounds(folder):
+        """What messages weigh, and so the bytes of an exchange, is no part of a result."""
+        unstable = "seconds", "message_bytes_down", "message_bytes_up"
+        costs = dict.fromkeys(["bytes_down", "bytes_up"])
+        return [line | (costs if line["personal"] else {}) for line in history(folder, unstable)]
+
+    assert manifest(found)["status"] == "finished"
+    assert_close(scores(found), scores(wanted))
+    assert_close(rounds(found), rounds(wanted))
+    assert_same_tensors(saved_tensors(found), saved_tensors(wanted))
+    for path in wanted.glob("sharing/*/ledger.csv"):
+        moved = (found / path.relative_to(wanted)).read_text().splitlines()
+        assert {line[2:] for line in moved} == {line[2:] for line in path.read_text().splitlines()}
+
+
+@pytest.mark.parametrize("name", scenarios.RUNS)
+def test_every_method_gives_the_releases_scores_and_weights(name, tmp_path):
+    assert_same_run(scenarios.run(tmp_path, scenarios.RUNS[name]), Path("runs", name))
+
+
+@pytest.mark.parametrize("name", ["runs/tokens", "runs/waves", "fits/classes"])
+def test_a_folder_is_reported_again(name):
+    result = CliRunner().invoke(cli.app, ["report", name])
+    assert result.exit_code == 0, result.output
+    page = Path(name, "report.html").read_text()
+    assert all(cell["method"] in page for cell in manifest(Path(name))["cells"])
+
+
+def test_every_saved_model_loads_whole_and_every_setting_is_still_known():
+    files = [*Path("runs").glob("*/models/**/*.safetensors")]
+    assert len(files) > 50
+    for file in files:
+        stored = {
+            name.partition(":")[2]: tensor
+            for name, tensor in saved_tensors(file.parent, ".").items()
+            if name.startswith(file.name)
+        }
+        loaded = fedpersonal.load_model(file).state_dict()
+        assert loaded and all(torch.equal(tensor, stored[name]) for name, tensor in loaded.items())
+    for file in Path().glob("*/*/config.yaml"):
+        assert read_experiment(file).cells
+
+
+@pytest.mark.parametrize("name", scenarios.STOPPED)
+def test_a_killed_run_resumes_and_ends_as_an_unbroken_one(name):
+    folder = Path("stopped", name)
+    assert manifest(folder)["status"] == "running"
+    lines = (folder / "history.jsonl").read_text()
+    scenarios.run(folder, scenarios.with_methods(scenarios.STOPPED[name][0]))
+    assert (folder / "history.jsonl").read_text().startswith(lines)  # times and all: not run again
+    assert_same_run(folder, Path("unbroken", name))
+
+
+def test_real_nodes_go_on_from_their_shards_and_their_users_state():
+    scenarios.on_nodes("stopped/federation", "stopped/on-nodes")
+    assert_same_run(Path("stopped/on-nodes"), Path("unbroken/on-nodes"))
+    for method in ("ditto", "advpl"):
+        resumed, unbroken = (
+            dict(fedpersonal.load_model(node, "training-001", method=method).state_dict())
+            for node in ("stopped/federation/node-1", "unbroken/federation/node-1")
+        )
+        assert_same_tensors(resumed, unbroken)
+
+
+def test_settings_are_written_as_they_were_since_their_hash_names_a_nodes_state(expected):
+    for text in expected["settings"]:
+        assert parse_method(json.loads(text)).model_dump_json() == text
+
+
+@pytest.mark.parametrize("name", scenarios.FITS)
+def test_a_fit_predicts_and_adapts_as_it_did(name, expected):
+    data = scenarios.FITS[name][0]
+    found = program.use_fit(f"fits/{name}", f"data/{data}", f"newcomers/{data}")
+    for columns in (*found.values(), *expected[name].values()):
+        if "file" in columns:  # where the images lay at the time
+            columns["file"] = [Path(file).parts[-3:] for file in columns["file"]]
+    assert_close(found, expected[name])
+
+
+@pytest.mark.parametrize("name", program.STRATEGIES)
+def test_a_plug_in_gives_what_it_gave_and_its_nodes_models_load(name, expected, tmp_path):
+    assert_close(program.plug_in(name, tmp_path), expected[name])
+    old = fedpersonal.load_model(f"plug-ins/{name}", "user 3", network=program.network(2))
+    assert_close(old(program.rows(3, 99)[0]).tolist(), expected[name]["outputs"])
