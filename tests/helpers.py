@@ -14,14 +14,14 @@ from torch import nn
 
 from fedpersonal.clients.handlers import add_handlers
 from fedpersonal.clients.node import Node
-from fedpersonal.config.reading import read_experiment
+from fedpersonal.config.files import read_experiment
 from fedpersonal.config.registry import METHODS
+from fedpersonal.core.examples import Examples, TrainRows
+from fedpersonal.core.learner import Learner
+from fedpersonal.core.stacking import Stacking
 from fedpersonal.datasets.users import User
 from fedpersonal.experiments import runner
 from fedpersonal.experiments.launch import launch
-from fedpersonal.learning.examples import Examples, TrainRows
-from fedpersonal.learning.learner import Learner
-from fedpersonal.learning.stacking_rule import Stacking
 from fedpersonal.models.networks import build_network
 from fedpersonal.runtime.inline import InlineGrid
 from fedpersonal.schema import Role, Schema, Task, UserInfo

@@ -11,11 +11,11 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from fedpersonal.config.experiment import Experiment
-from fedpersonal.datasets import load_population
-from fedpersonal.learning.examples import TrainRows
+from fedpersonal.core.examples import TrainRows
+from fedpersonal.core.seeding import derive_seed
+from fedpersonal.datasets import load_dataset
 from fedpersonal.models.networks import build_network
 from fedpersonal.schema import Role
-from fedpersonal.seeding import derive_seed
 from fedpersonal.strategies.roster import sample_cohort
 
 SEED = 0
@@ -69,7 +69,7 @@ class Workload:
         self.experiment = Experiment.parse(SETTINGS[name])
         self.method: Any = self.experiment.methods[0]
         self.rounds, self.cohort_size = self.experiment.rounds, self.experiment.users_per_round
-        self.population = load_population(self.experiment.dataset, SEED)
+        self.population = load_dataset(self.experiment.dataset, SEED)
         self._positions = {user.id: at for at, user in enumerate(self.population.users)}
         self.rows = cache(self._rows)
 

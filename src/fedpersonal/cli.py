@@ -117,13 +117,13 @@ def adapt(folder: Fit, data: Data, overrides: Overrides = None) -> None:
 def run(file: File = None, overrides: Overrides = None, out: Out = None) -> None:
     """Train and compare methods on simulated users."""
     with _exit_status():
-        from fedpersonal.config.reading import read_experiment
+        from fedpersonal.config.files import read_experiment
 
         experiment = read_experiment(file, overrides or ())
 
         from fedpersonal.experiments.launch import launch
-        from fedpersonal.experiments.results import read_results
         from fedpersonal.experiments.terminal import show_results
+        from fedpersonal.report.results import read_results
 
         show_results(read_results(launch(experiment, out)))
 
@@ -141,10 +141,10 @@ def report(
 ) -> None:
     """Show a run's results, and write its report, tables and figures again."""
     with _exit_status(resumes=False):
-        from fedpersonal.experiments.report import write_report
-        from fedpersonal.experiments.report.tensorboard import write_events
-        from fedpersonal.experiments.results import read_results
         from fedpersonal.experiments.terminal import show_results
+        from fedpersonal.report import write_report
+        from fedpersonal.report.results import read_results
+        from fedpersonal.report.tensorboard import write_events
 
         results = read_results(folder.expanduser().absolute())
         if target and target > 1 and results.rows and results.metric == "accuracy":
@@ -168,7 +168,7 @@ def tune(
 ) -> None:
     """Search every method's rates on validation data, and write the experiment with the best."""
     with _exit_status():
-        from fedpersonal.config.reading import read_experiment
+        from fedpersonal.config.files import read_experiment
 
         experiment = read_experiment(file, overrides or ())
 
@@ -186,11 +186,11 @@ def shard(
 ) -> None:
     """Write an experiment's data as one shard for each machine."""
     with _exit_status(resumes=False):
-        from fedpersonal.config.reading import read_experiment
+        from fedpersonal.config.files import read_experiment
 
         experiment = read_experiment(file, overrides or ())
 
-        from fedpersonal.deployment.sharding import write_shards
+        from fedpersonal.deployment.shards import write_shards
 
         for folder in write_shards(experiment, nodes, out.expanduser().absolute()):
             print(f"Wrote {folder}")
@@ -224,7 +224,7 @@ def rehearse(
 ) -> None:
     """Run a real federation, with TLS and authentication, on this one machine."""
     with _exit_status(resumes=False):
-        from fedpersonal.config.reading import REHEARSAL, read_experiment
+        from fedpersonal.config.files import REHEARSAL, read_experiment
 
         experiment = read_experiment(file or REHEARSAL, overrides or ())
 

@@ -15,8 +15,8 @@ from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
 from fedpersonal.config.experiment import AnyMethod
+from fedpersonal.core.learner import Tensors, all_finite
 from fedpersonal.errors import BadMessageError
-from fedpersonal.learning.learner import Tensors, all_finite
 from fedpersonal.schema import Schema, UserInfo
 from fedpersonal.storage import storable
 
@@ -32,8 +32,8 @@ CONFIG = "config"
 JOB, _BODY = "job", "fedpersonal."
 _BLOB = "safetensors"
 
-MOST_BYTES = 2**30
-LONGEST_REASON = 500
+MAX_BYTES = 2**30
+MAX_REASON_LENGTH = 500
 
 # Why a user is missing although nothing went wrong in its work.
 LATE = "its node did not answer in time"
@@ -46,7 +46,7 @@ DROPPED = "it dropped out at random, by `failure_rate`"
 def one_line(text: str) -> str:
     """Fit for a terminal. Of a traceback, the end says most."""
     line = " ".join("".join(c if c.isprintable() else " " for c in text[-10_000:]).split())
-    return line if len(line) <= LONGEST_REASON else f"...{line[3 - LONGEST_REASON :]}"
+    return line if len(line) <= MAX_REASON_LENGTH else f"...{line[3 - MAX_REASON_LENGTH :]}"
 
 
 Reason = Annotated[str, AfterValidator(one_line)]
@@ -197,8 +197,8 @@ def by_number(tensors: Tensors) -> dict[int | None, Tensors]:
 
 
 def check_size(content: RecordDict) -> None:
-    if (size := message_bytes(content)) > MOST_BYTES:
-        raise BadMessageError(f"a message of {size:,} bytes is over the limit of {MOST_BYTES:,}")
+    if (size := message_bytes(content)) > MAX_BYTES:
+        raise BadMessageError(f"a message of {size:,} bytes is over the limit of {MAX_BYTES:,}")
 
 
 @contextmanager

@@ -33,12 +33,13 @@ def is_better(metric: str, score: float, other: float) -> bool:
 
 @dataclass(frozen=True)
 class Schema:
-    """A score times `unit` is in the data's own terms, where its targets were standardized."""
+    """Standardized targets are, in the data's own terms, `center` plus sqrt(`unit`) times them."""
 
     task: Task
     input_shape: tuple[int, ...]
     outputs: int
     unit: float = 1.0
+    center: float = 0.0
 
     def as_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -46,7 +47,7 @@ class Schema:
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Schema":
         return cls(
-            Task(stored["task"]), tuple(stored["input_shape"]), stored["outputs"], stored["unit"]
+            **stored | {"task": Task(stored["task"]), "input_shape": (*stored["input_shape"],)}
         )
 
     @property

@@ -7,7 +7,7 @@ from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
 from fedpersonal.errors import BadInputError
-from fedpersonal.runtime.prompt_grid import PromptGrid
+from fedpersonal.runtime.polling_grid import PollingGrid
 
 
 def app_in(root: Path) -> ServerApp:
@@ -18,12 +18,12 @@ def app_in(root: Path) -> ServerApp:
 
 
 def _main(root: Path, grid: Grid, context: Context) -> None:
-    from fedpersonal.config.reading import read_experiment, split_overrides
+    from fedpersonal.config.files import read_experiment, split_overrides
     from fedpersonal.experiments.folder import RunFolder, new_folder, note_refusal
-    from fedpersonal.experiments.records import LOCK
-    from fedpersonal.experiments.results import read_results
     from fedpersonal.experiments.runner import run_experiment
     from fedpersonal.experiments.terminal import announce, show_results
+    from fedpersonal.records import LOCK
+    from fedpersonal.report.results import read_results
 
     file, overrides, out = (
         str(context.run_config.get(key, "")) for key in ("experiment", "set", "out")
@@ -38,6 +38,6 @@ def _main(root: Path, grid: Grid, context: Context) -> None:
         if not folder.finished:
             announce(experiment, folder, "Flower's own nodes")
             with folder.running({"engine": "flower"}):
-                run_experiment(experiment, folder, PromptGrid(grid))
+                run_experiment(experiment, folder, PollingGrid(grid))
         (path / LOCK).touch()  # Flower's exit status never tells a script that all went well
     show_results(read_results(path))

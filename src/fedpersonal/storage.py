@@ -14,8 +14,8 @@ from typing import Any
 import safetensors
 import safetensors.torch
 
+from fedpersonal.core.learner import Tensors
 from fedpersonal.errors import BadInputError
-from fedpersonal.learning.learner import Tensors
 
 # Of run folders and of every file in them.
 FORMAT_VERSION = 1

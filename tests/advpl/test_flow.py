@@ -10,9 +10,9 @@ from flwr.app import ArrayRecord
 from helpers import Federation, assert_same, distance, examples, split_network
 
 from fedpersonal import errands, protocol
+from fedpersonal.core.examples import Examples, TrainRows
 from fedpersonal.datasets.users import User
 from fedpersonal.errors import BadInputError
-from fedpersonal.learning.examples import Examples, TrainRows
 from fedpersonal.schema import Schema, Task
 from fedpersonal.strategies import AdvPL
 

@@ -6,10 +6,10 @@ import torch
 from helpers import SCHEMAS, examples, split_network
 from sklearn.metrics import roc_auc_score
 
-from fedpersonal.learning.examples import Examples
-from fedpersonal.learning.ngram import NGram
-from fedpersonal.learning.personal import Adversary, PersonalTrainer, Recipe, _Game
-from fedpersonal.learning.picking import area_under_curve, pick
+from fedpersonal.core.examples import Examples
+from fedpersonal.core.ngram import NGram
+from fedpersonal.core.personal import Adversary, PersonalTrainer, Recipe, _Game
+from fedpersonal.core.picking import area_under_curve, pick
 from fedpersonal.models.autoencoders import SnippetAutoEncoder, VectorAutoEncoder
 from fedpersonal.models.selectors import Discriminating, NearTheMean, Useful
 from fedpersonal.schema import Schema, Task

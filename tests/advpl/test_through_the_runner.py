@@ -11,12 +11,12 @@ from helpers import history, manifest, plays, run, user_rows
 from scipy.stats import ttest_rel
 
 import fedpersonal
-from fedpersonal.config.reading import read_experiment
-from fedpersonal.datasets import load_population
+from fedpersonal.config.files import read_experiment
+from fedpersonal.core.learner import score
+from fedpersonal.datasets import load_dataset
 from fedpersonal.errors import BadInputError
-from fedpersonal.experiments.report import measures, write_report
-from fedpersonal.experiments.results import read_results
-from fedpersonal.learning.learner import score
+from fedpersonal.report import measures, write_report
+from fedpersonal.report.results import read_results
 from fedpersonal.strategies.personal import PersonalStrategy
 
 
@@ -30,13 +30,13 @@ def table(path):
 
 
 def assert_saved_models_give_their_scores(folder):
-    people = load_population(read_experiment(folder / "config.yaml").dataset, 0)
+    people = load_dataset(read_experiment(folder / "config.yaml").dataset, 0)
     places = {user.id: at for at, user in enumerate(people.users)}
-    cells = {cell["method"]: folder / cell["models"] for cell in manifest(folder)["cells"]}
+    trials = {trial["method"]: folder / trial["models"] for trial in manifest(folder)["cells"]}
     rows = [row for row in user_rows(folder) if row["population"] == "unseen"]
     assert rows
     for row in rows:
-        (path,) = cells[row["method"]].glob(f"unseen/*{row['user'][-3:].lower()}.safetensors")
+        (path,) = trials[row["method"]].glob(f"unseen/*{row['user'][-3:].lower()}.safetensors")
         tests = people.load(places[row["user"]]).held_out
         with torch.no_grad():
             outputs = fedpersonal.load_model(path)(tests.inputs)
@@ -57,7 +57,7 @@ def test_on_digits_with_a_ledger_and_a_paired_comparison(tmp_path):
     assert_saved_models_give_their_scores(folder)
 
     alone, ours = read_results(folder).rows
-    test = ttest_rel(*(list(row.cells[0].final_scores("seen").values()) for row in (ours, alone)))
+    test = ttest_rel(*(list(row.trials[0].final_scores("seen").values()) for row in (ours, alone)))
     gaps = measures.differences(ours, alone, "seen")
     interval = tuple(fmean(gaps) + sign * measures.margin(gaps) for sign in (-1, 1))
     assert interval == pytest.approx(tuple(test.confidence_interval()))

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from fedpersonal.config.registry import parse_dataset
-from fedpersonal.datasets import cifar100, load_population
+from fedpersonal.datasets import cifar100, load_dataset
 from fedpersonal.datasets.files import data_folder as real_data_folder
 from fedpersonal.errors import BadInputError
 
@@ -96,7 +96,7 @@ def test_a_failed_download_says_which_file_to_put_where(archive, data_folder, pu
     reason="CIFAR-100 is not in the data folder",
 )
 def test_the_real_set():
-    people = load_population(parse_dataset("cifar100"), 0)
+    people = load_dataset(parse_dataset("cifar100"), 0)
     images = cifar100.read(real_data_folder() / "cifar100")
     assert set(np.bincount(images.labels[~images.is_test])) == {500}
     assert len(people.users) == 500 + 100 + 100

@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedpersonal.config.registry import parse_dataset
-from fedpersonal.datasets import digits, load_population
-from fedpersonal.datasets.images import ImagePopulation, ImageSet
+from fedpersonal.datasets import digits, load_dataset
+from fedpersonal.datasets.images import ImageDataset, ImageSet
 from fedpersonal.datasets.partitions import spread_evenly
 from fedpersonal.errors import BadInputError
 from fedpersonal.schema import Role
@@ -15,7 +15,7 @@ SMALL = {"training_users": 20, "validation_users": 10, "unseen_users": 10}
 
 
 def population(seed=0, **settings):
-    return load_population(parse_dataset({"name": "digits", **SMALL, **settings}), seed)
+    return load_dataset(parse_dataset({"name": "digits", **SMALL, **settings}), seed)
 
 
 def all_rows(people, index):
@@ -109,7 +109,7 @@ def many_classes(**settings):
     labels = np.arange(60_000) % 100
     pixels, is_test = np.zeros((60_000, 1, 1, 1), np.uint8), np.arange(60_000) >= 50_000
     images = ImageSet(pixels, labels, is_test, 100, 255, True, 0.1, "")
-    return ImagePopulation(images, parse_dataset({"name": "cifar100", **settings}), 0), labels
+    return ImageDataset(images, parse_dataset({"name": "cifar100", **settings}), 0), labels
 
 
 def test_dirichlet_needs_no_retries_and_concentrates_as_its_closed_form_says():

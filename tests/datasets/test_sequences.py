@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedpersonal.config.registry import parse_dataset
-from fedpersonal.datasets import load_population, schonlau
+from fedpersonal.datasets import load_dataset, schonlau
 from fedpersonal.datasets.files import data_folder as real_data_folder
-from fedpersonal.datasets.sequences import SequencePopulation, fewest_tokens
+from fedpersonal.datasets.sequences import SequenceDataset, fewest_tokens
 from fedpersonal.errors import BadInputError
 
 
@@ -30,7 +30,7 @@ def test_no_token_is_in_two_splits(window, stride, extra, shares, validate, rand
     keys |= {"validation_share": shares[2] * validate, "scored": "every"}
     settings = parse_dataset({"name": "schonlau", **keys})
     positions = np.arange(fewest_tokens(settings) + extra)  # each token is its own position
-    people = SequencePopulation({"a": positions, "b": positions}, positions, "", settings, 0)
+    people = SequenceDataset({"a": positions, "b": positions}, positions, "", settings, 0)
     for index in range(2):
         own = people.load(index)
         parts = [part for part in (own.train.all, own.validation, own.held_out) if part is not None]
@@ -67,7 +67,7 @@ def published(publisher, data_folder, monkeypatch):
 def population(**settings):
     schonlau.read.cache_clear()
     keys = {"name": "schonlau", "training_users": 3, "window": 3, **settings}
-    return load_population(parse_dataset(keys), 0)
+    return load_dataset(parse_dataset(keys), 0)
 
 
 def test_schonlau_is_fetched_and_masquerades_can_be_dropped(published):

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from fedpersonal.config.registry import parse_dataset
-from fedpersonal.datasets import load_population, shakespeare
+from fedpersonal.datasets import load_dataset, shakespeare
 from fedpersonal.datasets.files import data_folder as real_data_folder
 from fedpersonal.datasets.plays import ALPHABET, speeches_by_role
 from fedpersonal.errors import BadInputError
@@ -101,7 +101,7 @@ def book(publisher, data_folder, monkeypatch):
 def population(**settings):
     shakespeare.read.cache_clear()
     users = {"training_users": 1, "validation_users": 1, "unseen_users": 1, "window": 3}
-    return load_population(parse_dataset({"name": "shakespeare", **users, **settings}), 0)
+    return load_dataset(parse_dataset({"name": "shakespeare", **users, **settings}), 0)
 
 
 def windows(someone):
@@ -159,7 +159,7 @@ def test_damage_is_named(book, content, symptom):
     reason="Shakespeare is not in the data folder",
 )
 def test_the_real_text():
-    people = load_population(parse_dataset("shakespeare"), 0)
+    people = load_dataset(parse_dataset("shakespeare"), 0)
     speeches, _ = shakespeare.read(real_data_folder() / "shakespeare/pg100.txt")
     assert len(people.users) == 528 + 52 + 52
     assert len({role.split(" / ")[0] for role in speeches}) == 38

@@ -15,16 +15,16 @@ from helpers import TINY, assert_same, manifest, plays, run, saved_tensors, snap
 
 import fedpersonal
 from fedpersonal.client_app import app
-from fedpersonal.config.reading import read_experiment
-from fedpersonal.datasets import load_population
+from fedpersonal.config.files import read_experiment
+from fedpersonal.core.learner import score
+from fedpersonal.datasets import load_dataset
 from fedpersonal.datasets.shards import Shard
 from fedpersonal.deployment.machines import equip
-from fedpersonal.deployment.sharding import SHARD, write_shards
+from fedpersonal.deployment.shards import SHARD, write_shards
 from fedpersonal.errors import BadInputError
 from fedpersonal.experiments.folder import RunFolder
 from fedpersonal.experiments.runner import run_experiment
 from fedpersonal.experiments.scoring import RoundsScoring
-from fedpersonal.learning.learner import score
 from fedpersonal.runtime.inline import InlineGrid
 from fedpersonal.storage import load_tensors
 
@@ -64,7 +64,7 @@ def test_shards_hold_every_user_once_and_whole(overrides, tmp_path, data_folder)
     (data_folder / "shakespeare").mkdir(parents=True)
     (data_folder / "shakespeare/pg100.txt").write_text(plays())
     experiment = tiny(*overrides)
-    whole = load_population(experiment.dataset, 0)
+    whole = load_dataset(experiment.dataset, 0)
     folders = write_shards(experiment, 3, tmp_path / "federation")
     for partition, folder in enumerate(folders):
         shard = Shard(folder / SHARD)
@@ -92,8 +92,8 @@ def test_real_nodes_agree_with_the_simulation_and_keep_their_users_models(tmp_pa
     shared = saved_tensors(out)
     assert {name.partition(":")[0] for name in shared} == {"models/000-afml/shared.safetensors"}
     assert_same(shared, {name: saved_tensors(simulated)[name] for name in shared}, 1e-5)
-    for cell in manifest(out)["cells"]:
-        assert set(cell["unsaved"].values()) == {
+    for trial in manifest(out)["cells"]:
+        assert set(trial["unsaved"].values()) == {
             "PermissionError: its node does not allow exporting models"
         }
 
@@ -109,7 +109,7 @@ def test_real_nodes_agree_with_the_simulation_and_keep_their_users_models(tmp_pa
                 assert value == logged.get((method, someone.id), value)
         notes = [load_tensors(path, "")[1] for path in folder.glob("*/*/*.safetensors")]
         assert {note["run"] for note in notes} == {
-            f"{manifest(out)['id']}/{cell}" for cell in (0, 1)
+            f"{manifest(out)['id']}/{trial}" for trial in (0, 1)
         }
         rounds = {note["round"] for note in notes if "network" in note}
         assert rounds == {0, manifest(out)["cells"][0]["chosen_round"]}

@@ -152,20 +152,20 @@ SCORE_SAVED_MODELS = """
 import json, sys
 from pathlib import Path
 import fedpersonal
-from fedpersonal.config.reading import read_experiment
-from fedpersonal.datasets import load_population
+from fedpersonal.config.files import read_experiment
+from fedpersonal.datasets import load_dataset
 
 folder = Path(sys.argv[1])
-people = load_population(read_experiment(folder / "config.yaml").dataset, 0)
+people = load_dataset(read_experiment(folder / "config.yaml").dataset, 0)
 scores = {}
-for cell in json.loads((folder / "run.json").read_text())["cells"]:
-    models = folder / cell["models"]
+for trial in json.loads((folder / "run.json").read_text())["cells"]:
+    models = folder / trial["models"]
     for index, user in enumerate(people.users):
         rows = people.load(index).held_out
         for own in models.glob(f"*/*-{user.id}.safetensors"):
             for which, path in {"shared": models / "shared.safetensors", "own": own}.items():
                 right = fedpersonal.load_model(path)(rows.inputs).argmax(1) == rows.targets
-                scores[f"{cell['method']} {user.id} {which}"] = int(right.sum()) / len(right)
+                scores[f"{trial['method']} {user.id} {which}"] = int(right.sum()) / len(right)
 print(json.dumps(scores))
 """
 

@@ -9,12 +9,12 @@ from advpl.test_through_the_runner import methods
 from helpers import TINY, assert_same, history, manifest, run, saved_tensors, user_rows
 
 import fedpersonal
-from fedpersonal.config.reading import read_experiment
+from fedpersonal.config.files import read_experiment
 from fedpersonal.datasets.shards import Shard
 from fedpersonal.deployment.credentials import node_keys, write_private
 from fedpersonal.deployment.machines import RUN, START
 from fedpersonal.deployment.rehearsal import LOG, Rehearsal, free_ports
-from fedpersonal.deployment.sharding import SHARD
+from fedpersonal.deployment.shards import SHARD
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 

@@ -5,11 +5,11 @@ from pathlib import Path
 import pytest
 from helpers import history, plays
 
+from fedpersonal.config.files import read_experiment
 from fedpersonal.config.personal import PersonalSettings
-from fedpersonal.config.reading import read_experiment
 from fedpersonal.datasets.files import data_folder as real_data_folder
 from fedpersonal.experiments.launch import launch
-from fedpersonal.experiments.runner import run_cells
+from fedpersonal.experiments.runner import run_trials
 
 FOLDER = Path(__file__).parents[2] / "experiments"
 STEPS = "warm_steps", "joint_steps", "closing_steps", "pooled_steps", "selector_steps"
@@ -22,7 +22,7 @@ CUT_SHORT = {
 
 @pytest.mark.parametrize("path", sorted(FOLDER.rglob("*.yaml")), ids=lambda path: path.name)
 def test_it_is_valid(path):
-    assert read_experiment(path).cells
+    assert read_experiment(path).trials
 
 
 @pytest.mark.slow
@@ -53,7 +53,7 @@ def test_a_full_size_runs(path, tmp_path, request):
             overrides += [
                 f"methods.{method.label}.{key}=3" for key in STEPS if hasattr(method, key)
             ]
-    lines = history(launch(read_experiment(path, overrides), tmp_path / "run", work=run_cells))
+    lines = history(launch(read_experiment(path, overrides), tmp_path / "run", work=run_trials))
     assert [(line["users"] > 0, line["failed"]) for line in lines] == [(True, {})] * len(
         whole.methods
     )

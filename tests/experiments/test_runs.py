@@ -22,18 +22,18 @@ from helpers import (
 )
 
 from fedpersonal import load_model, storage
-from fedpersonal.config.reading import read_experiment
-from fedpersonal.datasets.images import ImagePopulation
+from fedpersonal.config.files import read_experiment
+from fedpersonal.datasets.images import ImageDataset
 from fedpersonal.errors import BadInputError, RunFailedError
 from fedpersonal.experiments import folder as folder_module
 from fedpersonal.experiments.folder import RunFolder, locked
 from fedpersonal.experiments.launch import launch
-from fedpersonal.experiments.records import USER_COLUMNS, RoundRecord
-from fedpersonal.experiments.report import write_report
-from fedpersonal.experiments.report.costs import training_table
-from fedpersonal.experiments.report.measures import rounds_to_convergence
-from fedpersonal.experiments.report.tables import score_table
-from fedpersonal.experiments.results import read_results
+from fedpersonal.records import USER_COLUMNS, RoundRecord
+from fedpersonal.report import write_report
+from fedpersonal.report.costs import training_table
+from fedpersonal.report.measures import rounds_to_convergence
+from fedpersonal.report.results import read_results
+from fedpersonal.report.tables import score_table
 from fedpersonal.schema import Role
 
 ONE = "methods=[fedavg-ft]"
@@ -99,13 +99,13 @@ def test_a_method_does_not_depend_on_those_beside_it(finished, tmp_path):
 
 
 def test_other_test_rows_change_no_weight_and_no_chosen_round(finished, tmp_path, monkeypatch):
-    load = ImagePopulation.load
+    load = ImageDataset.load
 
     def load_other(people, index):
         someone, validating = load(people, index), people.users[index].role is Role.VALIDATION
         return someone if validating else with_other_held_out_rows(someone)
 
-    monkeypatch.setattr(ImagePopulation, "load", load_other)
+    monkeypatch.setattr(ImageDataset, "load", load_other)
     other = run(tmp_path)
     assert user_rows(other) != user_rows(finished)
     assert (history(other), manifest(other)["cells"]) == (
@@ -149,12 +149,12 @@ def test_costs_are_summed_until_convergence(finished):
 def test_sweeps_and_seeds_get_their_columns_and_rows(tmp_path):
     sweep = "sweep={dataset.zeta: [0, 0.5], methods.local.epochs: [3, 4]}"
     folder = run(tmp_path, "methods=[local, fedavg-ft]", sweep, "seeds=[0, 1]")
-    cells = {
+    trials = {
         (row["method"], row["seed"], row["dataset.zeta"], row["methods.local.epochs"])
         for row in user_rows(folder)
     }
     own = [("local", "3"), ("local", "4"), ("fedavg-ft", "")]
-    assert cells == {(m, seed, z, e) for m, e in own for seed in "01" for z in ("0", "0.5")}
+    assert trials == {(m, seed, z, e) for m, e in own for seed in "01" for z in ("0", "0.5")}
     table = score_table(read_results(folder), "unseen")
     assert table.rows[2][0] == "fedavg-ft (zeta 0)"
     assert len(table.rows) == 6 and "±" in table.rows[0][1]
@@ -214,7 +214,7 @@ def unbroken(tmp_path_factory):
 
 
 def fail_in_round_4(folder, monkeypatch, spoil):
-    load, loads = ImagePopulation.load, iter(range(1 + 4 + 4 + 4 + 4))
+    load, loads = ImageDataset.load, iter(range(1 + 4 + 4 + 4 + 4))
 
     def load_then_spoil(people, index):
         someone = load(people, index)
@@ -223,7 +223,7 @@ def fail_in_round_4(folder, monkeypatch, spoil):
         return someone
 
     with monkeypatch.context() as patch:
-        patch.setattr(ImagePopulation, "load", load_then_spoil)
+        patch.setattr(ImageDataset, "load", load_then_spoil)
         with pytest.raises(RunFailedError, match=r"afml, round 4: every user failed\. training-"):
             run(folder, *STATEFUL)
 
@@ -239,7 +239,7 @@ def test_a_failure_shows_in_the_folder_and_the_run_resumes(tmp_path, monkeypatch
     fail_in_round_4(tmp_path, monkeypatch, Mock(side_effect=OSError("the disk is away")))
     assert manifest(tmp_path)["status"] == "failed"
     assert "disk is away" in manifest(tmp_path)["error"] in (tmp_path / "error.txt").read_text()
-    assert "0 of 2 cells" in write_report(read_results(tmp_path)).read_text()
+    assert "0 of 2 trials" in write_report(read_results(tmp_path)).read_text()
     kept = saved_tensors(tmp_path, "checkpoints")
     assert distance(kept, saved_tensors(unbroken, "checkpoints")) > 0
 
@@ -311,10 +311,12 @@ def test_only_a_model_loads_as_one(finished):
             load_model(path)
 
 
-def test_a_diverging_cell_is_named_and_bars_no_other(tmp_path):
+def test_a_diverging_trial_is_named_and_bars_no_other(tmp_path):
     sweep = "methods=[fedavg-ft]", "sweep.methods.fedavg-ft.local_rate=[0.1, 1e30, 0.2]"
     for _ in range(2):
-        with pytest.raises(RunFailedError, match=r"\(local_rate 1e\+30\), round 1: .* other cells"):
+        with pytest.raises(
+            RunFailedError, match=r"\(local_rate 1e\+30\), round 1: .* other trials"
+        ):
             run(tmp_path, *sweep, report=True)
     assert manifest(tmp_path)["status"] == "failed"
     assert {row["methods.fedavg-ft.local_rate"] for row in user_rows(tmp_path)} == {"0.1", "0.2"}

@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from fedpersonal.client_app import app
-from fedpersonal.config.reading import read_experiment
+from fedpersonal.config.files import read_experiment
 from fedpersonal.experiments.folder import RunFolder
 from fedpersonal.experiments.launch import launch
 from fedpersonal.experiments.runner import run_experiment

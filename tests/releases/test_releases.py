@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 import fedpersonal
 from fedpersonal import cli
 from fedpersonal.config.experiment import parse_method
-from fedpersonal.config.reading import read_experiment
+from fedpersonal.config.files import read_experiment
 
 ROUNDING = 2e-4
 
@@ -81,7 +81,7 @@ def test_a_folder_is_reported_again(name):
     result = CliRunner().invoke(cli.app, ["report", name])
     assert result.exit_code == 0, result.output
     page = Path(name, "report.html").read_text()
-    assert all(cell["method"] in page for cell in manifest(Path(name))["cells"])
+    assert all(trial["method"] in page for trial in manifest(Path(name))["cells"])
 
 
 def test_every_saved_model_loads_whole_and_every_setting_is_still_known():
@@ -96,7 +96,7 @@ def test_every_saved_model_loads_whole_and_every_setting_is_still_known():
         loaded = fedpersonal.load_model(file).state_dict()
         assert loaded and all(torch.equal(tensor, stored[name]) for name, tensor in loaded.items())
     for file in Path().glob("*/*/config.yaml"):
-        assert read_experiment(file).cells
+        assert read_experiment(file).trials
 
 
 @pytest.mark.parametrize("name", scenarios.STOPPED)

@@ -16,8 +16,8 @@ import torch
 from releases import program, scenarios
 
 import fedpersonal
-from fedpersonal.config.reading import read_experiment
-from fedpersonal.deployment.sharding import write_shards
+from fedpersonal.config.files import read_experiment
+from fedpersonal.deployment.shards import write_shards
 
 
 def write_all():

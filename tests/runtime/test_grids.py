@@ -12,7 +12,7 @@ from fedpersonal.errors import RunFailedError
 from fedpersonal.runtime.inline import InlineGrid
 from fedpersonal.runtime.layout import Layout
 from fedpersonal.runtime.local_ray import local_ray
-from fedpersonal.runtime.prompt_grid import PromptGrid
+from fedpersonal.runtime.polling_grid import PollingGrid
 
 LAYOUT = Layout("ray", workers=2, threads=1, nodes=3, device="cpu", gpus_per_worker=0)
 
@@ -76,7 +76,7 @@ def test_a_dead_worker_is_replaced_and_its_work_redone(ray_grid, tmp_path):
 
 @pytest.mark.slow
 def test_a_message_that_kills_every_worker_costs_its_neighbours_nothing(ray_grid, monkeypatch):
-    monkeypatch.setattr("fedpersonal.runtime.ray_grid.MOST_DEATHS", 2)
+    monkeypatch.setattr("fedpersonal.runtime.ray_grid.MAX_DEATHS", 2)
     replies = ray_grid.send_and_receive([order(2, {"die": True}), order(4)])
     assert {r.metadata.src_node_id: r.has_error() for r in replies} == {2: True, 4: False}
 
@@ -85,7 +85,7 @@ def test_prompt_polling_gets_every_reply_and_gives_up_in_time(monkeypatch):
     grid = InlineGrid(app, 3)
     pull, looks = grid.pull_messages, iter([0, 1, 0, 5])
     monkeypatch.setattr(grid, "pull_messages", lambda ids: pull(ids[: next(looks, 0)]))
-    prompt = PromptGrid(grid)
+    prompt = PollingGrid(grid)
     replies = prompt.send_and_receive(order(node) for node in prompt.get_node_ids())
     assert sorted(reply.metadata.src_node_id for reply in replies) == grid.get_node_ids()
     assert prompt.send_and_receive([order(2)], timeout=0.05) == []

@@ -27,11 +27,11 @@ from torch import nn
 
 from fedpersonal import protocol, strategies
 from fedpersonal.config.registry import METHODS, parse_method
+from fedpersonal.core.examples import Examples, TrainRows
+from fedpersonal.core.flops import count_flops
+from fedpersonal.core.learner import Learner
 from fedpersonal.datasets.users import User
 from fedpersonal.errors import BadInputError, RunFailedError
-from fedpersonal.learning.examples import Examples, TrainRows
-from fedpersonal.learning.flops import count_flops
-from fedpersonal.learning.learner import Learner
 from fedpersonal.models.networks import build_network
 
 every_variant = pytest.mark.parametrize(("method", "variant"), VARIANTS, ids=str)

@@ -11,10 +11,10 @@ from helpers import FEDERATED, Federation, assert_same, history, run, user, user
 
 from fedpersonal import errands, protocol
 from fedpersonal.errors import BadInputError, RunFailedError
-from fedpersonal.experiments.report.problems import problems
-from fedpersonal.experiments.results import read_results
 from fedpersonal.protocol import Report, Training
-from fedpersonal.strategies.aggregator import MOST_MISSED_ROUNDS
+from fedpersonal.report.problems import problems
+from fedpersonal.report.results import read_results
+from fedpersonal.strategies.aggregator import MAX_MISSED_ROUNDS
 
 BAD_NODE = 4  # of t2
 
@@ -109,7 +109,7 @@ def test_a_bad_reply_is_left_out_named_and_counted(method, reason, caplog):
 
 
 def test_a_reply_over_the_size_limit_is_left_out(monkeypatch, caplog):
-    monkeypatch.setattr(protocol, "MOST_BYTES", 10_000)
+    monkeypatch.setattr(protocol, "MAX_BYTES", 10_000)
     federation = tamper(three(), tensors(lambda own: own | {"more": torch.ones(9999)}))
     federation.start("fedavg-ft")
     assert "over the limit of 10,000" in caplog.text
@@ -141,7 +141,7 @@ def test_a_round_without_a_quorum_changes_nothing_and_many_end_the_run(method):
     with pytest.raises(
         RunFailedError, match=r"10 rounds in a row missed the quorum\..* t2: its node"
     ):
-        federation.start(method, MOST_MISSED_ROUNDS, quorum=0.9)
+        federation.start(method, MAX_MISSED_ROUNDS, quorum=0.9)
 
 
 def test_the_superlinks_answer_for_a_lost_node_is_matched_to_it(caplog):

@@ -16,8 +16,8 @@ from torch.utils.data import TensorDataset
 import fedpersonal
 from fedpersonal import BadInputError
 from fedpersonal.clients import UserData, serve
+from fedpersonal.core.learner import descend, norm
 from fedpersonal.errors import RunFailedError
-from fedpersonal.learning.learner import descend, norm
 from fedpersonal.runtime.inline import InlineGrid
 from fedpersonal.strategies import AFML, AdvPL, FedAvgFT, FedMAML, FedPerMeta
 

@@ -24,14 +24,14 @@ from fedpersonal import load_model, protocol
 from fedpersonal.clients.forest import Planting
 from fedpersonal.config.personal import ForestSettings
 from fedpersonal.config.registry import METHODS, parse_method
+from fedpersonal.core.examples import Examples
+from fedpersonal.core.jitter import jittered
+from fedpersonal.core.last_layer import features_and_outputs
+from fedpersonal.core.learner import Learner
+from fedpersonal.core.memory import Remembering
+from fedpersonal.core.prototypes import PRIOR, PriorHead, Seen, prototype_head
 from fedpersonal.errors import BadInputError
-from fedpersonal.experiments.results import read_results
-from fedpersonal.learning.examples import Examples
-from fedpersonal.learning.jitter import jittered
-from fedpersonal.learning.last_layer import features_and_outputs
-from fedpersonal.learning.learner import Learner
-from fedpersonal.learning.memory import Remembering
-from fedpersonal.learning.prototypes import PRIOR, PriorHead, Seen, prototype_head
+from fedpersonal.report.results import read_results
 from fedpersonal.schema import Schema, Task
 
 ONE_STEP = {"local_epochs": 1, "local_rate": 0.3}

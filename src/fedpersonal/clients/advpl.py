@@ -2,7 +2,7 @@
 
 from fedpersonal.clients.borrowing import Borrowing
 from fedpersonal.config.personal import AdvPLSettings
-from fedpersonal.learning.personal import Adversary
+from fedpersonal.core.personal import Adversary
 
 
 class AdvPL(Borrowing[AdvPLSettings]):

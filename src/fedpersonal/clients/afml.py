@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 from fedpersonal.clients.method import ClientMethod
 from fedpersonal.config.methods import AFMLSettings
-from fedpersonal.learning.afml import AFMLObjective, shift_encoder
-from fedpersonal.learning.examples import Examples, Randomness, TrainRows
-from fedpersonal.learning.learner import Tensors, as_leaves, gradient
-from fedpersonal.learning.maml import InnerLoop, head_only_epochs
-from fedpersonal.learning.sgd import SGD, Outcome
+from fedpersonal.core.afml import AFMLObjective, shift_encoder
+from fedpersonal.core.examples import Examples, Randomness, TrainRows
+from fedpersonal.core.learner import Tensors, as_leaves, gradient
+from fedpersonal.core.maml import InnerLoop, head_only_epochs
+from fedpersonal.core.sgd import SGD, Outcome
 
 
 class AFML(ClientMethod[AFMLSettings]):

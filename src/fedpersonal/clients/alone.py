@@ -6,9 +6,9 @@ from typing import ClassVar, Generic, TypeVar
 from torch import nn
 
 from fedpersonal.config.personal import AloneSettings, PersonalSettings, TrainedSettings
-from fedpersonal.learning.examples import Examples
-from fedpersonal.learning.learner import Tensors
-from fedpersonal.learning.personal import PersonalTrainer, Recipe
+from fedpersonal.core.examples import Examples
+from fedpersonal.core.learner import Tensors
+from fedpersonal.core.personal import PersonalTrainer, Recipe
 from fedpersonal.schema import Schema
 
 S = TypeVar("S", bound=PersonalSettings)

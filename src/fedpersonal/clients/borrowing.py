@@ -4,9 +4,9 @@ from typing import TypeVar
 
 from fedpersonal.clients.alone import Alone
 from fedpersonal.config.personal import BorrowingSettings, NearSettings, SimilarSettings
-from fedpersonal.learning.examples import Examples
-from fedpersonal.learning.learner import Tensors
-from fedpersonal.learning.personal import Adversary, PersonalTrainer
+from fedpersonal.core.examples import Examples
+from fedpersonal.core.learner import Tensors
+from fedpersonal.core.personal import Adversary, PersonalTrainer
 from fedpersonal.models.autoencoders import (
     AutoEncoder,
     SequenceAutoEncoder,

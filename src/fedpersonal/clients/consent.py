@@ -11,8 +11,8 @@ import torch
 from filelock import FileLock
 from torch import Tensor
 
+from fedpersonal.core.examples import Examples
 from fedpersonal.errors import BadInputError
-from fedpersonal.learning.examples import Examples
 
 CAP, FOLDER, EXPORT, SIMULATED = "share-samples", "state-dir", "export-models", "simulated"
 NO_EXPORT = "its node does not allow exporting models"

@@ -9,9 +9,9 @@ import torch
 
 from fedpersonal.clients.method import ClientMethod
 from fedpersonal.clients.store import Store
-from fedpersonal.learning.examples import TrainRows
-from fedpersonal.learning.flops import count_flops
-from fedpersonal.learning.learner import Learner, Tensors
+from fedpersonal.core.examples import TrainRows
+from fedpersonal.core.flops import count_flops
+from fedpersonal.core.learner import Learner, Tensors
 
 _PROBE_ROWS = 2  # BatchNorm needs two
 

@@ -4,9 +4,9 @@ from torch import nn
 
 from fedpersonal.clients.alone import PersonalMethod
 from fedpersonal.config.personal import NGramSettings
-from fedpersonal.learning.examples import Examples
-from fedpersonal.learning.learner import Tensors
-from fedpersonal.learning.ngram import NGram
+from fedpersonal.core.examples import Examples
+from fedpersonal.core.learner import Tensors
+from fedpersonal.core.ngram import NGram
 from fedpersonal.models.networks import ngram
 
 

@@ -5,9 +5,9 @@ from itertools import islice
 
 from fedpersonal.clients.fedavg_ft import Averaging
 from fedpersonal.config.rivals import OWN, DittoSettings
-from fedpersonal.learning.examples import Examples, Randomness, TrainRows
-from fedpersonal.learning.learner import Tensors, as_leaves, descend, under_prefix, with_prefix
-from fedpersonal.learning.sgd import Outcome
+from fedpersonal.core.examples import Examples, Randomness, TrainRows
+from fedpersonal.core.learner import Tensors, as_leaves, descend, under_prefix, with_prefix
+from fedpersonal.core.sgd import Outcome
 
 
 class Ditto(Averaging[DittoSettings]):

@@ -15,16 +15,16 @@ from fedpersonal.clients.groups import seed_globally
 from fedpersonal.clients.node import Node
 from fedpersonal.clients.store import Store
 from fedpersonal.config.registry import METHODS
+from fedpersonal.core.examples import Examples
+from fedpersonal.core.learner import Tensors, all_finite, score, with_prefix
+from fedpersonal.core.personal import predict
+from fedpersonal.core.seeding import derive_seed
 from fedpersonal.errands import Errand, Errands, Receipt, Receipts
-from fedpersonal.learning.examples import Examples
-from fedpersonal.learning.learner import Tensors, all_finite, score, with_prefix
-from fedpersonal.learning.personal import predict
 from fedpersonal.models.selectors import Selector
 from fedpersonal.protocol import NO_ROWS
 from fedpersonal.schema import Role
-from fedpersonal.seeding import derive_seed
 
-FEWEST_FOR_A_SELECTOR = 4
+MIN_SELECTOR_ROWS = 4
 NO_CONSENT = "its node does not allow sharing"
 
 Outcome = tuple[Receipt, Tensors]
@@ -65,7 +65,7 @@ class ErrandWork:
         own, validation = self._own_rows(errand.user)
         if not self._node.consent.given:
             return Receipt(note=NO_CONSENT), {}
-        if len(own) < FEWEST_FOR_A_SELECTOR:
+        if len(own) < MIN_SELECTOR_ROWS:
             return Receipt(note="too few rows to learn a selector from"), {}
         self._seed("selector", errand.user)
         selector = self._method.fitted_selector(shared, own, validation)

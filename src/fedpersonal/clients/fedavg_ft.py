@@ -5,9 +5,9 @@ from typing import TypeVar
 
 from fedpersonal.clients.method import ClientMethod
 from fedpersonal.config.methods import AveragingSettings, FedAvgFTSettings
-from fedpersonal.learning.examples import Examples, Randomness, TrainRows
-from fedpersonal.learning.learner import Learner, Tensors
-from fedpersonal.learning.sgd import SGD, Outcome
+from fedpersonal.core.examples import Examples, Randomness, TrainRows
+from fedpersonal.core.learner import Learner, Tensors
+from fedpersonal.core.sgd import SGD, Outcome
 
 S = TypeVar("S", bound=AveragingSettings)
 

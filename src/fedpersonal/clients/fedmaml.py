@@ -7,10 +7,10 @@ import torch
 
 from fedpersonal.clients.method import ClientMethod
 from fedpersonal.config.methods import MAMLSettings
-from fedpersonal.learning.examples import Examples, Randomness, TrainRows
-from fedpersonal.learning.learner import Learner, Tensors, as_leaves, gradient, under_prefix
-from fedpersonal.learning.maml import LEARNED_RATE, InnerLoop
-from fedpersonal.learning.sgd import SGD, Order, Outcome
+from fedpersonal.core.examples import Examples, Randomness, TrainRows
+from fedpersonal.core.learner import Learner, Tensors, as_leaves, gradient, under_prefix
+from fedpersonal.core.maml import LEARNED_RATE, InnerLoop
+from fedpersonal.core.sgd import SGD, Order, Outcome
 
 S = TypeVar("S", bound=MAMLSettings)
 

@@ -6,10 +6,10 @@ import torch
 
 from fedpersonal.clients.method import ClientMethod
 from fedpersonal.config.methods import FedPerMetaSettings
-from fedpersonal.learning.examples import Examples, Randomness, TrainRows
-from fedpersonal.learning.learner import Tensors, as_leaves, descend
-from fedpersonal.learning.per_fedavg import PerFedAvg
-from fedpersonal.learning.sgd import SGD, Outcome
+from fedpersonal.core.examples import Examples, Randomness, TrainRows
+from fedpersonal.core.learner import Tensors, as_leaves, descend
+from fedpersonal.core.per_fedavg import PerFedAvg
+from fedpersonal.core.sgd import SGD, Outcome
 
 
 class FedPerMeta(ClientMethod[FedPerMetaSettings]):

@@ -10,12 +10,12 @@ from torch import nn
 
 from fedpersonal.clients.alone import PersonalMethod
 from fedpersonal.config.personal import ForestSettings
-from fedpersonal.learning.examples import Examples
-from fedpersonal.learning.learner import Tensors
+from fedpersonal.core.examples import Examples
+from fedpersonal.core.learner import Tensors
 from fedpersonal.models.networks import forest
 from fedpersonal.schema import Task
 
-MOST_LEAVES = 2_000
+MAX_LEAVES = 2_000
 # Leaves of one row would follow a quantity's noise.
 REGRESSION_LEAF = 2
 
@@ -27,7 +27,7 @@ class Planting(PersonalMethod[ForestSettings]):
         classifies = self.schema.task is not Task.REGRESSION
         inputs, targets = own.inputs.flatten(1).float().cpu().numpy(), own.targets.cpu().numpy()
         kind = ExtraTreeClassifier if classifies else ExtraTreeRegressor
-        leaf = max(len(own) // MOST_LEAVES, 1 if classifies else REGRESSION_LEAF)
+        leaf = max(len(own) // MAX_LEAVES, 1 if classifies else REGRESSION_LEAF)
         random = np.random.RandomState(int(torch.randint(2**31, ())))
         classes, numbered = (
             np.unique(targets, return_inverse=True) if classifies else (None, targets)

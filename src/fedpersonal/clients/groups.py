@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import torch
 
 from fedpersonal.clients.node import Node
+from fedpersonal.core.examples import Examples, Randomness, TrainRows
+from fedpersonal.core.learner import Learner, Tensors
+from fedpersonal.core.seeding import derive_seed
+from fedpersonal.core.stacks import StackedExamples, StackedRows, stack_weights
 from fedpersonal.datasets.users import User
-from fedpersonal.learning.examples import Examples, Randomness, TrainRows
-from fedpersonal.learning.learner import Learner, Tensors
-from fedpersonal.learning.stacks import StackedExamples, StackedRows, stack_weights
-from fedpersonal.seeding import derive_seed
 
 
 @dataclass(frozen=True)

@@ -17,12 +17,12 @@ from fedpersonal.clients.groups import Group
 from fedpersonal.clients.node import Node
 from fedpersonal.clients.user_state import UserState
 from fedpersonal.clients.work import Work
+from fedpersonal.core.aggregation import WeightedMean
+from fedpersonal.core.learner import Tensors, all_finite, under_prefix, with_prefix
+from fedpersonal.core.seeding import chance
 from fedpersonal.datasets.users import User
 from fedpersonal.errors import BadInputError
-from fedpersonal.learning.aggregation import WeightedMean
-from fedpersonal.learning.learner import Tensors, all_finite, under_prefix, with_prefix
 from fedpersonal.protocol import NO_ROWS, Greeting, Refusal, Score, Training
-from fedpersonal.seeding import chance
 from fedpersonal.storage import digest
 
 OpenNode = Callable[[Context, ConfigRecord], Node]

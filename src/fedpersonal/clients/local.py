@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from fedpersonal.clients.method import ClientMethod
 from fedpersonal.config.methods import LocalSettings
-from fedpersonal.learning.examples import Examples, Randomness, TrainRows
-from fedpersonal.learning.learner import Tensors
-from fedpersonal.learning.sgd import SGD, Outcome
+from fedpersonal.core.examples import Examples, Randomness, TrainRows
+from fedpersonal.core.learner import Tensors
+from fedpersonal.core.sgd import SGD, Outcome
 
 
 class Local(ClientMethod[LocalSettings]):

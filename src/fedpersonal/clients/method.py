@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from typing import ClassVar, Generic, Self, TypeVar
 
 from fedpersonal.config.methods import MethodSettings
-from fedpersonal.learning.examples import Examples, Randomness, TrainRows
-from fedpersonal.learning.learner import Learner, Tensors
-from fedpersonal.learning.sgd import Outcome
+from fedpersonal.core.examples import Examples, Randomness, TrainRows
+from fedpersonal.core.learner import Learner, Tensors
+from fedpersonal.core.sgd import Outcome
 
 S = TypeVar("S", bound=MethodSettings)
 

@@ -4,11 +4,11 @@ from torch import nn
 
 from fedpersonal.clients.alone import PersonalMethod
 from fedpersonal.config.rivals import KNNPerSettings, NGramMixSettings
+from fedpersonal.core.examples import Examples
+from fedpersonal.core.learner import Tensors
+from fedpersonal.core.memory import Remembering
+from fedpersonal.core.ngram import Mixture
 from fedpersonal.errors import BadInputError
-from fedpersonal.learning.examples import Examples
-from fedpersonal.learning.learner import Tensors
-from fedpersonal.learning.memory import Remembering
-from fedpersonal.learning.ngram import Mixture
 from fedpersonal.models.networks import mixture
 from fedpersonal.schema import Task
 

@@ -9,9 +9,9 @@ import torch
 from flwr.app import RecordDict
 
 from fedpersonal.clients.consent import Consent
+from fedpersonal.core.learner import Learner
+from fedpersonal.core.stacking import Stacking
 from fedpersonal.datasets.users import User
-from fedpersonal.learning.learner import Learner
-from fedpersonal.learning.stacking_rule import Stacking
 from fedpersonal.schema import Schema, UserInfo
 
 

@@ -13,13 +13,13 @@ from fedpersonal.clients.consent import is_simulated
 from fedpersonal.clients.node import Node
 from fedpersonal.config.experiment import Job
 from fedpersonal.config.keys import first_difference
-from fedpersonal.datasets import load_population
+from fedpersonal.core.devices import choose_device, reuse_freed_memory
+from fedpersonal.core.learner import Learner
+from fedpersonal.core.stacking import Stacking
+from fedpersonal.datasets import load_dataset
 from fedpersonal.datasets.shards import Shard
-from fedpersonal.datasets.users import Population, User
+from fedpersonal.datasets.users import FederatedDataset, User
 from fedpersonal.errors import BadInputError
-from fedpersonal.learning.devices import choose_device, reuse_freed_memory
-from fedpersonal.learning.learner import Learner
-from fedpersonal.learning.stacking_rule import Stacking
 from fedpersonal.models.networks import blank_row, build_network
 
 SHARD, NETWORK = "shard", "network"
@@ -71,11 +71,11 @@ def forget_data() -> None:
 def _node_of_all_users(job_json: str) -> Node:
     """One copy of the data and the network, however many nodes this process serves."""
     job = Job.model_validate_json(job_json)
-    node = node_of(load_population(job.dataset, job.seed), job)
+    node = node_of(load_dataset(job.dataset, job.seed), job)
     return replace(node, serves_anyone=True)
 
 
-def node_of(population: Population, job: Job) -> Node:
+def node_of(population: FederatedDataset, job: Job) -> Node:
     reuse_freed_memory()
     device = choose_device(job.device)
     arguments = job.model.network(population.schema)

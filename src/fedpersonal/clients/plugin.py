@@ -15,13 +15,13 @@ from torch.utils.data import Dataset, default_collate
 
 from fedpersonal.clients.handlers import add_handlers
 from fedpersonal.clients.node import Node
-from fedpersonal.config.base import nearest
+from fedpersonal.core.examples import Examples, TrainRows
+from fedpersonal.core.learner import Learner
+from fedpersonal.core.stacking import MIN_USERS, Stacking
 from fedpersonal.datasets.users import User, support_size
 from fedpersonal.errors import BadInputError
-from fedpersonal.learning.examples import Examples, TrainRows
-from fedpersonal.learning.learner import Learner
-from fedpersonal.learning.stacking_rule import FEWEST_USERS, Stacking
 from fedpersonal.schema import Role, Schema, Task, UserInfo
+from fedpersonal.settings import nearest
 
 Rows = tuple[Any, Any] | Dataset[Any]
 
@@ -102,7 +102,7 @@ def _node(
             f"the network cannot map a batch of inputs to a tensor: {error}"
         ) from None
     stacking = Stacking.one_by_one("the node has few users")
-    if len(users) >= FEWEST_USERS:
+    if len(users) >= MIN_USERS:
         stacking = Stacking.choose(learner, inputs, weights.device.type)
     schema = Schema(learner.task, tuple(inputs.shape[1:]), outputs.shape[-1])
     return Node(

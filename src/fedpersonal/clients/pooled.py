@@ -2,8 +2,8 @@
 
 from fedpersonal.clients.alone import Trained
 from fedpersonal.config.personal import GlobalSettings, TunedGlobalSettings
-from fedpersonal.learning.examples import Examples
-from fedpersonal.learning.learner import Tensors
+from fedpersonal.core.examples import Examples
+from fedpersonal.core.learner import Tensors
 
 
 class Pooled(Trained[GlobalSettings]):

@@ -7,11 +7,11 @@ import torch
 from fedpersonal.clients.fedmaml import FedMAML
 from fedpersonal.clients.method import ClientMethod
 from fedpersonal.config.rivals import ProtoMAMLSettings, ProtoPriorSettings
-from fedpersonal.learning.examples import Examples, Randomness, TrainRows
-from fedpersonal.learning.jitter import jittered
-from fedpersonal.learning.learner import Learner, Tensors, as_leaves, gradient
-from fedpersonal.learning.prototypes import PRIOR, PriorHead, Seen, head_names, prototype_head
-from fedpersonal.learning.sgd import SGD, Outcome
+from fedpersonal.core.examples import Examples, Randomness, TrainRows
+from fedpersonal.core.jitter import jittered
+from fedpersonal.core.learner import Learner, Tensors, as_leaves, gradient
+from fedpersonal.core.prototypes import PRIOR, PriorHead, Seen, head_names, prototype_head
+from fedpersonal.core.sgd import SGD, Outcome
 
 
 class ProtoMAML(FedMAML[ProtoMAMLSettings]):

@@ -12,10 +12,10 @@ from fedpersonal.config.rivals import (
     FedRepSettings,
     SharedEncoderSettings,
 )
-from fedpersonal.learning.examples import Examples, Randomness, TrainRows
-from fedpersonal.learning.learner import Tensors
-from fedpersonal.learning.maml import head_only_epochs
-from fedpersonal.learning.sgd import Outcome
+from fedpersonal.core.examples import Examples, Randomness, TrainRows
+from fedpersonal.core.learner import Tensors
+from fedpersonal.core.maml import head_only_epochs
+from fedpersonal.core.sgd import Outcome
 
 S = TypeVar("S", bound=SharedEncoderSettings)
 

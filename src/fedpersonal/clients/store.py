@@ -6,17 +6,17 @@ from typing import Any
 
 from fedpersonal import protocol
 from fedpersonal.clients.node import Node
-from fedpersonal.learning.learner import Tensors
+from fedpersonal.core.learner import Tensors
 from fedpersonal.storage import digest, load_tensors, model_file, save_tensors
 
 _OURS = "fedpersonal/"
 
 
 class Store:
-    """Under a tag for the run and cell. The tag is a hash, so nothing from a peer names a file.
+    """Under a tag for the run and trial. The tag is a hash, so nothing from a peer names a file.
 
     On the node's disk, which outlives its process. A node without one has only Flower's state,
-    and there earlier cells' entries are dropped.
+    and there earlier trials' entries are dropped.
     """
 
     def __init__(self, node: Node, order: protocol.Order) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from fedpersonal import protocol
 from fedpersonal.clients.store import Store
-from fedpersonal.learning.learner import Tensors, with_prefix
+from fedpersonal.core.learner import Tensors, with_prefix
 
 _WHAT = "state"
 

@@ -15,10 +15,10 @@ from fedpersonal.clients.node import Node
 from fedpersonal.clients.store import Store
 from fedpersonal.clients.user_state import UserState
 from fedpersonal.config.registry import METHODS
+from fedpersonal.core.learner import Learner, Tensors
+from fedpersonal.core.sgd import after_epochs
+from fedpersonal.core.stacking import Stacking
 from fedpersonal.datasets.users import User
-from fedpersonal.learning.learner import Learner, Tensors
-from fedpersonal.learning.sgd import after_epochs
-from fedpersonal.learning.stacking_rule import Stacking
 from fedpersonal.protocol import Report, Request
 
 # Rows of users that are loaded together, so that a request for thousands stays small.

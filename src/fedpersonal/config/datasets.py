@@ -4,8 +4,8 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from fedpersonal.config.base import Count, Natural, Positive, Settings, Share
 from fedpersonal.schema import Role
+from fedpersonal.settings import Count, Natural, Positive, Settings, Share
 
 DEFAULT_ZETA = 0.2
 
@@ -87,7 +87,7 @@ class PartitionedSettings(SimulatedSettings):
 class ImageSettings(PartitionedSettings):
     """`max_classes` is the paper's T, `support` its P, `concentration` Dirichlet's alpha."""
 
-    usual_max_classes: ClassVar[int]
+    default_max_classes: ClassVar[int]
     seeds_redraw_users: ClassVar[bool] = True
 
     partition: Literal["sc-non-iid", "iid", "dirichlet"] = "sc-non-iid"
@@ -103,7 +103,7 @@ class ImageSettings(PartitionedSettings):
         self._only_when(
             self.sc_non_iid,
             "`partition: sc-non-iid`",
-            max_classes=self.usual_max_classes,
+            max_classes=self.default_max_classes,
             relabel="compact",
             augment=True,
         )
@@ -118,7 +118,7 @@ class ImageSettings(PartitionedSettings):
 
 class DigitsSettings(ImageSettings):
     networks: ClassVar[tuple[str, ...]] = ("mlp", "vgg")
-    usual_max_classes: ClassVar[int] = 5
+    default_max_classes: ClassVar[int] = 5
 
     name: Literal["digits"] = "digits"
     training_users: Count = 200
@@ -129,7 +129,7 @@ class DigitsSettings(ImageSettings):
 
 class Cifar100Settings(ImageSettings):
     networks: ClassVar[tuple[str, ...]] = ("vgg", "mlp")
-    usual_max_classes: ClassVar[int] = 10
+    default_max_classes: ClassVar[int] = 10
 
     name: Literal["cifar100"] = "cifar100"
     training_users: Count = 500
@@ -140,7 +140,7 @@ class Cifar100Settings(ImageSettings):
 class SequenceSettings(PartitionedSettings):
     """`labels` says which positions of a window are trained on, and `scored` which are tested."""
 
-    usually_scored: ClassVar[str]
+    default_scored: ClassVar[str]
 
     partition: Literal["sc-non-iid", "natural"]
     window: Count
@@ -152,7 +152,7 @@ class SequenceSettings(PartitionedSettings):
 
     @model_validator(mode="after")
     def _resolve(self) -> Self:
-        self._only_when(self.labels == "every", "`labels: every`", scored=self.usually_scored)
+        self._only_when(self.labels == "every", "`labels: every`", scored=self.default_scored)
         if self.gap and self.split == "random":
             raise ValueError(
                 "with this `stride` windows overlap, and a random `split` would put test tokens "
@@ -172,7 +172,7 @@ class SequenceSettings(PartitionedSettings):
 
 class ShakespeareSettings(SequenceSettings):
     networks: ClassVar[tuple[str, ...]] = ("lstm", "recurrent")
-    usually_scored: ClassVar[str] = "every"
+    default_scored: ClassVar[str] = "every"
 
     name: Literal["shakespeare"] = "shakespeare"
     partition: Literal["sc-non-iid", "natural"] = "sc-non-iid"
@@ -186,7 +186,7 @@ class ShakespeareSettings(SequenceSettings):
 
 class SchonlauSettings(SequenceSettings):
     networks: ClassVar[tuple[str, ...]] = ("recurrent", "lstm")
-    usually_scored: ClassVar[str] = "last"
+    default_scored: ClassVar[str] = "last"
 
     name: Literal["schonlau"] = "schonlau"
     partition: Literal["sc-non-iid", "natural"] = "natural"

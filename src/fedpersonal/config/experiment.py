@@ -1,4 +1,4 @@
-"""An experiment's settings, and the cells that its methods, seeds and sweep spell out."""
+"""An experiment's settings, and the trials that its methods, seeds and sweep spell out."""
 
 import copy
 import itertools
@@ -9,7 +9,14 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, SerializeAsAny, field_validator, model_validator
 
-from fedpersonal.config.base import (
+from fedpersonal.config.datasets import DatasetSettings
+from fedpersonal.config.keys import assign, method_label
+from fedpersonal.config.methods import MethodSettings
+from fedpersonal.config.models import ModelSettings
+from fedpersonal.config.registry import parse_dataset, parse_method
+from fedpersonal.errors import BadInputError
+from fedpersonal.schema import Role
+from fedpersonal.settings import (
     Count,
     Natural,
     Positive,
@@ -19,13 +26,6 @@ from fedpersonal.config.base import (
     listed,
     nearest,
 )
-from fedpersonal.config.datasets import DatasetSettings
-from fedpersonal.config.keys import assign, method_label
-from fedpersonal.config.methods import MethodSettings
-from fedpersonal.config.models import ModelSettings
-from fedpersonal.config.registry import parse_dataset, parse_method
-from fedpersonal.errors import BadInputError
-from fedpersonal.schema import Role
 
 Population = Literal["unseen", "seen"]
 Populations = Annotated[list[Population], BeforeValidator(listed)]
@@ -81,7 +81,7 @@ class Job(Settings):
 
 
 @dataclass(frozen=True)
-class Cell:
+class Trial:
     """One method with one seed at one point of the sweep."""
 
     method: MethodSettings
@@ -194,8 +194,8 @@ class Experiment(Settings):
         return against
 
     @cached_property
-    def cells(self) -> list[Cell]:
-        """In the order of running: cells that share their users follow each other."""
+    def trials(self) -> list[Trial]:
+        """In the order of running: trials that share their users follow each other."""
         given = self.model_dump(exclude_unset=True, exclude={"sweep"})
         labels = [method.label for method in self.methods]
         for key in self.sweep:  # refuses a label that no method has
@@ -207,12 +207,12 @@ class Experiment(Settings):
             for position, label in enumerate(labels)
             for own in self._points(label)
         )
-        return [self._cell(given, number, *cell) for number, cell in enumerate(spelt_out)]
+        return [self._trial(given, number, *trial) for number, trial in enumerate(spelt_out)]
 
-    def predecessor(self, cell: Cell) -> Cell | None:
-        """The cell whose shared model this one starts from."""
-        earlier = reversed(self.cells[: cell.number])
-        return next((c for c in earlier if c.method.label == cell.method.starts_from), None)
+    def predecessor(self, trial: Trial) -> Trial | None:
+        """The trial whose shared model this one starts from."""
+        earlier = reversed(self.trials[: trial.number])
+        return next((c for c in earlier if c.method.label == trial.method.starts_from), None)
 
     def _points(self, label: str | None) -> Iterator[dict[str, Any]]:
         keys = [key for key in self.sweep if method_label(key) == label]
@@ -220,9 +220,9 @@ class Experiment(Settings):
             yield dict(zip(keys, values, strict=True))
 
     @staticmethod
-    def _cell(
+    def _trial(
         given: dict[str, Any], number: int, position: int, seed: int, point: dict[str, Any]
-    ) -> Cell:
+    ) -> Trial:
         keys = copy.deepcopy(given)
         for key, value in point.items():
             assign(keys, key, value)
@@ -230,16 +230,16 @@ class Experiment(Settings):
             settings = Experiment.parse(keys)
         except BadInputError as error:
             raise BadInputError(f"sweep at {point}: {error}") from None
-        return Cell(settings.methods[position], seed, point, settings, number)
+        return Trial(settings.methods[position], seed, point, settings, number)
 
     def resolved(self) -> dict[str, Any]:
-        """Every setting that all cells share, defaults included. Parsing it gives these cells."""
+        """Every setting that all trials share, defaults included. Parsing it gives these trials."""
         resolved = self.model_dump()
         for section in ("dataset", "model"):
-            variants = [getattr(cell.settings, section).model_dump() for cell in self.cells]
+            variants = [getattr(trial.settings, section).model_dump() for trial in self.trials]
             _drop_varying_defaults(resolved[section], getattr(self, section), variants)
         for keys, method in zip(resolved["methods"], self.methods, strict=True):
-            own = [cell.method for cell in self.cells if cell.method.label == method.label]
+            own = [trial.method for trial in self.trials if trial.method.label == method.label]
             _drop_varying_defaults(keys, method, [variant.model_dump() for variant in own])
         return resolved
 

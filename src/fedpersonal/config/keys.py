@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from fedpersonal.config.base import listed, nearest
 from fedpersonal.errors import BadInputError
+from fedpersonal.settings import listed, nearest
 
 
 def last_part(key: str) -> str:

@@ -4,7 +4,8 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import field_validator, model_validator
 
-from fedpersonal.config.base import (
+from fedpersonal.config.datasets import DatasetSettings
+from fedpersonal.settings import (
     Count,
     Natural,
     NonNegative,
@@ -12,9 +13,8 @@ from fedpersonal.config.base import (
     Settings,
     Several,
 )
-from fedpersonal.config.datasets import DatasetSettings
 
-LONGEST_LABEL = 60
+MAX_LABEL_LENGTH = 60
 
 
 class MethodSettings(Settings):
@@ -34,9 +34,9 @@ class MethodSettings(Settings):
     @classmethod
     def _check_label(cls, label: str) -> str:
         # A spreadsheet would run a label that starts with = + - or @.
-        if not (label[:1].isalnum() and label.isprintable() and len(label) <= LONGEST_LABEL):
+        if not (label[:1].isalnum() and label.isprintable() and len(label) <= MAX_LABEL_LENGTH):
             raise ValueError(
-                f"must be one line of at most {LONGEST_LABEL} characters "
+                f"must be one line of at most {MAX_LABEL_LENGTH} characters "
                 f"that starts with a letter or digit, but it is {label!r:.80}"
             )
         return label

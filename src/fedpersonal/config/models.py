@@ -4,9 +4,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from fedpersonal.config.base import Count, Settings, nearest
 from fedpersonal.errors import BadInputError
 from fedpersonal.schema import Schema
+from fedpersonal.settings import Count, Settings, nearest
 
 WIDTHS: dict[str, dict[str, dict[str, Any]]] = {
     "vgg": {

@@ -5,8 +5,8 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from fedpersonal.config.base import Count, Natural, listed
 from fedpersonal.config.datasets import DatasetSettings
+from fedpersonal.settings import Count, Natural, listed
 
 Decimal = Literal["point", "comma"]
 DateOrder = Literal["day-first", "month-first", "year-first"]

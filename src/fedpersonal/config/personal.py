@@ -5,13 +5,13 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, SerializeAsAny, field_validator, model_validator
 
-from fedpersonal.config.base import Count, Natural, NonNegative, Positive, Share
 from fedpersonal.config.datasets import DatasetSettings, SequenceSettings
 from fedpersonal.config.methods import MethodSettings
 from fedpersonal.config.own import OwnSettings
 from fedpersonal.errors import BadInputError
+from fedpersonal.settings import Count, Natural, NonNegative, Positive, Share
 
-SMALLEST_MESSAGE = 2**12
+MIN_MESSAGE_BYTES = 2**12
 
 
 class PersonalSettings(MethodSettings):
@@ -22,7 +22,7 @@ class PersonalSettings(MethodSettings):
     # About how many rounds' time one user's model takes, for the progress bar.
     rounds_per_user: ClassVar[float] = 10
 
-    message_bytes: Annotated[int, Field(ge=SMALLEST_MESSAGE)] = 2**26
+    message_bytes: Annotated[int, Field(ge=MIN_MESSAGE_BYTES)] = 2**26
 
     def judged_epochs(self, asked: list[int]) -> list[int]:
         return []

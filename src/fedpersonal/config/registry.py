@@ -4,7 +4,6 @@ import pkgutil
 from typing import Any, Literal, NamedTuple
 
 from fedpersonal.config import datasets, personal, rivals
-from fedpersonal.config.base import parse_named
 from fedpersonal.config.methods import (
     AFMLSettings,
     FedAvgFTSettings,
@@ -14,6 +13,7 @@ from fedpersonal.config.methods import (
     MethodSettings,
 )
 from fedpersonal.config.own import OwnSettings
+from fedpersonal.settings import parse_named
 
 DATASETS: dict[str, type[datasets.DatasetSettings]] = {
     "digits": datasets.DigitsSettings,

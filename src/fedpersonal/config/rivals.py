@@ -4,7 +4,6 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from fedpersonal.config.base import Count, Natural, NonNegative, Positive
 from fedpersonal.config.methods import (
     AveragingSettings,
     FedAvgFTSettings,
@@ -12,6 +11,7 @@ from fedpersonal.config.methods import (
     MetaGradientSettings,
 )
 from fedpersonal.config.personal import StartedSettings
+from fedpersonal.settings import Count, Natural, NonNegative, Positive
 
 OWN = "own/"
 

@@ -4,13 +4,13 @@ import pkgutil
 
 from fedpersonal.config.datasets import DatasetSettings
 from fedpersonal.datasets.files import data_folder
-from fedpersonal.datasets.users import Population
+from fedpersonal.datasets.users import FederatedDataset
 
 
-def load_population(settings: DatasetSettings, seed: int) -> Population:
+def load_dataset(settings: DatasetSettings, seed: int) -> FederatedDataset:
     """Each data set is the module of its name, imported only when it is asked for."""
     load = pkgutil.resolve_name(f"{__name__}.{settings.name}:load")
-    population: Population = load(settings, seed)
+    population: FederatedDataset = load(settings, seed)
     return population
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from fedpersonal.config.datasets import ImageSettings
 from fedpersonal.datasets.files import damaged, data_folder, download, preparing
-from fedpersonal.datasets.images import ImagePopulation, ImageSet
+from fedpersonal.datasets.images import ImageDataset, ImageSet
 from fedpersonal.storage import replace_file
 
 URL = "https://www.cs.toronto.edu/~kriz/cifar-100-binary.tar.gz"
@@ -24,8 +24,8 @@ FILES = f"cifar100/{UNPACKED}/*.sha256", f"cifar100/{UNPACKED}/t*.bin"
 RECORD_BYTES = 2 + 3 * 32 * 32
 
 
-def load(settings: ImageSettings, seed: int) -> ImagePopulation:
-    return ImagePopulation(read(data_folder() / "cifar100"), settings, seed)
+def load(settings: ImageSettings, seed: int) -> ImageDataset:
+    return ImageDataset(read(data_folder() / "cifar100"), settings, seed)
 
 
 @lru_cache(maxsize=1)

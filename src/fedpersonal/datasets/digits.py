@@ -7,7 +7,7 @@ import numpy as np
 from sklearn.datasets import load_digits
 
 from fedpersonal.config.datasets import ImageSettings
-from fedpersonal.datasets.images import ImagePopulation, ImageSet
+from fedpersonal.datasets.images import ImageDataset, ImageSet
 from fedpersonal.datasets.partitions import stratified_order
 from fedpersonal.datasets.users import random_for
 
@@ -15,8 +15,8 @@ FILES = ()
 TEST_SHARE = 0.25
 
 
-def load(settings: ImageSettings, seed: int) -> ImagePopulation:
-    return ImagePopulation(read(), settings, seed)
+def load(settings: ImageSettings, seed: int) -> ImageDataset:
+    return ImageDataset(read(), settings, seed)
 
 
 @cache

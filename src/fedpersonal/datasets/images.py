@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from fedpersonal.config.datasets import ImageSettings
+from fedpersonal.core.examples import Examples, TrainRows
 from fedpersonal.datasets.partitions import (
     ShortageError,
     class_shares,
@@ -17,7 +18,6 @@ from fedpersonal.datasets.partitions import (
 )
 from fedpersonal.datasets.users import User, choose_exclusive, random_for, support_size
 from fedpersonal.errors import BadInputError
-from fedpersonal.learning.examples import Examples, TrainRows
 from fedpersonal.schema import Role, Schema, Task, UserInfo
 
 
@@ -83,7 +83,7 @@ class Share(NamedTuple):
     relabelling: np.ndarray | None
 
 
-class ImagePopulation:
+class ImageDataset:
     """Each role draws from a pool of its own. Test images are also the seen users' test rows.
 
     Who has which image is worked out for all users at once, so loading one is a look-up.

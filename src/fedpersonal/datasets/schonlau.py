@@ -9,7 +9,7 @@ import numpy as np
 
 from fedpersonal.config.datasets import SchonlauSettings
 from fedpersonal.datasets.files import damaged, data_folder, download, preparing
-from fedpersonal.datasets.sequences import SequencePopulation, fewest_tokens
+from fedpersonal.datasets.sequences import SequenceDataset, fewest_tokens
 from fedpersonal.errors import BadInputError
 from fedpersonal.storage import replace_file
 
@@ -23,7 +23,7 @@ FILES = "schonlau/users/User*", f"schonlau/{SUMMARY}"
 BLOCK, CLEAN_START = 100, 5000
 
 
-def load(settings: SchonlauSettings, seed: int) -> SequencePopulation:
+def load(settings: SchonlauSettings, seed: int) -> SequenceDataset:
     folder, wanted = data_folder() / "schonlau", sum(settings.user_counts.values())
     if wanted > len(USERS):
         raise BadInputError(f"dataset: schonlau has {len(USERS)} users, and {wanted} are asked for")
@@ -35,7 +35,7 @@ def load(settings: SchonlauSettings, seed: int) -> SequencePopulation:
     }
     if min(map(len, streams.values())) < fewest_tokens(settings):
         raise BadInputError("dataset.window: the users have too few commands for it; lower it")
-    return SequencePopulation(streams, vocabulary, data_hash, settings, seed)
+    return SequenceDataset(streams, vocabulary, data_hash, settings, seed)
 
 
 @lru_cache(maxsize=1)

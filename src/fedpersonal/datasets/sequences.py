@@ -7,8 +7,8 @@ import torch
 from numpy.lib.stride_tricks import sliding_window_view
 
 from fedpersonal.config.datasets import SequenceSettings
+from fedpersonal.core.examples import Examples, TrainRows
 from fedpersonal.datasets.users import User, choose_exclusive, random_for, support_size
-from fedpersonal.learning.examples import Examples, TrainRows
 from fedpersonal.schema import Role, Schema, Task, UserInfo
 
 
@@ -18,7 +18,7 @@ def fewest_tokens(settings: SequenceSettings) -> int:
     return settings.window + 1 + (rows - 1) * settings.step
 
 
-class SequencePopulation:
+class SequenceDataset:
     """`streams` holds as many users as the settings ask for, each with enough tokens."""
 
     def __init__(

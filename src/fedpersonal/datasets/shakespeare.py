@@ -9,7 +9,7 @@ import numpy as np
 from fedpersonal.config.datasets import ShakespeareSettings
 from fedpersonal.datasets.files import damaged, data_folder, download, preparing
 from fedpersonal.datasets.plays import ALPHABET, CLOSING_LINE, speeches_by_role
-from fedpersonal.datasets.sequences import SequencePopulation, fewest_tokens
+from fedpersonal.datasets.sequences import SequenceDataset, fewest_tokens
 from fedpersonal.errors import BadInputError
 
 URL = "https://www.gutenberg.org/cache/epub/100/pg100.txt"
@@ -19,7 +19,7 @@ _TOKENS = np.zeros(128, np.uint8)
 _TOKENS[list(ALPHABET.encode())] = np.arange(len(ALPHABET))
 
 
-def load(settings: ShakespeareSettings, seed: int) -> SequencePopulation:
+def load(settings: ShakespeareSettings, seed: int) -> SequenceDataset:
     """The roles that speak most, up to `longest_role`."""
     speeches, data_hash = read(data_folder() / FILES[0])
     wanted, needed = sum(settings.user_counts.values()), fewest_tokens(settings)
@@ -37,7 +37,7 @@ def load(settings: ShakespeareSettings, seed: int) -> SequencePopulation:
     streams = {
         name: _TOKENS[np.frombuffer(texts[name].encode(), np.uint8)] for name in usable[:wanted]
     }
-    return SequencePopulation(streams, ALPHABET, data_hash, settings, seed)
+    return SequenceDataset(streams, ALPHABET, data_hash, settings, seed)
 
 
 @lru_cache(maxsize=1)

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from fedpersonal.config.datasets import DatasetSettings
-from fedpersonal.datasets.users import Population, User
+from fedpersonal.core.examples import Examples, TrainRows
+from fedpersonal.datasets.users import FederatedDataset, User
 from fedpersonal.errors import BadInputError
-from fedpersonal.learning.examples import Examples, TrainRows
 from fedpersonal.schema import Role, Schema, UserInfo
 from fedpersonal.storage import open_tensors, save_tensors
 
@@ -19,7 +19,11 @@ REMEDY = "copy it again, or write it anew with `fedpersonal shard`"
 
 
 def write_shard(
-    path: Path, population: Population, settings: DatasetSettings, partition: int, partitions: int
+    path: Path,
+    population: FederatedDataset,
+    settings: DatasetSettings,
+    partition: int,
+    partitions: int,
 ) -> None:
     """Of the users that a simulation with as many nodes gives to this one."""
     positions = range(partition, len(population.users), partitions)
@@ -45,7 +49,7 @@ def write_shard(
 
 
 class Shard:
-    """A Population. The file is mapped, so a message costs only the users that it names."""
+    """A FederatedDataset. The file is mapped, so a message costs only the users that it names."""
 
     codebook: dict[str, Any] = {}  # it lies beside the shard, for the owner; no message needs it
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from fedpersonal.config.datasets import SinusoidSettings
+from fedpersonal.core.examples import Examples, TrainRows
 from fedpersonal.datasets.users import User, random_for, support_size
-from fedpersonal.learning.examples import Examples, TrainRows
 from fedpersonal.schema import Role, Schema, Task, UserInfo
 
 FILES = ()

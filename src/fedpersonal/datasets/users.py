@@ -7,9 +7,9 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
-from fedpersonal.learning.examples import Examples, TrainRows
+from fedpersonal.core.examples import Examples, TrainRows
+from fedpersonal.core.seeding import derive_seed
 from fedpersonal.schema import Schema, UserInfo
-from fedpersonal.seeding import derive_seed
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class User:
         return User(TrainRows(rows, self.train.support_size), self.held_out)
 
 
-class Population(Protocol):
+class FederatedDataset(Protocol):
     """All users of a data set. Rows are made when asked for, so many users cost little."""
 
     @property

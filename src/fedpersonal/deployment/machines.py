@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fedpersonal.deployment.credentials import node_keys, server_credentials, write_private
-from fedpersonal.deployment.sharding import SERVER, SHARD, node_folders
+from fedpersonal.deployment.shards import SERVER, SHARD, node_folders
 from fedpersonal.errors import BadInputError
 
 START, REGISTER, RUN = "start.sh", "register.sh", "run.sh"
-USUAL_NODE_PORT = 9094
+DEFAULT_NODE_PORT = 9094
 
 _OPENING = """\
 #!/bin/sh
@@ -96,7 +96,7 @@ def equip(federation: Path, host: str, port: int, node_ports: Sequence[int] = ()
         private, public = node_keys()
         write_private(folder / "node.key", private)
         (server / "nodes" / f"{folder.name}.pub").write_bytes(public)
-        own_port = node_ports[number] if node_ports else USUAL_NODE_PORT + number
+        own_port = node_ports[number] if node_ports else DEFAULT_NODE_PORT + number
         own_port += len(nodes) * (own_port == port)  # in case they share a machine
         _script(
             folder / START,

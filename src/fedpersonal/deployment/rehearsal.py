@@ -15,7 +15,7 @@ import psutil
 from fedpersonal.config.experiment import Experiment
 from fedpersonal.config.personal import PersonalSettings
 from fedpersonal.deployment.machines import REGISTER, RUN, START, equip
-from fedpersonal.deployment.sharding import SERVER, write_shards
+from fedpersonal.deployment.shards import SERVER, write_shards
 from fedpersonal.errors import RunFailedError
 from fedpersonal.runtime.local_ray import end_processes
 

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from fedpersonal import protocol
+from fedpersonal.core.learner import Tensors, with_prefix
 from fedpersonal.errors import RunFailedError
-from fedpersonal.learning.learner import Tensors, with_prefix
 from fedpersonal.storage import digest, load_tensors, model_file, save_tensors
 from fedpersonal.strategies.base import PersonalizedStrategy
 from fedpersonal.strategies.roster import in_batches

@@ -1,7 +1,6 @@
 """The run folder, from the side that writes it."""
 
 import fcntl
-import json
 import os
 import traceback
 from collections.abc import Iterator
@@ -14,12 +13,12 @@ from typing import Any
 
 import yaml
 
+from fedpersonal import records
 from fedpersonal.config.experiment import Experiment
+from fedpersonal.config.files import read_experiment
 from fedpersonal.config.keys import first_difference
-from fedpersonal.config.reading import read_experiment
 from fedpersonal.errors import BadInputError, RunFailedError
-from fedpersonal.experiments import records
-from fedpersonal.experiments.records import CellRecord, Manifest, RoundRecord, Status
+from fedpersonal.records import Manifest, RoundRecord, Status, TrialRecord
 from fedpersonal.storage import PARTIAL, replace_file, write_table
 
 PACKAGES = ("fedpersonal", "flwr", "ray", "torch", "numpy")
@@ -46,7 +45,7 @@ class RunFolder:
                 started=started,
                 dataset=experiment.dataset.name,
                 seeds_redraw_users=experiment.dataset.seeds_redraw_users,
-                planned_cells=len(experiment.cells),
+                planned_cells=len(experiment.trials),
                 baselines=experiment.baselines,
             )
             return
@@ -87,7 +86,7 @@ class RunFolder:
         self.manifest.layout = layout
         self.manifest.packages = {name: _version(name) for name in PACKAGES}
         self._user_rows: list[dict[str, Any]] = []
-        if rows := sum(cell.user_rows for cell in self.manifest.cells):
+        if rows := sum(trial.user_rows for trial in self.manifest.cells):
             self._user_rows += records.read_users(self.path, rows)
         settings = yaml.safe_dump(self._experiment.resolved(), sort_keys=False, allow_unicode=True)
         replace_file(self.path / records.CONFIG, settings)
@@ -114,8 +113,8 @@ class RunFolder:
         replace_file(self.path / records.MANIFEST, self.manifest.model_dump_json(indent=2) + "\n")
 
     def rewind_history(self, own_lines: int) -> None:
-        """Forget the rounds of the current cell that came after its checkpoint."""
-        lines = own_lines + sum(cell.history_lines for cell in self.manifest.cells)
+        """Forget the rounds of the current trial that came after its checkpoint."""
+        lines = own_lines + sum(trial.history_lines for trial in self.manifest.cells)
         kept = records.read_history(self.path, lines) if lines else []
         replace_file(self.path / records.HISTORY, "".join(map(_line, kept)))
 
@@ -126,18 +125,14 @@ class RunFolder:
                 file.flush()
                 os.fsync(file.fileno())
 
-    def finish_cell(self, cell: CellRecord, rows: list[dict[str, Any]]) -> None:
-        point = {key: sweep_text(value) for key, value in cell.sweep.items()}
+    def finish_trial(self, trial: TrialRecord, rows: list[dict[str, Any]]) -> None:
+        point = {key: records.sweep_text(value) for key, value in trial.sweep.items()}
         self._user_rows += [row | point for row in rows]
         columns = [*records.USER_COLUMNS, *self._experiment.sweep]
         table = [[row.get(column) for column in columns] for row in self._user_rows]
         write_table(self.path / records.USERS, columns, table)
-        self.manifest.cells.append(cell)
+        self.manifest.cells.append(trial)
         self.save_manifest()
-
-
-def sweep_text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value)
 
 
 @contextmanager
@@ -190,7 +185,7 @@ def _results_depend_on(experiment: Experiment) -> dict[str, Any]:
     del settings["runtime"]
     settings["dataset"].pop("path", None)  # the data's hash tells whether it is the same
     methods = {method["label"]: method for method in settings["methods"]}
-    # The order of methods and of swept keys decides the order of cells.
+    # The order of methods and of swept keys decides the order of trials.
     order = {"methods": list(methods), "swept keys": list(settings["sweep"])}
     return {"order": order} | settings | {"methods": methods}
 

@@ -1,4 +1,4 @@
-"""A run that we start ourselves: check everything, start an engine, run the cells."""
+"""A run that we start ourselves: check everything, start an engine, run the trials."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -14,13 +14,13 @@ from fedpersonal.clients.opening import forget_data
 from fedpersonal.config.experiment import Experiment
 from fedpersonal.config.own import OwnSettings
 from fedpersonal.config.personal import BorrowingSettings
-from fedpersonal.datasets import data_files, load_population
+from fedpersonal.core.devices import using_threads
+from fedpersonal.datasets import data_files, load_dataset
 from fedpersonal.datasets.files import data_folder
 from fedpersonal.experiments.folder import RunFolder, new_folder
 from fedpersonal.experiments.own_data import describe_own_data
 from fedpersonal.experiments.runner import run_experiment
 from fedpersonal.experiments.terminal import announce
-from fedpersonal.learning.devices import using_threads
 from fedpersonal.models.networks import build_network
 from fedpersonal.runtime.cluster import joined_cluster
 from fedpersonal.runtime.inline import InlineGrid
@@ -49,7 +49,7 @@ def launch(
         if own:  # someone's files change, and the old results would pass for the new
             old.check_data(_check_data(experiment))
         return out
-    cohort = max(cell.settings.users_per_round for cell in experiment.cells)
+    cohort = max(trial.settings.users_per_round for trial in experiment.trials)
     address, data_hash = experiment.runtime.address, _check_data(experiment)
     with joined_cluster(address) if address else nullcontext(Processors.here()) as processors:
         layout = plan_layout(experiment.runtime, cohort, processors)
@@ -68,19 +68,19 @@ def launch(
 
 
 def _check_data(experiment: Experiment) -> str:
-    """Download, verify and partition now what any cell would stumble over later."""
+    """Download, verify and partition now what any trial would stumble over later."""
     built = []
-    for job, cells in groupby(experiment.cells, lambda cell: cell.job):
-        population = load_population(job.dataset, job.seed)
+    for job, trials in groupby(experiment.trials, lambda trial: trial.job):
+        population = load_dataset(job.dataset, job.seed)
         training_users = [user.id for user in population.users if user.role is Role.TRAINING]
         shared = job.model.network(population.schema)
-        for cell in cells:
-            network = cell.method.personal_network(shared) or shared
+        for trial in trials:
+            network = trial.method.personal_network(shared) or shared
             if (population.schema, network) not in built:
                 build_network(population.schema, 0, **network)
                 built.append((population.schema, network))
-            if isinstance(cell.method, BorrowingSettings):
-                cell.method.check_users(training_users)
+            if isinstance(trial.method, BorrowingSettings):
+                trial.method.check_users(training_users)
     return population.data_hash
 
 

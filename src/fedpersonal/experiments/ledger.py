@@ -9,7 +9,7 @@ COLUMNS = ["attempt", "giver", "receiver", "samples"]
 
 
 class Ledger:
-    """It only grows: a resumed cell goes on as its next `attempt`, and may repeat one batch."""
+    """It only grows: a resumed trial goes on as its next `attempt`, and may repeat one batch."""
 
     def __init__(self, path: Path) -> None:
         self._path = path

@@ -1,7 +1,7 @@
 """What follows any rounds of AdvPL or a baseline: sharing, training, scoring, and the ledger.
 
 Users go through these in batches. A checkpoint follows each, when no node holds anything that a
-later batch needs, so a resumed cell repeats at most one batch.
+later batch needs, so a resumed trial repeats at most one batch.
 """
 
 import time
@@ -14,18 +14,18 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from fedpersonal.config.registry import METHODS
+from fedpersonal.core.learner import Tensors
 from fedpersonal.errors import all_failed
 from fedpersonal.experiments.ledger import Ledger
-from fedpersonal.experiments.records import RoundRecord, Sharing
 from fedpersonal.experiments.scoring import POPULATIONS, Findings, Scoring
-from fedpersonal.experiments.training import AFRESH, Training, cell_name, schedule_of
-from fedpersonal.learning.learner import Tensors
+from fedpersonal.experiments.training import AFRESH, Training, schedule_of, trial_name
+from fedpersonal.records import RoundRecord, Sharing
 from fedpersonal.schema import Role
 from fedpersonal.storage import load_tensors, save_tensors, write_table
 from fedpersonal.strategies.personal import PersonalStrategy, Progress
 
 # A checkpoint grows with the users who are done, so of thousands not every batch gets one.
-MOST_CHECKPOINTS = 50
+MAX_CHECKPOINTS = 50
 
 
 @dataclass
@@ -41,12 +41,12 @@ _CHECKPOINT = TypeAdapter(_Checkpoint)
 class PersonalScoring(Scoring):
     def __init__(self, training: Training, folder: Path) -> None:
         super().__init__(training, folder)
-        cell, self._started = training.cell, time.monotonic()
-        self._files = folder / "sharing" / cell_name(cell)
+        trial, self._started = training.trial, time.monotonic()
+        self._files = folder / "sharing" / trial_name(trial)
         self._checkpoint = training.checkpoint.with_suffix(".users.safetensors")
         self._done: list[str] = []
-        self._strategy: PersonalStrategy[Any] = METHODS[cell.method.name].load("strategies")(
-            **schedule_of(cell, training.run_id), **cell.method.model_dump()
+        self._strategy: PersonalStrategy[Any] = METHODS[trial.method.name].load("strategies")(
+            **schedule_of(trial, training.run_id), **trial.method.model_dump()
         )
 
     def _begin(self, resume: bool) -> None:
@@ -69,7 +69,7 @@ class PersonalScoring(Scoring):
             return
         strategy.prepare()
         # Only where something was trained for all.
-        if strategy.shared and (training.cell.rounds or strategy.shared is not training.chosen):
+        if strategy.shared and (training.trial.rounds or strategy.shared is not training.chosen):
             self.save_model(self.models, None, strategy.shared)
         self._save()
 
@@ -90,7 +90,7 @@ class PersonalScoring(Scoring):
             for number, (role, batch) in enumerate(batches):
                 self._serve(role, batch, validates=role is validating)
                 self._done += batch
-                if number % (len(batches) // MOST_CHECKPOINTS + 1) == 0:
+                if number % (len(batches) // MAX_CHECKPOINTS + 1) == 0:
                     self._save()
                 yield len(batch) / total
             self._save()
@@ -141,11 +141,11 @@ class PersonalScoring(Scoring):
         self._write_accounts()
 
     def _conclude(self) -> None:
-        cell, progress, failed = self.training.cell, self._strategy.progress, self._failures()
+        trial, progress, failed = self.training.trial, self._strategy.progress, self._failures()
         accounts = progress.accounts.values()
         if len(failed) == len(accounts):
             self._checkpoint.unlink()  # so that a resumed run tries them again
-            raise all_failed(cell.method.label, failed)
+            raise all_failed(trial.method.label, failed)
         self.findings.unscored |= failed
         aucs = [account.auc for account in accounts if account.auc is not None]
         self.sharing = Sharing(
@@ -155,10 +155,10 @@ class PersonalScoring(Scoring):
         )
         validation = [score for _, score in self.findings.validation.values()]
         self.last_line = RoundRecord(
-            method=cell.method.label,
-            seed=cell.seed,
-            sweep=cell.point,
-            round=cell.rounds,
+            method=trial.method.label,
+            seed=trial.seed,
+            sweep=trial.point,
+            round=trial.rounds,
             personal=True,
             validation=fmean(validation) if validation else None,
             users=len(accounts) - len(failed),

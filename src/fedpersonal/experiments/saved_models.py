@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import nn
 
+from fedpersonal.core.learner import Tensors
 from fedpersonal.errors import BadInputError
-from fedpersonal.experiments.records import MODELS, SELECTED
-from fedpersonal.learning.learner import Tensors
 from fedpersonal.models.networks import build_network
+from fedpersonal.records import MODELS, SELECTED
 from fedpersonal.schema import Schema
 from fedpersonal.storage import load_tensors, model_file, open_tensors
 
@@ -57,13 +57,13 @@ class ModelFolder:
 
     def __init__(self, folder: Path, method: str | None = None) -> None:
         self._folder, self._method = folder, method
-        self._cells = sorted((folder / MODELS).glob("*/"))
-        if (selected := folder / MODELS / SELECTED) in self._cells:
-            self._cells = [c for c in self._cells if (c == selected) == (method is None)]
+        self._trials = sorted((folder / MODELS).glob("*/"))
+        if (selected := folder / MODELS / SELECTED) in self._trials:
+            self._trials = [c for c in self._trials if (c == selected) == (method is None)]
 
     def find(self, user: str | None) -> Path | None:
         name = model_file(user)
-        files = (cell / part / name for cell in self._cells for part in ("", "seen", "unseen"))
+        files = (trial / part / name for trial in self._trials for part in ("", "seen", "unseen"))
         notes = {file: open_tensors(file, REMEDY)[1] for file in files if file.exists()}
         found = [
             file for file, own in notes.items() if self._method in (None, own["method"]["label"])

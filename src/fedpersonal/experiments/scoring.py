@@ -1,4 +1,4 @@
-"""What follows a cell's rounds: every user's test score, and the models that are kept."""
+"""What follows a trial's rounds: every user's test score, and the models that are kept."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -8,9 +8,9 @@ from typing import Any
 
 from fedpersonal import protocol
 from fedpersonal.config.experiment import Population
-from fedpersonal.experiments.records import MODELS, USER_COLUMNS, RoundRecord, Sharing
-from fedpersonal.experiments.training import Training, cell_name
-from fedpersonal.learning.learner import Tensors
+from fedpersonal.core.learner import Tensors
+from fedpersonal.experiments.training import Training, trial_name
+from fedpersonal.records import MODELS, USER_COLUMNS, RoundRecord, Sharing
 from fedpersonal.schema import Role
 from fedpersonal.storage import model_file, save_tensors
 from fedpersonal.strategies.roster import in_batches
@@ -34,13 +34,13 @@ class Findings:
 
 class Scoring(ABC):
     def __init__(self, training: Training, folder: Path) -> None:
-        self.training, self.settings = training, training.cell.settings
-        self.models = folder / MODELS / cell_name(training.cell)
+        self.training, self.settings = training, training.trial.settings
+        self.models = folder / MODELS / trial_name(training.trial)
         self.findings = Findings()
         self.sharing: Sharing | None = None
         self.last_line: RoundRecord | None = None
         self.saved_epochs = max(
-            training.cell.method.judged_epochs(self.settings.evaluation.epochs), default=None
+            training.trial.method.judged_epochs(self.settings.evaluation.epochs), default=None
         )
 
     @abstractmethod
@@ -64,8 +64,17 @@ class Scoring(ABC):
         return POPULATIONS.get(role) in self.settings.save_personal_models
 
     def add_row(self, role: Role, user: str, epochs: int | None, rows: int, value: float) -> None:
-        cell, metric = self.training.cell, self.training.roster.schema.task.metric
-        values = cell.method.label, cell.seed, user, POPULATIONS[role], epochs, rows, metric, value
+        trial, metric = self.training.trial, self.training.roster.schema.task.metric
+        values = (
+            trial.method.label,
+            trial.seed,
+            user,
+            POPULATIONS[role],
+            epochs,
+            rows,
+            metric,
+            value,
+        )
         self.findings.rows.append(dict(zip(USER_COLUMNS, values, strict=True)))
 
     def save_model(self, folder: Path, user: str | None, weights: Tensors) -> None:
@@ -73,7 +82,7 @@ class Scoring(ABC):
         save_tensors(folder / model_file(user), weights, self.notes(user))
 
     def notes(self, user: str | None) -> dict[str, Any]:
-        training, method = self.training, self.training.cell.method
+        training, method = self.training, self.training.trial.method
         shared = method.own_network or training.network
         return {
             "network": shared if user is None else method.personal_network(shared),
@@ -86,7 +95,7 @@ class Scoring(ABC):
 
 
 class RoundsScoring(Scoring):
-    """Each user's model follows from the chosen round's, so a resumed cell simply starts over."""
+    """Each user's model follows from the chosen round's, so a resumed trial simply starts over."""
 
     def run(self) -> Iterator[float]:
         training, roster = self.training, self.training.roster

@@ -11,14 +11,14 @@ from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
+from fedpersonal import records
 from fedpersonal.config.experiment import Experiment
-from fedpersonal.experiments import records
 from fedpersonal.experiments.folder import RunFolder
-from fedpersonal.experiments.report.problems import problems
-from fedpersonal.experiments.report.selection import verdict
-from fedpersonal.experiments.report.table import Table
-from fedpersonal.experiments.report.tables import all_tables
-from fedpersonal.experiments.results import Results
+from fedpersonal.report.problems import problems
+from fedpersonal.report.results import Results
+from fedpersonal.report.selection import verdict
+from fedpersonal.report.table import Table
+from fedpersonal.report.tables import all_tables
 
 SECONDS_BETWEEN_LINES = 10
 

@@ -1,4 +1,4 @@
-"""One cell's rounds, with its history, its checkpoints and the choice of its best round."""
+"""One trial's rounds, with its history, its checkpoints and the choice of its best round."""
 
 import time
 from collections.abc import Iterator
@@ -10,17 +10,17 @@ from flwr.app import ArrayRecord, ConfigRecord
 from flwr.serverapp import Grid
 
 from fedpersonal import protocol
-from fedpersonal.config.experiment import Cell
+from fedpersonal.config.experiment import Trial
 from fedpersonal.config.methods import LocalSettings
 from fedpersonal.config.personal import PersonalSettings
 from fedpersonal.config.registry import METHODS
+from fedpersonal.core.learner import Tensors, under_prefix, with_prefix
+from fedpersonal.core.seeding import derive_seed
 from fedpersonal.experiments.backups import Backups
 from fedpersonal.experiments.folder import RunFolder
-from fedpersonal.experiments.records import CHECKPOINTS, RoundRecord
-from fedpersonal.learning.learner import Tensors, under_prefix, with_prefix
 from fedpersonal.models.networks import build_network
+from fedpersonal.records import CHECKPOINTS, RoundRecord
 from fedpersonal.schema import is_better
-from fedpersonal.seeding import derive_seed
 from fedpersonal.storage import file_name, load_tensors, save_tensors
 from fedpersonal.strategies.base import PersonalizedStrategy
 from fedpersonal.strategies.reception import Reception
@@ -30,18 +30,18 @@ CHECKPOINT_SECONDS = 30
 AFRESH = "delete it to train that method afresh"
 
 
-def cell_name(cell: Cell) -> str:
-    return file_name(cell.number, cell.method.label)
+def trial_name(trial: Trial) -> str:
+    return file_name(trial.number, trial.method.label)
 
 
-def schedule_of(cell: Cell, run_id: str) -> dict[str, Any]:
-    settings = cell.settings
+def schedule_of(trial: Trial, run_id: str) -> dict[str, Any]:
+    settings = trial.settings
     return {
         **settings.model_dump(include={"users_per_round", "quorum", "max_weight_ratio"}),
         **settings.runtime.model_dump(include={"wait", "min_nodes"}),
-        "seed": cell.seed,
+        "seed": trial.seed,
         "refit": settings.evaluation.refit,
-        "run_id": f"{run_id}/{cell.number}",
+        "run_id": f"{run_id}/{trial.number}",
     }
 
 
@@ -52,31 +52,31 @@ class Training:
     """
 
     def __init__(
-        self, cell: Cell, grid: Grid, folder: Path, run_id: str, predecessor: Cell | None = None
+        self, trial: Trial, grid: Grid, folder: Path, run_id: str, predecessor: Trial | None = None
     ) -> None:
-        self.cell, self.grid, self.run_id, self.predecessor = cell, grid, run_id, predecessor
-        self.checkpoint = _checkpoint(folder, cell)
-        settings = cell.settings
-        personal = isinstance(cell.method, PersonalSettings)
+        self.trial, self.grid, self.run_id, self.predecessor = trial, grid, run_id, predecessor
+        self.checkpoint = _checkpoint(folder, trial)
+        settings = trial.settings
+        personal = isinstance(trial.method, PersonalSettings)
         # A personal method without a federated start needs only the greeting and first weights.
-        method = cell.method.in_rounds or (LocalSettings() if personal else cell.method)
+        method = trial.method.in_rounds or (LocalSettings() if personal else trial.method)
         self.judged_epochs = method.judged_epochs(settings.evaluation.epochs)
         self.timeout = settings.runtime.timeout
-        self.config = ConfigRecord({protocol.JOB: cell.job.model_dump_json()})
+        self.config = ConfigRecord({protocol.JOB: trial.job.model_dump_json()})
         self.strategy: PersonalizedStrategy[Any] = METHODS[method.name].load("strategies")(
-            evaluate_epochs=self.judged_epochs, **schedule_of(cell, run_id), **method.model_dump()
+            evaluate_epochs=self.judged_epochs, **schedule_of(trial, run_id), **method.model_dump()
         )
         self.reception: Reception = self.strategy.greet(grid, self.config)
         self.network = settings.model.network(schema := self.roster.schema)
-        network = build_network(schema, derive_seed(cell.seed, "initial weights"), **self.network)
+        network = build_network(schema, derive_seed(trial.seed, "initial weights"), **self.network)
         weights = dict(network.state_dict())
         if predecessor:
             earlier, _ = load_tensors(_checkpoint(folder, predecessor), "run in a new folder")
             weights = {name: earlier[f"chosen:{name}"] for name in weights}
         self._arrays = ArrayRecord(weights)
-        self.rounds = range(1, cell.rounds + 1) if cell.rounds or personal else range(1)
+        self.rounds = range(1, trial.rounds + 1) if trial.rounds or personal else range(1)
         self.done = 0
-        self.strategy.reset(cell.rounds)
+        self.strategy.reset(trial.rounds)
         self._backups = Backups(self.strategy, self.checkpoint.with_suffix(""), self.timeout)
         self.chosen: Tensors = {} if self.rounds else weights
         self.chosen_round = 0
@@ -93,7 +93,7 @@ class Training:
         """Each remaining round, once it is logged."""
         saved_at = self._lap = time.monotonic()
         for server_round in self.rounds[self.done :]:
-            every = self.cell.settings.evaluation.every
+            every = self.trial.settings.evaluation.every
             validate = server_round % every == 0 or server_round == self.rounds[-1]
             record = self._round(server_round, validate)
             self.done += 1
@@ -132,9 +132,9 @@ class Training:
         # Since the round before, so that the lines add up to all the time that was spent.
         started, self._lap = self._lap, time.monotonic()
         return RoundRecord(
-            method=self.cell.method.label,
-            seed=self.cell.seed,
-            sweep=self.cell.point,
+            method=self.trial.method.label,
+            seed=self.trial.seed,
+            sweep=self.trial.point,
             round=server_round,
             seconds=round(self._lap - started, 5),
             **found,
@@ -173,5 +173,5 @@ class Training:
         self._backups.restore()
 
 
-def _checkpoint(folder: Path, cell: Cell) -> Path:
-    return folder / CHECKPOINTS / f"{cell_name(cell)}.safetensors"
+def _checkpoint(folder: Path, trial: Trial) -> Path:
+    return folder / CHECKPOINTS / f"{trial_name(trial)}.safetensors"

@@ -7,18 +7,18 @@ from typing import Any
 
 import yaml
 
+from fedpersonal import records
 from fedpersonal.config.experiment import Experiment
+from fedpersonal.config.files import parse_experiment
 from fedpersonal.config.methods import MethodSettings
-from fedpersonal.config.reading import parse_experiment
 from fedpersonal.errors import BadInputError, RunFailedError
-from fedpersonal.experiments import records
 from fedpersonal.experiments.folder import locked, new_folder
 from fedpersonal.experiments.launch import launch
-from fedpersonal.experiments.report.table import Table, as_score
-from fedpersonal.experiments.results import Results, read_results
-from fedpersonal.experiments.runner import run_cells
+from fedpersonal.experiments.runner import run_trials
 from fedpersonal.experiments.terminal import show_table
 from fedpersonal.extras import import_extra
+from fedpersonal.report.results import Results, read_results
+from fedpersonal.report.table import Table, as_score
 from fedpersonal.schema import is_better
 from fedpersonal.storage import replace_file, write_table
 
@@ -91,7 +91,7 @@ def tune(experiment: Experiment, trials: int, rounds: int | None, out: Path | No
             keys = _with_values(experiment, [search.ask() for search in searches])
             keys["evaluation"] = keys.get("evaluation", {}) | {"populations": []}
             keys |= {"save_personal_models": [], "rounds": rounds or experiment.rounds}
-            run = launch(parse_experiment(keys), folder / f"trial-{number:03}", work=run_cells)
+            run = launch(parse_experiment(keys), folder / f"trial-{number:03}", work=run_trials)
             results = read_results(run)
             for search in searches:
                 search.tell(_score(results, search.method.label), results.metric)
@@ -116,9 +116,11 @@ def _with_values(experiment: Experiment, values: list[dict[str, Any]]) -> dict[s
 
 def _score(results: Results, label: str) -> float | None:
     """The mean over seeds and sweep points."""
-    if any(cell.error for cell in results.manifest.cells if cell.method == label):
+    if any(trial.error for trial in results.manifest.cells if trial.method == label):
         return None
-    scores = [cell.validation for row in results.rows if row.method == label for cell in row.cells]
+    scores = [
+        trial.validation for row in results.rows if row.method == label for trial in row.trials
+    ]
     if None in scores:
         raise BadInputError(
             "there is no validation data to tune on; "

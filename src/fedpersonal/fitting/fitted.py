@@ -4,13 +4,13 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
+from fedpersonal import records
+from fedpersonal.config.files import overridden, read_experiment
 from fedpersonal.config.own import OwnSettings
-from fedpersonal.config.reading import overridden, read_experiment
 from fedpersonal.datasets.own import read_source
 from fedpersonal.datasets.own.codebook import Codebook
 from fedpersonal.datasets.own.source import Source
 from fedpersonal.errors import BadInputError
-from fedpersonal.experiments import records
 from fedpersonal.storage import check_format, model_file, read_table
 
 # How a file is written may differ from file to file. All else is as it was fitted.
@@ -21,7 +21,7 @@ class Fitted:
     def __init__(self, folder: Path) -> None:
         self.folder, self.manifest = folder, records.read_manifest(folder)
         self.models = folder / records.MODELS / records.SELECTED
-        if all(cell.method != records.SELECTED for cell in self.manifest.cells):
+        if all(trial.method != records.SELECTED for trial in self.manifest.cells):
             raise BadInputError(
                 f"{folder} is not a finished fit; run `fedpersonal fit` with it as --out"
             )

@@ -7,7 +7,7 @@ from typing import Any
 
 from fedpersonal.datasets.own.summary import some
 from fedpersonal.errors import BadInputError
-from fedpersonal.fitting.predicting import UNKNOWN_USER
+from fedpersonal.fitting.predictions import UNKNOWN_USER
 from fedpersonal.storage import table_text, write_table
 
 

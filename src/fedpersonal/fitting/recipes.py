@@ -3,22 +3,22 @@
 from collections.abc import Sequence
 from typing import Any
 
-from fedpersonal.config.base import listed
 from fedpersonal.config.experiment import Experiment
+from fedpersonal.config.files import overridden, parse_experiment
 from fedpersonal.config.methods import SGDSettings
 from fedpersonal.config.own import OwnSettings
-from fedpersonal.config.reading import overridden, parse_experiment
 from fedpersonal.config.registry import parse_dataset, parse_method
 from fedpersonal.datasets.own import load
-from fedpersonal.datasets.own.population import OwnPopulation
+from fedpersonal.datasets.own.dataset import OwnDataset
 from fedpersonal.errors import BadInputError
-from fedpersonal.experiments.records import SELECTED
+from fedpersonal.records import SELECTED
 from fedpersonal.schema import Task
+from fedpersonal.settings import listed
 
 SHARED, LOCAL = "shared", "local"
 # About how many rows a method passes through its network, over all users and epochs.
 ROWS_TO_TRAIN = {"table": 4_000_000, "tokens": 1_000_000, "images": 300_000}
-USUAL_EPOCHS, MOST_EPOCHS = 5, 60
+DEFAULT_EPOCHS, MAX_EPOCHS = 5, 60
 # Beyond so many users, a forest for each would take most of the time and of the disk.
 MANY_USERS = 200
 
@@ -58,7 +58,7 @@ def _adapting(given: Any) -> Any:
     """A method that is only named is judged after it has adapted."""
     method = parse_method(given)
     if isinstance(method, SGDSettings) and method.epochs is None:
-        return method.model_dump(exclude_unset=True) | {"epochs": USUAL_EPOCHS}
+        return method.model_dump(exclude_unset=True) | {"epochs": DEFAULT_EPOCHS}
     return given
 
 
@@ -72,7 +72,7 @@ def _check(experiment: Experiment) -> None:
         raise BadInputError("evaluation.populations: `fit` scores its users, who are `seen`")
 
 
-def _settings(population: OwnPopulation) -> dict[str, Any]:
+def _settings(population: OwnDataset) -> dict[str, Any]:
     return {
         "rounds": 200,
         "users_per_round": 10 if population.book.kind == "images" else 20,
@@ -82,10 +82,10 @@ def _settings(population: OwnPopulation) -> dict[str, Any]:
     }
 
 
-def _methods(population: OwnPopulation) -> list[dict[str, Any]]:
+def _methods(population: OwnDataset) -> list[dict[str, Any]]:
     kind, users = population.book.kind, population.users
     rows = sum(user.train_rows for user in users)
-    epochs = min(max(ROWS_TO_TRAIN[kind] // rows, 2), MOST_EPOCHS)
+    epochs = min(max(ROWS_TO_TRAIN[kind] // rows, 2), MAX_EPOCHS)
     # Squared error has no bound on its gradient, and bends more than cross-entropy.
     rate = 0.01 if population.schema.task is Task.REGRESSION else 0.5 if kind == "tokens" else 0.1
     batch = {"batch_size": 64 if kind == "tokens" else 32}

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, mse_loss, one_hot
 
-from fedpersonal.learning.examples import Examples
+from fedpersonal.core.examples import Examples
 from fedpersonal.schema import Schema, Task
 
 

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fedpersonal.core.forest import Forest
+from fedpersonal.core.memory import Remembering
+from fedpersonal.core.ngram import Mixture, NGram
 from fedpersonal.errors import BadInputError
-from fedpersonal.learning.forest import Forest
-from fedpersonal.learning.memory import Remembering
-from fedpersonal.learning.ngram import Mixture, NGram
 from fedpersonal.schema import Schema, Task
 
 NORM_GROUPS = 4

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cosine_similarity, softplus
 
-from fedpersonal.learning.examples import Examples
-from fedpersonal.learning.learner import Tensors, losses, with_prefix
-from fedpersonal.learning.ngram import extend_hash
+from fedpersonal.core.examples import Examples
+from fedpersonal.core.learner import Tensors, losses, with_prefix
+from fedpersonal.core.ngram import extend_hash
 from fedpersonal.models import autoencoders
 from fedpersonal.models.autoencoders import AutoEncoder
 from fedpersonal.schema import Schema, Task

@@ -7,8 +7,8 @@ import joblib
 import torch
 
 from fedpersonal.config.experiment import RuntimeSettings
+from fedpersonal.core.devices import device_type
 from fedpersonal.errors import BadInputError
-from fedpersonal.learning.devices import device_type
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ from fedpersonal.runtime.layout import Layout
 
 STARTING_SECONDS = 600
 # A message that has killed this many workers is given up.
-MOST_DEATHS = 3
+MAX_DEATHS = 3
 
 State = dict[str, Any]
 
@@ -109,7 +109,7 @@ class RayGrid(SimulatedGrid):
         if error := work.exception():
             # Only the first of its messages is to blame; the others were waiting their turn.
             self._deaths[message_id] += self._replace(worker, "died")
-            if self._deaths[message_id] < MOST_DEATHS:
+            if self._deaths[message_id] < MAX_DEATHS:
                 return self.deliver(message)
             return error_reply(message, ErrorCode.CLIENT_APP_CRASHED, error)
         result: tuple[Message, State] = work.result()

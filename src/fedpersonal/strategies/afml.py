@@ -1,9 +1,9 @@
 """AFML (Chen and Li 2021), reconstructed from the paper's Equation 6."""
 
 from fedpersonal.config.methods import AFMLSettings
+from fedpersonal.core.afml import noise_parameters
+from fedpersonal.core.learner import Tensors
 from fedpersonal.errors import BadInputError
-from fedpersonal.learning.afml import noise_parameters
-from fedpersonal.learning.learner import Tensors
 from fedpersonal.strategies.meta_gradient import MetaGradientStrategy
 
 

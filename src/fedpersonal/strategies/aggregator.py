@@ -6,9 +6,9 @@ from logging import getLogger
 from statistics import median_low
 
 from fedpersonal import protocol
+from fedpersonal.core.aggregation import WeightedMean
+from fedpersonal.core.learner import Tensors, descend, norm
 from fedpersonal.errors import BadMessageError, RunFailedError, all_failed, diverged
-from fedpersonal.learning.aggregation import WeightedMean
-from fedpersonal.learning.learner import Tensors, descend, norm
 from fedpersonal.protocol import Report
 from fedpersonal.strategies.privacy import Clipping
 from fedpersonal.strategies.replies import ABSENCES
@@ -19,8 +19,8 @@ logger = getLogger("fedpersonal")
 # An update is absurd at this many times the length of both the model and the round's median one.
 ABSURD = 100
 # The median vouches for no more than this many times the model's length, since it may be alone.
-MOST_VOUCHED = 10**4
-MOST_MISSED_ROUNDS = 10
+MAX_MEDIAN_NORM = 10**4
+MAX_MISSED_ROUNDS = 10
 NO_COINCIDENCE = 4
 CLIPPING_SLACK = 1.001
 TOO_HEAVY = "its weight is over `max_weight_ratio` times the median"
@@ -91,7 +91,7 @@ class Aggregator:
         if not measured:
             return []
         own = max(_length(current), 1)
-        usual = min(median_low(length for _, length in measured), MOST_VOUCHED * own)
+        usual = min(median_low(length for _, length in measured), MAX_MEDIAN_NORM * own)
         most = self._schedule.heaviest(user.weight for user in report.trained.values())
         sound = []
         for update, length in measured:
@@ -129,7 +129,7 @@ class Aggregator:
 
     def _miss(self, server_round: int, cause: str) -> None:
         self._missed += 1
-        if self._missed >= MOST_MISSED_ROUNDS:
+        if self._missed >= MAX_MISSED_ROUNDS:
             raise RunFailedError(
                 f"{self._label}, round {server_round}: {self._missed} rounds in a row missed the "
                 f"quorum. In the last, {cause}"

@@ -3,7 +3,7 @@
 from typing import TypeVar
 
 from fedpersonal.config.methods import MethodSettings
-from fedpersonal.learning.learner import Tensors
+from fedpersonal.core.learner import Tensors
 from fedpersonal.strategies.base import PersonalizedStrategy
 
 S = TypeVar("S", bound=MethodSettings)

@@ -14,9 +14,9 @@ from flwr.serverapp.strategy import Result, Strategy
 
 from fedpersonal import protocol
 from fedpersonal.config.methods import MethodSettings
+from fedpersonal.core.aggregation import ServerOptimizer
+from fedpersonal.core.learner import Tensors, under_prefix, with_prefix
 from fedpersonal.errors import BadInputError, all_failed, diverged
-from fedpersonal.learning.aggregation import ServerOptimizer
-from fedpersonal.learning.learner import Tensors, under_prefix, with_prefix
 from fedpersonal.protocol import Report, Request
 from fedpersonal.schema import Role
 from fedpersonal.strategies.aggregator import Aggregator, Update

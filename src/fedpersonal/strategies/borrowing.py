@@ -8,11 +8,11 @@ import torch
 
 from fedpersonal import errands
 from fedpersonal.config.personal import BorrowingSettings
+from fedpersonal.core.learner import Tensors, under_prefix
+from fedpersonal.core.picking import area_under_curve, pick
+from fedpersonal.core.seeding import derive_seed
 from fedpersonal.errands import Errand
-from fedpersonal.learning.learner import Tensors, under_prefix
-from fedpersonal.learning.picking import area_under_curve, pick
 from fedpersonal.schema import Role
-from fedpersonal.seeding import derive_seed
 from fedpersonal.strategies.courier import TENSOR_BYTES, Done, Task, packed_bytes
 from fedpersonal.strategies.enclosures import check_scores, check_selector
 from fedpersonal.strategies.personal import PersonalStrategy

@@ -9,9 +9,9 @@ from typing import NamedTuple
 from flwr.app import Message, RecordDict
 
 from fedpersonal import protocol
+from fedpersonal.core.learner import Tensors, with_prefix
 from fedpersonal.errands import Errand, Errands, Receipt, Receipts
 from fedpersonal.errors import BadInputError, BadMessageError
-from fedpersonal.learning.learner import Tensors, with_prefix
 from fedpersonal.strategies.reception import Reception
 from fedpersonal.strategies.replies import ABSENCES, answers
 

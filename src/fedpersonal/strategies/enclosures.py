@@ -3,8 +3,8 @@
 import torch
 
 from fedpersonal import errands
+from fedpersonal.core.learner import Tensors, all_finite
 from fedpersonal.errors import BadMessageError
-from fedpersonal.learning.learner import Tensors, all_finite
 from fedpersonal.schema import Schema, Task
 
 

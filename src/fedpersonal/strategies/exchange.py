@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
 
 from fedpersonal import protocol
+from fedpersonal.core.learner import Tensors, under_prefix
 from fedpersonal.errors import BadMessageError
-from fedpersonal.learning.learner import Tensors, under_prefix
 from fedpersonal.protocol import Report, Request
 from fedpersonal.strategies.replies import answers
 from fedpersonal.strategies.roster import Roster

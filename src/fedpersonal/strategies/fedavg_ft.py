@@ -7,9 +7,9 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 
 from fedpersonal.config.methods import FedAvgFTSettings
+from fedpersonal.core.aggregation import ServerOptimizer
+from fedpersonal.core.learner import Tensors
 from fedpersonal.errors import BadInputError
-from fedpersonal.learning.aggregation import ServerOptimizer
-from fedpersonal.learning.learner import Tensors
 from fedpersonal.strategies.base import PersonalizedStrategy, head_count
 from fedpersonal.strategies.ordinary import OrdinaryExchange, connected
 from fedpersonal.strategies.privacy import Clipping

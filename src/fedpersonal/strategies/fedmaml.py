@@ -7,9 +7,9 @@ from flwr.app import ArrayRecord
 from flwr.serverapp import Grid
 
 from fedpersonal.config.methods import FedMAMLSettings, MAMLSettings
+from fedpersonal.core.learner import Tensors
+from fedpersonal.core.maml import LEARNED_RATE
 from fedpersonal.errors import BadInputError
-from fedpersonal.learning.learner import Tensors
-from fedpersonal.learning.maml import LEARNED_RATE
 from fedpersonal.strategies.meta_gradient import MetaGradientStrategy
 
 

@@ -1,7 +1,7 @@
 """No federation: the floor of every comparison."""
 
 from fedpersonal.config.methods import LocalSettings
-from fedpersonal.learning.learner import Tensors
+from fedpersonal.core.learner import Tensors
 from fedpersonal.strategies.base import PersonalizedStrategy
 
 

@@ -3,8 +3,8 @@
 from typing import TypeVar
 
 from fedpersonal.config.methods import MetaGradientSettings
-from fedpersonal.learning.aggregation import ServerOptimizer
-from fedpersonal.learning.learner import Tensors
+from fedpersonal.core.aggregation import ServerOptimizer
+from fedpersonal.core.learner import Tensors
 from fedpersonal.strategies.base import PersonalizedStrategy
 
 S = TypeVar("S", bound=MetaGradientSettings)

@@ -9,8 +9,8 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDic
 from flwr.serverapp import Grid
 
 from fedpersonal import protocol
+from fedpersonal.core.learner import Tensors
 from fedpersonal.errors import BadMessageError, RunFailedError
-from fedpersonal.learning.learner import Tensors
 from fedpersonal.protocol import Report, Training
 from fedpersonal.strategies.aggregator import TOO_HEAVY, Update
 from fedpersonal.strategies.reception import POLL_SECONDS
@@ -18,11 +18,11 @@ from fedpersonal.strategies.replies import answers
 from fedpersonal.strategies.schedule import Schedule
 
 EXAMPLES = "num-examples"
-USUAL_MIN_NODES = 2  # as in Flower's own FedAvg
+DEFAULT_MIN_NODES = 2  # as in Flower's own FedAvg
 
 
 def connected(grid: Grid, schedule: Schedule, needed: int = 0) -> list[str]:
-    fewest = max(schedule.min_nodes or USUAL_MIN_NODES, needed)
+    fewest = max(schedule.min_nodes or DEFAULT_MIN_NODES, needed)
     deadline = time.monotonic() + schedule.wait
     while len(nodes := sorted(grid.get_node_ids())) < fewest:
         if time.monotonic() > deadline:

@@ -16,9 +16,9 @@ from flwr.serverapp.strategy import Result, Strategy
 from fedpersonal import errands, protocol
 from fedpersonal.config.personal import PersonalSettings
 from fedpersonal.config.registry import METHODS, parse_method
+from fedpersonal.core.learner import Tensors
 from fedpersonal.errands import Errand, Errands, Receipt
 from fedpersonal.errors import BadInputError, all_failed
-from fedpersonal.learning.learner import Tensors
 from fedpersonal.schema import Role
 from fedpersonal.strategies.base import PersonalizedStrategy
 from fedpersonal.strategies.courier import (

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from flwr.serverapp.strategy.dp_adaptive_clipping import DifferentialPrivacyAdaptiveBase
 from flwr.serverapp.strategy.dp_fixed_clipping import DifferentialPrivacyFixedClippingBase
 
+from fedpersonal.core.learner import Tensors
 from fedpersonal.errors import BadInputError
-from fedpersonal.learning.learner import Tensors
 from fedpersonal.strategies.schedule import Schedule
 
 _WRAPPERS = DifferentialPrivacyFixedClippingBase, DifferentialPrivacyAdaptiveBase

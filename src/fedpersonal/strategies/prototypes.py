@@ -1,8 +1,8 @@
 """Methods whose last layer starts from the user's class prototypes."""
 
 from fedpersonal.config.rivals import ProtoMAMLSettings, ProtoPriorSettings
-from fedpersonal.learning.learner import Tensors
-from fedpersonal.learning.prototypes import FIRST_PRIOR, PRIOR
+from fedpersonal.core.learner import Tensors
+from fedpersonal.core.prototypes import FIRST_PRIOR, PRIOR
 from fedpersonal.strategies.fedmaml import FedMAML
 from fedpersonal.strategies.meta_gradient import MetaGradientStrategy
 

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from fedpersonal.config.methods import MethodSettings
+from fedpersonal.core.seeding import derive_seed
 from fedpersonal.errors import BadInputError
 from fedpersonal.protocol import Greeting
 from fedpersonal.schema import Role, UserInfo
-from fedpersonal.seeding import derive_seed
 
 
 def sample_cohort(users: Sequence[str], size: int, seed: int, server_round: int) -> list[str]:

@@ -8,10 +8,10 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field
 
-from fedpersonal.config.base import Count, Natural, Positive, Settings, Several, Share
+from fedpersonal.settings import Count, Natural, Positive, Settings, Several, Share
 
 # Among smaller weights than this, no ratio is suspect.
-USUAL_WEIGHT = 100
+DEFAULT_WEIGHT = 100
 
 
 class Schedule(Settings):
@@ -28,7 +28,7 @@ class Schedule(Settings):
 
     def heaviest(self, weights: Iterable[float]) -> float:
         """The most that one of these users may weigh."""
-        return (self.max_weight_ratio or math.inf) * max(median_low(weights), USUAL_WEIGHT)
+        return (self.max_weight_ratio or math.inf) * max(median_low(weights), DEFAULT_WEIGHT)
 
     def has_quorum(self, succeeded: int, failed: int) -> bool:
         return succeeded >= max(self.quorum * (succeeded + failed), 1)

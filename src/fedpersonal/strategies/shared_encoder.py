@@ -4,8 +4,8 @@ import torch
 from torch import nn
 
 from fedpersonal.config.rivals import FedBABUSettings, FedPerSettings, FedRepSettings
-from fedpersonal.learning.learner import Tensors
-from fedpersonal.seeding import derive_seed
+from fedpersonal.core.learner import Tensors
+from fedpersonal.core.seeding import derive_seed
 from fedpersonal.strategies.averaging import AveragingStrategy
 
 

@@ -6,12 +6,12 @@ from pathlib import Path
 
 from fedpersonal.config.own import OwnSettings
 from fedpersonal.datasets.own.codebook import Codebook
+from fedpersonal.datasets.own.dataset import OwnDataset
 from fedpersonal.datasets.own.files import IMAGES, TABLES, files_under, hash_of
 from fedpersonal.datasets.own.leaf import leaf_files, read_leaf
 from fedpersonal.datasets.own.pictures import read_pictures
-from fedpersonal.datasets.own.population import OwnPopulation
 from fedpersonal.datasets.own.source import Source
-from fedpersonal.datasets.own.splitting import split_users
+from fedpersonal.datasets.own.splits import split_users
 from fedpersonal.datasets.own.tables import read_table
 from fedpersonal.datasets.own.tokens import read_tokens
 from fedpersonal.errors import BadInputError
@@ -20,15 +20,15 @@ FILES = ()
 Reader = Callable[[list[Path], OwnSettings, Codebook | None], Source]
 
 
-def load(settings: OwnSettings, seed: int) -> OwnPopulation:
+def load(settings: OwnSettings, seed: int) -> OwnDataset:
     return _load(settings.model_dump_json(), seed, hash_of(Path(settings.path)))
 
 
 @lru_cache(maxsize=1)
-def _load(settings_json: str, seed: int, data_hash: str) -> OwnPopulation:
+def _load(settings_json: str, seed: int, data_hash: str) -> OwnDataset:
     settings = OwnSettings.model_validate_json(settings_json)
     source = read_source(settings)
-    return OwnPopulation(source, split_users(source, settings, seed), settings, data_hash)
+    return OwnDataset(source, split_users(source, settings, seed), settings, data_hash)
 
 
 def read_source(settings: OwnSettings, fitted: Codebook | None = None) -> Source:

@@ -11,17 +11,17 @@ from typing import Any
 
 import numpy as np
 
-from fedpersonal.config.base import nearest
 from fedpersonal.datasets.own import limits
 from fedpersonal.datasets.own.files import JSON, Places
 from fedpersonal.datasets.own.reading import as_text, open_text, parse_json
 from fedpersonal.errors import BadInputError
+from fedpersonal.settings import nearest
 
 TEXT = np.dtypes.StringDType()
 SEPARATORS = ",;\t|"
-MOST_TITLE_LINES = 50
+MAX_TITLE_LINES = 50
 CELLS_AT_ONCE = 2**19
-DEEPEST_JSON = 8
+MAX_JSON_DEPTH = 8
 
 
 @dataclass(frozen=True)
@@ -106,7 +106,7 @@ def _read_file(file: Path, known: Sequence[str]) -> Cells:
             return of_records(((0, each) for each in parse_json(text.read(), file)), file)
         lines = ((at, line) for at, line in enumerate(text, 1) if line.strip())
         return of_records(((at, parse_json(line, file, at)) for at, line in lines), file)
-    skipped, separator = _find_header(list(islice(text, MOST_TITLE_LINES)), known, file)
+    skipped, separator = _find_header(list(islice(text, MAX_TITLE_LINES)), known, file)
     text.seek(0)
     rows = _csv_rows(islice(text, skipped, None), separator, skipped, file)
     line, header = next(rows)
@@ -246,7 +246,7 @@ def _flat(record: Any, file: Path, line: int) -> dict[str, str]:
             text = "" if value is None else str(value)
             flat[as_text(name)] = text.lower() if isinstance(value, bool) else as_text(text)
             return
-        limits.check(depth, DEEPEST_JSON, f"{file}, line {line}: its nesting", "flatten it")
+        limits.check(depth, MAX_JSON_DEPTH, f"{file}, line {line}: its nesting", "flatten it")
         for part, inner in value.items() if isinstance(value, dict) else enumerate(value):
             add(f"{name}.{part}" if depth else str(part), inner, depth + 1)
 

@@ -54,8 +54,8 @@ class Codebook(BaseModel):
 
     @property
     def data_schema(self) -> Schema:
-        unit = self.target.scale**2 if self.target else 1.0
-        return Schema(self.task, self.input_shape, len(self.labels) or 1, unit)
+        scaling = (self.target.scale**2, self.target.center) if self.target else (1.0, 0.0)
+        return Schema(self.task, self.input_shape, len(self.labels) or 1, *scaling)
 
     def numbers_of(self, names: list[str], unknown: int = UNKNOWN_LABEL) -> np.ndarray:
         numbers = {label: number for number, label in enumerate(self.labels)}

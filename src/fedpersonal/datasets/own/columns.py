@@ -7,12 +7,12 @@ import numpy as np
 
 from fedpersonal.datasets.own.codebook import Column, Scaling
 
-MOST_CATEGORIES = 100
+MAX_CATEGORIES = 100
 # Of a column's values, the share that must count up, or differ, for it to only name the rows.
 NEARLY_ALL = 0.9
 # A counter may restart now and then, but not as often as the minutes of an hour do.
 SELDOM_RESTARTED = 0.99
-FEWEST_TO_TELL = 20
+MIN_TO_TELL = 20
 _CODE = re.compile(r"0\d+")
 
 
@@ -33,9 +33,9 @@ def counts_rows(values: np.ndarray, owner: np.ndarray) -> bool:
     order = np.lexsort((values, owner))
     within_users = np.diff(values[order])[np.diff(owner[order]) == 0]
     ways = (within_users, NEARLY_ALL), (np.diff(np.sort(values)), NEARLY_ALL)
-    rising = len(values) >= FEWEST_TO_TELL and (np.diff(values) > 0).all()  # some rows removed
+    rising = len(values) >= MIN_TO_TELL and (np.diff(values) > 0).all()  # some rows removed
     return bool(rising) or any(
-        len(steps) >= FEWEST_TO_TELL and (steps == 1).mean() >= share
+        len(steps) >= MIN_TO_TELL and (steps == 1).mean() >= share
         for steps, share in (*ways, (np.diff(values), SELDOM_RESTARTED))
     )
 
@@ -58,9 +58,9 @@ def categorical_column(name: str, train: list[str]) -> Column | str:
     if len(counts) == 1:
         return "it is constant" if train[0] else "it is empty"
     known = len(train) - counts[""]
-    if known >= FEWEST_TO_TELL and len(counts) >= NEARLY_ALL * known:
+    if known >= MIN_TO_TELL and len(counts) >= NEARLY_ALL * known:
         return "nearly every row has another text, as with ids"
-    commonest = sorted(counts, key=lambda text: (-counts[text], text))[:MOST_CATEGORIES]
+    commonest = sorted(counts, key=lambda text: (-counts[text], text))[:MAX_CATEGORIES]
     return Column(name=name, categories=sorted(commonest))
 
 

@@ -19,7 +19,7 @@ JSON = ".jsonl", ".ndjson", ".json"
 TABLES = ".csv", ".tsv", ".tab", *JSON
 TEXTS = ".txt", ".log", ".history"
 IMAGES = ".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".pgm", ".ppm"
-DEEPEST = 8
+MAX_DEPTH = 8
 _CLUTTER = re.compile(
     r"\.(?!\w*history$).*|~\$.*|__MACOSX|thumbs\.db|desktop\.ini|readme(\..*)?", re.IGNORECASE
 )
@@ -69,7 +69,7 @@ def files_under(path: Path) -> list[Path]:
 
 def _walk(folder: Path, depth: int) -> Iterator[Path]:
     limits.check(
-        depth, DEEPEST, f"the depth of {folder}", "flatten it, or remove a link that loops"
+        depth, MAX_DEPTH, f"the depth of {folder}", "flatten it, or remove a link that loops"
     )
     for path in folder.iterdir():
         if _CLUTTER.fullmatch(path.name):

@@ -18,7 +18,7 @@ from fedpersonal.datasets.own.tables import TableSource
 from fedpersonal.datasets.own.tokens import Streams, TokenSource
 from fedpersonal.errors import BadInputError
 
-SMALLEST_SIDE = 16
+MIN_SIDE = 16
 _LEAF = re.compile(r'"user_data"\s*:\s*\{\s*"(\\.|[^"\\])*"\s*:\s*\{\s*"[xy]"')
 
 
@@ -86,7 +86,7 @@ def _of_numbers(
     fitted: Codebook | None,
 ) -> Source:
     side = math.isqrt(vectors.shape[1])
-    square = side >= SMALLEST_SIDE and side**2 == vectors.shape[1] and settings.task != "regression"
+    square = side >= MIN_SIDE and side**2 == vectors.shape[1] and settings.task != "regression"
     if square and (fitted.kind == "images" if fitted else ((vectors >= 0) & (vectors <= 1)).all()):
         pixels = (vectors.clip(0, 1) * 255).round().astype(np.uint8).reshape(-1, 1, side, side)
         return PictureSource(places, users, labels, pixels)

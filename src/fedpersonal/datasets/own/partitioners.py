@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from fedpersonal.config.base import nearest
 from fedpersonal.datasets.own.cells import TEXT, Cells
 from fedpersonal.errors import BadInputError
 from fedpersonal.extras import import_extra
+from fedpersonal.settings import nearest
 
 _ROW = "fedpersonal row"
 

@@ -6,14 +6,14 @@ from unicodedata import normalize
 
 import numpy as np
 
-from fedpersonal.datasets.own.population import OwnPopulation
+from fedpersonal.datasets.own.dataset import OwnDataset
 from fedpersonal.datasets.own.reading import as_text
-from fedpersonal.datasets.own.splitting import Split
+from fedpersonal.datasets.own.splits import Split
 
-MOST_NAMED = 8
+MAX_NAMED = 8
 
 
-def summary(population: OwnPopulation) -> list[str]:
+def summary(population: OwnDataset) -> list[str]:
     source, book, splits = population.source, population.book, population.splits.values()
     sizes = [sum(map(len, own[1:])) for own in splits]
     train, validation, test = (sum(len(own[part]) for own in splits) for part in (1, 2, 3))
@@ -74,7 +74,7 @@ def _alike(names: Sequence[str]) -> list[str]:
     return [name for name, each in zip(names, plain, strict=True) if counts[each] > 1]
 
 
-def user_notes(population: OwnPopulation) -> dict[str, list[str]]:
+def user_notes(population: OwnDataset) -> dict[str, list[str]]:
     def notes(own: Split | None) -> list[str]:
         if own is None:
             return ["no labelled row"]
@@ -93,6 +93,6 @@ def user_notes(population: OwnPopulation) -> dict[str, list[str]]:
 
 
 def some(names: Sequence[str]) -> str:
-    shown = (name if name.isprintable() else repr(name) for name in names[:MOST_NAMED])
-    more = f" and {len(names) - MOST_NAMED:,} more" if len(names) > MOST_NAMED else ""
+    shown = (name if name.isprintable() else repr(name) for name in names[:MAX_NAMED])
+    more = f" and {len(names) - MAX_NAMED:,} more" if len(names) > MAX_NAMED else ""
     return ", ".join(name[:40] for name in shown) + more

@@ -21,7 +21,7 @@ from fedpersonal.errors import BadInputError
 from fedpersonal.schema import Task
 
 # Whole numbers with more values than this are a quantity, unless they count from 0 or 1.
-MOST_NUMBERED_CLASSES = 20
+MAX_NUMBERED_CLASSES = 20
 _MEND_CELL = (
     "mend it, list it in dataset.missing, or name the column in --drop or dataset.categorical"
 )
@@ -156,7 +156,7 @@ class TableSource(Source):
         values = self._values[self._label][train]
         distinct = np.unique(values)
         numbered = distinct[0] in (0, 1) and (np.diff(distinct) == 1).all()
-        whole = not (distinct % 1).any() and (numbered or len(distinct) <= MOST_NUMBERED_CLASSES)
+        whole = not (distinct % 1).any() and (numbered or len(distinct) <= MAX_NUMBERED_CLASSES)
         repeating = len(values) >= 2 * len(distinct)
         if self._settings.task is None and ((whole and repeating) or len(distinct) <= 2):
             return None

@@ -1,0 +1,86 @@
+"""The arithmetic of combining users' updates."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import torch
+from torch.optim.adam import adam
+
+from fedpersonal.core.examples import send
+from fedpersonal.core.learner import Tensors, descend
+
+
+class WeightedMean:
+    """A running mean. Integer tensors are counters, not quantities: they take the maximum."""
+
+    def __init__(self) -> None:
+        self.weight = 0.0
+        self._sums: Tensors = {}
+        self._dtypes: dict[str, torch.dtype] = {}
+
+    def add(self, tensors: Tensors, weight: float) -> None:
+        self.add_stack({name: tensor[None] for name, tensor in tensors.items()}, [weight])
+
+    def add_stack(self, tensors: Tensors, weights: Sequence[float]) -> None:
+        """Each tensor has a first axis with a place for each of the weights."""
+        self.weight += sum(weights)
+        factors = torch.tensor(weights, dtype=torch.float64)
+        for name, tensor in tensors.items():
+            self._dtypes[name], factors = tensor.dtype, send(factors, tensor.device)
+            if not tensor.is_floating_point():
+                largest = tensor.amax(0)
+                self._sums[name] = torch.maximum(self._sums.get(name, largest), largest)
+                continue
+            if name not in self._sums:
+                self._sums[name] = factors.new_zeros(tensor.shape[1:])
+            if len(weights) == 1:
+                self._sums[name].add_(tensor.detach()[0], alpha=weights[0])
+            else:
+                self._sums[name] += torch.tensordot(factors, tensor.detach().double(), dims=1)
+
+    def result(self) -> Tensors:
+        return {
+            name: (total / self.weight).to(self._dtypes[name])
+            if total.is_floating_point()
+            else total
+            for name, total in self._sums.items()
+        }
+
+
+class ServerOptimizer:
+    """SGD or Adam on named tensors. Its whole state is `state`, ready for a checkpoint."""
+
+    def __init__(self, kind: Literal["sgd", "adam"], rate: float) -> None:
+        self.kind, self.rate = kind, rate
+        self.state: Tensors = {}
+
+    def step(self, weights: Tensors, slope: Tensors) -> Tensors:
+        if self.kind == "sgd":
+            return descend(weights, slope, self.rate)
+        moved = {name: weights[name].clone() for name in slope}
+        first, second = (
+            [self._kept(f"{moment}/{name}", tensor) for name, tensor in moved.items()]
+            for moment in ("first", "second")
+        )
+        steps = [self._kept(f"steps/{name}", torch.empty(())) for name in moved]
+        adam(
+            list(moved.values()),
+            list(slope.values()),
+            first,
+            second,
+            [],
+            steps,
+            amsgrad=False,
+            beta1=0.9,
+            beta2=0.999,
+            lr=self.rate,
+            weight_decay=0,
+            eps=1e-8,
+            maximize=False,
+        )
+        return weights | moved
+
+    def _kept(self, key: str, like: torch.Tensor) -> torch.Tensor:
+        if key not in self.state:
+            self.state[key] = torch.zeros_like(like)
+        return self.state[key]

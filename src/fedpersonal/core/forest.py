@@ -1,0 +1,40 @@
+"""Decision trees as tensors, so that a forest is saved and run as any other model is."""
+
+import torch
+from torch import Tensor
+
+from fedpersonal.core.tables import Tables
+
+# The share of a vote that is spread over all classes, so that none has a logit of minus infinity.
+DOUBT = 1e-4
+
+
+class Forest(Tables):
+    """A row goes to `children_of[node, 1]` if its `feature[node]` is over `threshold[node]`.
+
+    A leaf is its own child, and gives `answers[answer[node]]`: a value, or each class's share.
+    """
+
+    roots: Tensor
+    children_of: Tensor
+    feature: Tensor
+    threshold: Tensor
+    answer: Tensor
+    answers: Tensor
+
+    def __init__(self, outputs: int, classifies: bool) -> None:
+        whole = dict.fromkeys(["roots", "children_of", "feature", "answer"], torch.int32)
+        super().__init__(**whole, threshold=torch.float32, answers=torch.float32)
+        self.outputs, self.classifies = outputs, classifies
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        """The mean over the trees, for classes as logarithms. Without trees, zeros."""
+        inputs = inputs.flatten(1)
+        if not len(self.roots):
+            return inputs.new_zeros(len(inputs), self.outputs)
+        nodes, earlier = self.roots.expand(len(inputs), -1), None
+        while earlier is None or not torch.equal(nodes, earlier):
+            over = inputs.gather(1, self.feature[nodes].long()) > self.threshold[nodes]
+            nodes, earlier = self.children_of[nodes, over.long()], nodes
+        mean = self.answers[self.answer[nodes]].mean(1)
+        return (mean * (1 - DOUBT) + DOUBT / self.outputs).log() if self.classifies else mean

@@ -1,0 +1,104 @@
+"""Many users as one tensor program: every tensor gains a first axis, with a place for each user.
+
+No user's loss depends on another's weights, so the gradient of the sum is everyone's own. Hence
+each update rule runs on a stack as it is written for one user. Users with fewer rows are padded;
+a batch of nothing but padding has a zero gradient, and SGD stands still on it.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import cast
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from fedpersonal.core.examples import Examples, Randomness, TrainRows, noise_like, send
+from fedpersonal.core.learner import F, Learner, Tensors
+
+
+@dataclass(frozen=True)
+class StackedExamples(Examples):
+    """The first `sizes[user]` rows are real. `sizes` stays on the CPU."""
+
+    sizes: Tensor
+
+    @classmethod
+    def of(cls, users: Sequence[Examples]) -> "StackedExamples":
+        return cls(
+            pad_sequence([user.inputs for user in users], batch_first=True),
+            pad_sequence([user.targets for user in users], batch_first=True),
+            torch.tensor([len(user) for user in users]),
+        )
+
+    def __len__(self) -> int:
+        return self.targets.shape[1]
+
+    def take(self, rows: Tensor, sizes: Tensor) -> "StackedExamples":
+        device = self.inputs.device
+        places = torch.arange(len(rows), device=device)[:, None], send(rows, device)
+        return StackedExamples(self.inputs[places], self.targets[places], sizes)
+
+    def between(self, starts: Tensor, ends: Tensor) -> "StackedExamples":
+        rows = starts[:, None] + torch.arange(int((ends - starts).max()))
+        return self.take(rows.clamp(max=len(self) - 1), ends - starts)
+
+    def batches(self, size: int, generator: Randomness) -> Iterator[Examples]:
+        assert isinstance(generator, list)
+        if len(self) <= size:
+            yield self
+            return
+        orders = [
+            torch.randperm(count, generator=own) if count > size else torch.arange(count)
+            for count, own in zip(self.sizes.tolist(), generator, strict=True)
+        ]
+        for step, rows in enumerate(pad_sequence(orders, batch_first=True).split(size, dim=1)):
+            yield self.take(rows, (self.sizes - step * size).clamp(0, size))
+
+    def mean(self, values: Tensor) -> Tensor:
+        by_row = values.reshape(len(self.sizes), len(self), -1).mean(2)
+        real = torch.arange(len(self)) < self.sizes[:, None]
+        shares = real.to(values.dtype) / self.sizes[:, None].clamp(min=1)
+        return (by_row * send(shares, values.device)).sum(1)
+
+    @property
+    def present(self) -> Tensor:
+        return send(self.sizes > 0, self.inputs.device).int()
+
+    def noise(self, generator: Randomness) -> Tensor:
+        return noise_like(self.inputs, generator, self.sizes.tolist())
+
+    def by_user(self) -> list[Examples]:
+        users = zip(self.inputs, self.targets, self.sizes.tolist(), strict=True)
+        return [Examples(inputs[:size], targets[:size]) for inputs, targets, size in users]
+
+
+@dataclass(frozen=True)
+class StackedRows(TrainRows):
+    all: StackedExamples
+    support_sizes: Tensor
+
+    @classmethod
+    def of(cls, users: Sequence[TrainRows]) -> "StackedRows":
+        sizes = [user.support_size for user in users]
+        return cls(StackedExamples.of([u.all for u in users]), max(sizes), torch.tensor(sizes))
+
+    @property
+    def support(self) -> Examples:
+        return self.all.between(torch.zeros_like(self.support_sizes), self.support_sizes)
+
+    @property
+    def query(self) -> Examples:
+        return self.all.between(self.support_sizes, self.all.sizes)
+
+
+class StackedLearner(Learner):
+    row_axis = 1
+
+    def per_user(self, function: F) -> F:
+        return cast(F, torch.vmap(function))
+
+
+def stack_weights(weights: Tensors, users: int) -> Tensors:
+    """Views, not copies: a user's own tensors come to be only as it steps."""
+    return {name: tensor.expand(users, *tensor.shape) for name, tensor in weights.items()}

@@ -1,0 +1,85 @@
+"""Someone's own data as a FederatedDataset."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from fedpersonal.config.own import OwnSettings
+from fedpersonal.core.examples import Examples, TrainRows
+from fedpersonal.datasets.own.codebook import UNKNOWN_LABEL, Codebook
+from fedpersonal.datasets.own.source import Source
+from fedpersonal.datasets.own.splits import Split
+from fedpersonal.datasets.users import User, support_size
+from fedpersonal.schema import Role, UserInfo
+
+SPLIT_COLUMNS = ["seed", "row", "file", "line", "user", "split"]
+
+
+class OwnDataset:
+    """Without a `book`, one is learned from the training users' train rows."""
+
+    def __init__(
+        self,
+        source: Source,
+        splits: dict[str, Split],
+        settings: OwnSettings,
+        data_hash: str,
+        book: Codebook | None = None,
+    ) -> None:
+        self.source, self.data_hash = source, data_hash
+        self.settings, every = settings, splits.values()
+        if book is None:
+            train = np.concatenate([own.train for own in every if own.role is Role.TRAINING])
+            named = np.concatenate([part for own in every for part in (own.train, own.validation)])
+            book = source.codebook(np.sort(train), named)
+        self.book, self.schema = book, book.data_schema
+        self._encode, self.targets = source.encoder(book), source.targets(book)
+        if book.kind == "tokens":  # one that is too rare to be kept is only ever tested on
+            splits = {
+                user: own._replace(
+                    train=self._known(own.train), validation=self._known(own.validation)
+                )
+                for user, own in splits.items()
+            }
+        self.splits = splits
+        self.users = [
+            UserInfo(user, own.role, len(own.train), len(own.validation))
+            for user, own in splits.items()
+        ]
+
+    @property
+    def codebook(self) -> dict[str, Any]:
+        return self.book.model_dump(mode="json")
+
+    def load(self, index: int) -> User:
+        own = self.splits[self.users[index].id]
+        train, validation, held_out = map(self._examples, own[1:])
+        support = len(train)
+        if own.role is Role.TRAINING:
+            support = max(support_size(support, self.settings.support), 0)
+        return User(TrainRows(train, support), held_out, validation or None)
+
+    def _examples(self, rows: np.ndarray) -> Examples:
+        return Examples(torch.from_numpy(self._encode(rows)), torch.from_numpy(self.targets[rows]))
+
+    def _known(self, rows: np.ndarray) -> np.ndarray:
+        return np.asarray(rows[self.targets[rows] != UNKNOWN_LABEL])
+
+    def unknown_labels(self, rows: np.ndarray) -> int:
+        return 0 if self.book.target else len(rows) - len(self._known(rows))
+
+    def split_rows(self, seed: int) -> Iterator[list[Any]]:
+        """For splits.csv, in the order of the input."""
+        source, names = self.source, ["unused", "train", "validation", "test"]
+        split = np.zeros(len(source), np.int8)
+        for own in self.splits.values():
+            split[own.train], split[own.validation] = 1, 2
+            split[own.held_out] = 2 if own.role is Role.VALIDATION else 3
+        files = source.places.names_from(self.settings.path)
+        parts = source.places.file, source.places.line, source.owner, split
+        for row, (file, line, user, part) in enumerate(
+            zip(*(p.tolist() for p in parts), strict=True)
+        ):
+            yield [seed, row, files[file], line or None, source.users[user], names[part]]

@@ -1,0 +1,92 @@
+"""Models for users who were not in a fit. Nothing that is shared is trained again."""
+
+from statistics import median
+
+import numpy as np
+from flwr.clientapp import ClientApp
+
+from fedpersonal.clients.handlers import add_handlers
+from fedpersonal.clients.opening import node_of
+from fedpersonal.config.experiment import Trial
+from fedpersonal.config.own import OwnSettings
+from fedpersonal.config.personal import BorrowingSettings
+from fedpersonal.datasets.own.codebook import UNKNOWN_LABEL
+from fedpersonal.datasets.own.dataset import OwnDataset
+from fedpersonal.datasets.own.source import Source
+from fedpersonal.datasets.own.splits import Split
+from fedpersonal.datasets.own.summary import some
+from fedpersonal.datasets.users import random_for
+from fedpersonal.errors import BadInputError, RunFailedError
+from fedpersonal.experiments.folder import locked
+from fedpersonal.experiments.runner import open_trial
+from fedpersonal.fitting.fitted import Fitted
+from fedpersonal.fitting.ranking import ranking
+from fedpersonal.fitting.selection import validation_scores
+from fedpersonal.runtime.inline import InlineGrid
+from fedpersonal.schema import Role
+
+# With less than this share of the median user's rows, a model is not made from them alone.
+ENOUGH_ALONE = 0.5
+
+
+def adapt_users(fitted: Fitted, source: Source, settings: OwnSettings) -> dict[str, str]:
+    """Returns each new user's method."""
+    experiment, old = fitted.experiment, fitted.fitted_users()
+    splits = _new_users(fitted, source, settings, old)
+    population = OwnDataset(source, splits, settings, "", fitted.book)
+    trials = {
+        trial.method.label: trial
+        for trial in experiment.trials
+        if trial.seed == experiment.seeds[0] and not isinstance(trial.method, BorrowingSettings)
+    }
+    scores = validation_scores(list(trials.values()), fitted.manifest, fitted.folder)
+    ranked = ranking(scores, population.schema.task.metric)
+    helped = [label for label in ranked if _builds_on_others(trials[label])]
+    enough = ENOUGH_ALONE * median(old.values())
+    methods = {u: (ranked if len(own.train) >= enough else helped)[0] for u, own in splits.items()}
+    node, app = node_of(population, experiment.trials[0].job), ClientApp()
+    failed: dict[str, str] = {}
+    add_handlers(app, lambda context, config: node)
+    with locked(fitted.folder):
+        for label in dict.fromkeys(methods.values()):
+            scoring = open_trial(
+                experiment, trials[label], fitted.folder, fitted.manifest.id, InlineGrid(app, 1)
+            )
+            for user, weights in scoring.make_models([u for u in methods if methods[u] == label]):
+                scoring.save_model(fitted.models, user, weights)
+            failed |= scoring.findings.unsaved
+    if failed:
+        raise RunFailedError(f"no model for {some(list(failed))}: {next(iter(failed.values()))}")
+    return methods
+
+
+def _builds_on_others(trial: Trial) -> bool:
+    return bool(trial.rounds or trial.method.starts_from)
+
+
+def _new_users(
+    fitted: Fitted, source: Source, settings: OwnSettings, old: dict[str, int]
+) -> dict[str, Split]:
+    if not source.labelled.any():
+        column = f" in a column `{settings.label}`" * bool(settings.label)
+        raise BadInputError(f"{settings.path}: no row has a label{column}, and `adapt` needs some")
+    if not source.names_users:
+        raise BadInputError(f"{settings.path} has no column `{settings.user}` to name its users")
+    usable = source.labelled & np.array(list(map(bool, source.users)))[source.owner]
+    if fitted.book.kind != "tokens" and not usable.all():
+        print(f"Left out {(~usable).sum():,} row(s) without a user or a label")
+    if fitted.book.kind != "tokens" and not fitted.book.target:
+        unknown = usable & (source.targets(fitted.book) == UNKNOWN_LABEL)
+        if names := [source.label_names[code] for code in np.unique(source.label[unknown])]:
+            print(f"Left out {unknown.sum():,} row(s) with labels new to the fit: {some(names)}")
+        usable &= ~unknown
+    if known := [user for user in source.users if user in old]:
+        print(f"Left as they are, because they were in the fit: {some(known)}")
+    splits = {
+        user: Split(Role.UNSEEN, random_for(0, "adapt", user).permutation(rows), rows[:0], rows[:0])
+        for user, rows in zip(source.users, source.rows_by_user(np.nonzero(usable)[0]), strict=True)
+        if user and user not in old and len(rows)
+    }
+    if not splits:
+        raise BadInputError(f"{settings.path} has no new user with a row that can be learned from")
+    return splits

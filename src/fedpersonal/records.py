@@ -1,0 +1,151 @@
+"""The records that a run folder holds, and reading them back."""
+
+import csv
+import json
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import islice
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field, ValidationError
+
+from fedpersonal.errors import BadInputError
+from fedpersonal.storage import FORMAT_VERSION, check_format, read_table
+
+CONFIG, MANIFEST, HISTORY, USERS = "config.yaml", "run.json", "history.jsonl", "users.csv"
+SELECTED, CODEBOOK = "selected", "codebook.json"
+SELECTION, SPLITS, UNDERSTOOD = "selection.csv", "splits.csv", "data.txt"
+TABLES, FIGURES = "tables", "figures"
+MODELS, CHECKPOINTS, VALIDATION = "models", "checkpoints", "validation"
+REPORT, ERROR, LOCK = "report.html", "error.txt", ".lock"
+
+USER_COLUMNS = ["method", "seed", "user", "population", "epochs", "examples", "metric", "value"]
+
+Status = Literal["running", "finished", "failed", "interrupted"]
+
+
+class RoundRecord(BaseModel):
+    """A line of history.jsonl."""
+
+    method: str
+    seed: int
+    sweep: dict[str, Any]
+    round: int
+    personal: bool = False
+    train_loss: float | None = None
+    validation: float | None = None
+    validation_by_epochs: dict[int, float] = {}
+    users: int = 0
+    applied: bool = True
+    stacked: int = 0
+    bytes_down: int = 0
+    bytes_up: int = 0
+    message_bytes_down: int = 0
+    message_bytes_up: int = 0
+    flops: int = 0
+    seconds: float
+    failed: dict[str, str] = {}
+    skipped: dict[str, str] = {}
+
+
+class Sharing(BaseModel):
+    """Samples that moved, the selector's mean AUC, and how many users have a note."""
+
+    samples: int
+    auc: float | None
+    noted: int
+
+
+class TrialRecord(BaseModel):
+    """A finished trial. Its lines and rows follow those of the trial before it.
+
+    `after` is the number of the trial whose shared model it started from.
+    """
+
+    method: str
+    seed: int
+    sweep: dict[str, Any]
+    metric: str
+    after: int | None = None
+    chosen_round: int
+    judged_epochs: list[int]
+    stacking: str
+    layout: dict[str, Any]
+    packages: dict[str, str]
+    models: str
+    history_lines: int
+    user_rows: int
+    unscored: dict[str, str]
+    unsaved: dict[str, str] = {}
+    sharing: Sharing | None = None
+    error: str | None = None
+
+
+class Manifest(BaseModel):
+    """run.json."""
+
+    format: int = FORMAT_VERSION
+    id: str = Field(default_factory=lambda: uuid.uuid4().hex)
+    status: Status = "running"
+    error: str | None = None
+    started: str
+    packages: dict[str, str] = {}
+    layout: dict[str, Any] = {}
+    dataset: str
+    data_hash: str | None = None
+    seeds_redraw_users: bool = False
+    planned_cells: int
+    baselines: list[str] = []
+    cells: list[TrialRecord] = []
+
+
+def sweep_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST
+    if not path.is_file():
+        hint = f"; see {folder / ERROR}" if (folder / ERROR).is_file() else ""
+        raise BadInputError(f"{folder} is not a run folder: it has no {MANIFEST}{hint}")
+    with reading(path):
+        keys = dict(json.loads(path.read_bytes()))
+        check_format(keys, path)
+        return Manifest.model_validate(keys)
+
+
+def read_history(folder: Path, lines: int) -> list[RoundRecord]:
+    """The first `lines`. Any after them belong to rounds that no checkpoint holds."""
+    path = folder / HISTORY
+    with reading(path), path.open("rb") as file:
+        return _exactly(lines, [RoundRecord.model_validate_json(x) for x in islice(file, lines)])
+
+
+def read_users(folder: Path, rows: int) -> list[dict[str, str]]:
+    path = folder / USERS
+    with reading(path):
+        found = _exactly(rows, list(islice(read_table(path), rows)))
+        for row in found:
+            _ = int(row["epochs"] or 0), float(row["value"]), row["population"]
+        return found
+
+
+def _exactly(count: int, found: list[Any]) -> list[Any]:
+    if len(found) != count:
+        raise ValueError(f"it has {len(found)} of its {count} records")
+    return found
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except BadInputError:
+        raise
+    except (OSError, ValueError, TypeError, KeyError, csv.Error) as error:
+        cause = error.errors()[0]["msg"] if isinstance(error, ValidationError) else error
+        raise BadInputError(
+            f"{path} is missing or was changed ({cause}); restore it, or run in a new folder"
+        ) from None
