@@ -12,22 +12,29 @@ from flwr.app import ArrayRecord
 from flwr.clientapp import ClientApp
 from torch import nn
 
+from fedpersonal import protocol
 from fedpersonal.clients.handlers import add_handlers
 from fedpersonal.clients.node import Node
 from fedpersonal.config.files import read_experiment
-from fedpersonal.config.registry import METHODS
 from fedpersonal.core.examples import Examples, TrainRows
+from fedpersonal.core.inputs import blank_row
 from fedpersonal.core.learner import Learner
+from fedpersonal.core.network import Network
 from fedpersonal.core.stacking import Stacking
 from fedpersonal.datasets.users import User
 from fedpersonal.experiments import runner
 from fedpersonal.experiments.launch import launch
-from fedpersonal.models.networks import build_network
+from fedpersonal.methods import Call, Client, Method
+from fedpersonal.models.factory import build_network
+from fedpersonal.registry import METHODS
 from fedpersonal.runtime.inline import InlineGrid
 from fedpersonal.schema import Role, Schema, Task, UserInfo
 from fedpersonal.storage import load_tensors
+from fedpersonal.strategies import PersonalizedStrategy
+from fedpersonal.strategies.schedule import Schedule
 
-FEDERATED = [name for name, method in METHODS.items() if method.settings.federated]
+BUILT_IN = {name: Method.resolve(name) for name in METHODS.built_in}
+FEDERATED = [name for name, method in BUILT_IN.items() if method.federated]
 OF_THE_PAPER = ["fedavg-ft", "fedmaml", "fedper-meta", "afml"]
 VARIANTS = [
     *((name, {}) for name in FEDERATED),
@@ -96,6 +103,29 @@ def with_other_held_out_rows(someone):
     return replace(someone, held_out=Examples(-rows.inputs, (rows.targets + 1) % 3))
 
 
+def learner_of(model, kind="mlp", device="cpu"):
+    """`kind` is a key of SCHEMAS, or a Schema."""
+    schema = SCHEMAS.get(kind, kind)
+    return Learner(Network(model.to(device), blank_row(schema).to(device)), schema.task)
+
+
+def client_of(learner, weights, rows, kind="mlp", generator=None, **more):
+    """What a method sees of one user, with its own working copy of `weights`."""
+    weights, generator = learner.working_copy(weights), generator or torch.Generator()
+    return Client(learner, weights, rows, generator, SCHEMAS.get(kind, kind), **{"round": 1} | more)
+
+
+def strategy_of(method, **settings):
+    schedule = {key: settings.pop(key) for key in Schedule.model_fields if key in settings}
+    return PersonalizedStrategy({"name": method, **settings}, **schedule)
+
+
+def task_of(message):
+    if message.metadata.message_type == protocol.REGISTER:
+        return protocol.REGISTER
+    return protocol.read_body(message.content, protocol.Request).task
+
+
 class Federation:
     """Users whose id starts with `v` are validation users, with `u` unseen, and others train."""
 
@@ -107,21 +137,23 @@ class Federation:
         self.initial = {name: tensor.clone() for name, tensor in self.model.state_dict().items()}
         roles = {"v": Role.VALIDATION, "u": Role.UNSEEN}
         infos = [
-            UserInfo(name, roles.get(name[0], Role.TRAINING), len(someone.train.all))
-            for name, someone in self.users.items()
+            UserInfo(
+                name,
+                roles.get(name[0], Role.TRAINING),
+                len(own.train.all),
+                len(own.validation or ()),
+            )
+            for name, own in self.users.items()
         ]
-        learner = Learner(self.model.to(device), schema.task)
+        learner = learner_of(self.model, schema, device)
         self.stacking = Stacking.one_by_one("as the test asks")
         if stack:  # the kind of device whose rule decides
-            inputs = next(iter(self.users.values())).train.all.inputs[:1].to(device)
-            self.stacking = Stacking.choose(learner, inputs, stack)
+            self.stacking = Stacking.choose(learner, stack)
 
         def open_node(context, config):
             at = context.node_config["partition-id"]
             users = lambda: infos[at::nodes], self.users.__getitem__
-            return Node(
-                at, nodes, *users, learner, self.stacking, schema, device=torch.device(device)
-            )
+            return Node(at, nodes, *users, learner.network, self.stacking, schema)
 
         self.traffic = []
         self.app = ClientApp(mods=[self._record])
@@ -135,10 +167,19 @@ class Federation:
 
     def start(self, method, rounds=1, evaluate_fn=None, **settings):
         """Through Flower's own loop."""
-        self.strategy = METHODS[method].load("strategies")(**settings)
+        self.strategy = strategy_of(method, **settings)
         initial = ArrayRecord(self.initial)
         self.result = self.strategy.start(self.grid, initial, rounds, evaluate_fn=evaluate_fn)
         return dict(self.result.arrays.to_torch_state_dict())
+
+    def exchanges(self, task):
+        """The messages of one task, each with its reply."""
+        return [pair for pair in self.traffic if task_of(pair[0]) == task]
+
+    def exported(self, weights, name, epochs=2, server_round=1):
+        shared, call = self.strategy.shared_tensors(weights), self.strategy.federation.call
+        (result,) = call(protocol.EXPORT, [Call(name)], shared, epochs=[epochs], round=server_round)
+        return result.tensors
 
 
 def assert_same(first, second, tolerance=0.0):

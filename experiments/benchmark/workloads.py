@@ -12,11 +12,10 @@ from torch import Tensor, nn
 
 from fedpersonal.config.experiment import Experiment
 from fedpersonal.core.examples import TrainRows
-from fedpersonal.core.seeding import derive_seed
-from fedpersonal.datasets import load_dataset
-from fedpersonal.models.networks import build_network
+from fedpersonal.core.seeding import derive_seed, sample_cohort
+from fedpersonal.datasets.loader import load_dataset
+from fedpersonal.models.factory import build_network
 from fedpersonal.schema import Role
-from fedpersonal.strategies.roster import sample_cohort
 
 SEED = 0
 WEIGHTS = "models/000-timed/shared.safetensors"
@@ -69,24 +68,24 @@ class Workload:
         self.experiment = Experiment.parse(SETTINGS[name])
         self.method: Any = self.experiment.methods[0]
         self.rounds, self.cohort_size = self.experiment.rounds, self.experiment.users_per_round
-        self.population = load_dataset(self.experiment.dataset, SEED)
-        self._positions = {user.id: at for at, user in enumerate(self.population.users)}
+        self.dataset = load_dataset(self.experiment.dataset, SEED)
+        self._positions = {user.id: at for at, user in enumerate(self.dataset.users)}
         self.rows = cache(self._rows)
 
     @cached_property
     def users(self) -> list[str]:
-        return sorted(user.id for user in self.population.users if user.role is Role.TRAINING)
+        return sorted(user.id for user in self.dataset.users if user.role is Role.TRAINING)
 
     def cohort(self, server_round: int) -> list[str]:
         return sample_cohort(self.users, self.cohort_size, SEED, server_round)
 
     def _rows(self, user: str) -> TrainRows:
-        return self.population.load(self._positions[user]).train
+        return self.dataset.load(self._positions[user]).train
 
     def network(self, channels_last: bool = False) -> nn.Module:
         """Ours, by default in torch's usual memory layout, as a peer's user would write it."""
         seed = derive_seed(SEED, "initial weights")
-        schema = self.population.schema
+        schema = self.dataset.schema
         network = build_network(schema, seed, **self.experiment.model.network(schema))
         if self.experiment.model.name == "vgg" and not channels_last:
             network.encoder[0] = nn.Identity()
@@ -96,10 +95,8 @@ class Workload:
         network = self.network()
         if weights is not None:
             network.load_state_dict(weights)
-        users = enumerate(self.population.users)
-        tests = [
-            self.population.load(at).held_out for at, user in users if user.role is Role.UNSEEN
-        ]
+        users = enumerate(self.dataset.users)
+        tests = [self.dataset.load(at).held_out for at, user in users if user.role is Role.UNSEEN]
         with torch.no_grad():
             return float(sum(loss(network(t.inputs), t.targets) for t in tests)) / len(tests)
 

@@ -6,15 +6,30 @@ from typing import TYPE_CHECKING, Any
 from fedpersonal.errors import BadInputError
 
 if TYPE_CHECKING:
+    from fedpersonal.aggregator import Aggregator
     from fedpersonal.experiments.saved_models import load_model
     from fedpersonal.fitting.api import adapt, encode, fit, predict
+    from fedpersonal.metrics import Metric
 
-__all__ = ["BadInputError", "adapt", "encode", "fit", "load_model", "predict"]
+__all__ = [
+    "Aggregator",
+    "BadInputError",
+    "Metric",
+    "adapt",
+    "encode",
+    "fit",
+    "load_model",
+    "predict",
+]
+_MODULES = {
+    "Aggregator": "aggregator",
+    "Metric": "metrics",
+    "load_model": "experiments.saved_models",
+}
 
 
 def __getattr__(name: str) -> Any:
     # On demand, so that `fedpersonal --help` and a node's process do not pay for them.
     if name in __all__:
-        module = "experiments.saved_models" if name == "load_model" else "fitting.api"
-        return pkgutil.resolve_name(f"{__name__}.{module}:{name}")
+        return pkgutil.resolve_name(f"{__name__}.{_MODULES.get(name, 'fitting.api')}:{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -147,8 +147,8 @@ def report(
         from fedpersonal.report.tensorboard import write_events
 
         results = read_results(folder.expanduser().absolute())
-        if target and target > 1 and results.rows and results.metric == "accuracy":
-            raise BadInputError(f"--target {target:g}: give an accuracy from 0 to 1")
+        if target and target > 1 and results.rows and results.metric.percent:
+            raise BadInputError(f"--target {target:g}: give a score from 0 to 1")
         events = write_events(results) if tensorboard else None
         write_report(results, target)
         show_results(results, target)

@@ -3,7 +3,7 @@
 from flwr.clientapp import ClientApp
 
 from fedpersonal.clients.handlers import add_handlers
-from fedpersonal.clients.opening import open_node
+from fedpersonal.clients.node_factory import open_node
 
 app = ClientApp()
 add_handlers(app, open_node)

@@ -1,5 +1,17 @@
 """The ways in which a command ends badly."""
 
+from collections.abc import Mapping
+
+# Why a user is missing although nothing went wrong in its work.
+LATE = "its node did not answer in time"
+AWAY = "its node is not connected"
+LOST = "its node or process was lost"
+ABSENCES = LATE, AWAY, LOST
+NO_ROWS = "no rows to score"
+DROPPED = "it dropped out at random, by `failure_rate`"
+
+MAX_REASON_LENGTH = 500
+
 
 class BadInputError(ValueError):
     """Something that the user gave is wrong. The message names it and the remedy."""
@@ -13,15 +25,31 @@ class RunFailedError(RuntimeError):
     """A run began and could not go on."""
 
 
-class DivergedError(RunFailedError):
+class MethodFailedError(RunFailedError):
+    """One method could not go on, though the nodes are there and other methods may."""
+
+
+class DivergedError(MethodFailedError):
     """Every user's result was not finite. Running it again would change nothing."""
 
 
-def diverged(reasons: dict[str, str]) -> bool:
+def one_line(text: str) -> str:
+    """Fit for a terminal. Of a traceback, the end says most."""
+    line = " ".join("".join(c if c.isprintable() else " " for c in text[-10_000:]).split())
+    return line if len(line) <= MAX_REASON_LENGTH else f"...{line[3 - MAX_REASON_LENGTH :]}"
+
+
+def describe(error: BaseException) -> str:
+    return one_line(f"{type(error).__name__}: {error}")
+
+
+def diverged(reasons: Mapping[str, str]) -> bool:
     return all(reason.startswith(FloatingPointError.__name__) for reason in reasons.values())
 
 
-def all_failed(where: str, reasons: dict[str, str]) -> RunFailedError:
+def all_failed(where: str, reasons: Mapping[str, str]) -> RunFailedError:
     user = min(reasons)
-    kind = DivergedError if diverged(reasons) else RunFailedError
-    return kind(f"{where}: every user failed. {user}: {reasons[user]}")
+    message = f"{where}: every user failed. {user}: {reasons[user]}"
+    if any(reason in ABSENCES for reason in reasons.values()):
+        return RunFailedError(message)
+    return DivergedError(message) if diverged(reasons) else MethodFailedError(message)

@@ -1,4 +1,4 @@
-"""What strategies and clients say to each other.
+"""What the server and the nodes say to each other: a registration, then requests and replies.
 
 A message holds one JSON body and at most one array: all its tensors as a safetensors blob,
 because a deployed node pays for every array, and because nothing is unpickled. Only where Flower's
@@ -7,67 +7,54 @@ privacy wrappers and mods must read them do the tensors travel under their names
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from statistics import fmean
-from typing import Annotated, TypeVar
+from typing import TypeVar
 
 import safetensors.torch
 from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError
 
-from fedpersonal.config.experiment import AnyMethod
-from fedpersonal.core.learner import Tensors, all_finite
-from fedpersonal.errors import BadMessageError
-from fedpersonal.schema import Schema, UserInfo
+from fedpersonal.aggregator import Aggregator, AnyAggregator
+from fedpersonal.core.tensors import Tensors
+from fedpersonal.errors import BadInputError, BadMessageError, describe, one_line
+from fedpersonal.methods.base import AnyMethod
+from fedpersonal.methods.exchange import Reason, Result
+from fedpersonal.schema import NetworkInfo, Schema, UserInfo
 from fedpersonal.storage import storable
 
-GREET = "query.greet"
-TRAIN = "train.users"
-EVALUATE = "evaluate.users"
-EXPORT = "query.export"
-# Users' state, from and to the checkpoints of a simulation.
-BACKUP, RESTORE = "query.state", "train.state"
+# The tasks that every node knows. A method may add its own.
+TRAIN, EVALUATE, EXPORT = "train", "evaluate", "export"
+PERSONALIZE, FORGET = "personalize", "forget"  # make and drop an ExchangeMethod's model
+FETCH, DELIVER = "fetch", "deliver"  # samples, from their owner and to their receiver
+BACKUP, RESTORE = "backup", "restore"  # users' state, for the checkpoints of a simulation
+
+# Flower's message types.
+REGISTER = "query.register"
+MESSAGE_TYPES = {TRAIN: "train.users", EVALUATE: "evaluate.users", None: "query.users"}
 
 # The one ConfigRecord, which Flower's mods insist on: the caller's config, with our keys added.
 CONFIG = "config"
 JOB, _BODY = "job", "fedpersonal."
+# Of a request's tensors that are not for all of its users, with the payload's number after it.
+PAYLOAD = "payload "
 _BLOB = "safetensors"
 
 MAX_BYTES = 2**30
-MAX_REASON_LENGTH = 500
-
-# Why a user is missing although nothing went wrong in its work.
-LATE = "its node did not answer in time"
-AWAY = "its node is not connected"
-LOST = "its node or process was lost"
-NO_ROWS = "no rows to score"
-DROPPED = "it dropped out at random, by `failure_rate`"
-
-
-def one_line(text: str) -> str:
-    """Fit for a terminal. Of a traceback, the end says most."""
-    line = " ".join("".join(c if c.isprintable() else " " for c in text[-10_000:]).split())
-    return line if len(line) <= MAX_REASON_LENGTH else f"...{line[3 - MAX_REASON_LENGTH :]}"
-
-
-Reason = Annotated[str, AfterValidator(one_line)]
-# A loss or a score, of which any number can be summed.
-Figure = Annotated[float, Field(ge=0, lt=1e100)]
 
 
 class Body(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
 
-class Greeting(Body):
-    """A node's answer to GREET: who it is and whom it hosts. It need not have a partition."""
+class Registration(Body):
+    """A node's answer to REGISTER: who it is and whom it hosts. It need not have a partition."""
 
     partition: int | None
     partitions: int | None
     users: list[UserInfo]
     data_schema: Schema
     data_hash: str
-    trainable: list[str]
-    latent_width: int | None
+    network: NetworkInfo
+    frozen_hash: str
     serves_anyone: bool = False
     shares_samples: bool = False
     keeps_models: bool = False
@@ -75,69 +62,46 @@ class Greeting(Body):
     stacking: Reason = ""
 
 
-class Refusal(Body):
-    """Instead of any answer: the node's data or settings are wrong, and the user must mend them."""
+class Request(Body):
+    """A task for some of a node's users, who may repeat. `payloads` has each one's number, if any.
 
-    reason: Reason
-
-
-class Order(Body):
-    """`run` is our own id, which unlike Flower's stays the same when a run is resumed.
-
-    With `refit`, a user's last model learns from its validation rows too.
+    `run` is our own id, which unlike Flower's stays the same when a run is resumed.
     """
 
     run: str = ""
     method: AnyMethod
     seed: int
     round: int = 0
-    refit: bool = False
-
-
-class Request(Order):
-    """Work for some of a node's users. `epochs` are those to score, or the one to export.
-
-    A node with a disk keeps each user's model after `keep` epochs. Users' state must stay
-    readable as it was after each of the `needed_rounds`.
-    """
-
-    users: list[str]
+    task: str
+    users: list[str] = []
+    payloads: list[int | None] = []
+    # By user, how many deliveries of samples wait for this task.
+    parts: dict[str, int] = {}
+    aggregator: AnyAggregator = Aggregator()
+    # The rounds after which users' state must stay readable, since the run may go back to them.
+    needed_rounds: list[int] = []
+    # The personalization epochs to score or export, and that after which a node keeps the model.
     epochs: list[int] = []
     keep: int | None = None
-    needed_rounds: list[int] = []
+    metrics: list[str] = []
+    # Whether to score validation rows, and otherwise whether models may learn from those too.
     validating: bool = False
+    refit: bool = False
+    # Whether Flower's privacy wrappers or mods handle the message.
     private: bool = False
 
 
-class Training(Body):
-    loss: Figure | None = None
-    weight: Annotated[float, Field(gt=0)]
-    flops: Annotated[int, Field(ge=0, lt=2**56)] = 0
-    stacked: bool = False
+class Reply(Body):
+    """A result for each user of the request, in order, and the first error of any stack."""
+
+    results: list[Result]
+    stack_error: Reason = ""
 
 
-class Score(Body):
-    examples: int
-    by_epochs: dict[int, Figure]
+class Refusal(Body):
+    """Instead of any answer: the node's data or settings are wrong, and the user must mend them."""
 
-
-class Report(Body):
-    """What became of each user in a request. The last two give a reason for each."""
-
-    trained: dict[str, Training] = {}
-    scored: dict[str, Score] = {}
-    skipped: dict[str, Reason] = {}
-    failed: dict[str, Reason] = {}
-
-    def mean_scores(self) -> dict[int, float]:
-        """By epochs, with every user counting the same."""
-        scores = [score.by_epochs for score in self.scored.values()]
-        counts = scores[0] if scores else ()
-        return {epochs: fmean(score[epochs] for score in scores) for epochs in counts}
-
-    def add(self, other: "Report") -> None:
-        for outcome, outcomes in other:
-            getattr(self, outcome).update(outcomes)
+    reason: Reason
 
 
 class RefusedError(BadMessageError):
@@ -147,16 +111,33 @@ class RefusedError(BadMessageError):
 B = TypeVar("B", bound=Body)
 
 
+def message_type(task: str) -> str:
+    return MESSAGE_TYPES.get(task, MESSAGE_TYPES[None])
+
+
 def pack(tensors: Tensors) -> ArrayRecord:
-    blob = safetensors.torch.save(storable(tensors))
+    stored = storable(tensors)
+    # The format refuses tensors that share their memory.
+    if len({t.untyped_storage().data_ptr() for t in stored.values()}) < len(stored):
+        stored = {name: tensor.clone() for name, tensor in stored.items()}
+    blob = safetensors.torch.save(stored)
     array = Array(dtype="uint8", shape=(len(blob),), stype=_BLOB, data=blob)
     return ArrayRecord({"tensors": array})
+
+
+def unpack(arrays: ArrayRecord) -> Tensors:
+    if [array.stype for array in arrays.values()] != [_BLOB]:
+        return dict(arrays.to_torch_state_dict())
+    tensors = safetensors.torch.load(arrays["tensors"].data)
+    # The format keeps no order, and the last bit of a norm depends on it.
+    return dict(sorted(tensors.items()))
 
 
 def write(
     body: Body, arrays: ArrayRecord | None = None, config: ConfigRecord | None = None
 ) -> RecordDict:
-    keys = {**(config or {}), _BODY + type(body).__name__: body.model_dump_json()}
+    text = body.model_dump_json(exclude_defaults=isinstance(body, Reply))
+    keys = {**(config or {}), _BODY + type(body).__name__: text}
     content = RecordDict({CONFIG: ConfigRecord(keys)})
     if arrays is not None:
         content["arrays"] = arrays
@@ -178,14 +159,6 @@ def read_tensors(content: RecordDict) -> Tensors:
         return unpack(content.array_records["arrays"])
 
 
-def unpack(arrays: ArrayRecord) -> Tensors:
-    if [array.stype for array in arrays.values()] != [_BLOB]:
-        return dict(arrays.to_torch_state_dict())
-    tensors = safetensors.torch.load(arrays["tensors"].data)
-    # The format keeps no order, and the last bit of a norm depends on it.
-    return dict(sorted(tensors.items()))
-
-
 def by_number(tensors: Tensors) -> dict[int | None, Tensors]:
     """Sorts out tensors that are named `number/name`."""
     parts: dict[int | None, Tensors] = {}
@@ -194,6 +167,10 @@ def by_number(tensors: Tensors) -> dict[int | None, Tensors]:
             number, _, name = key.partition("/")
             parts.setdefault(int(number), {})[name] = tensor
     return parts
+
+
+def message_bytes(content: RecordDict) -> int:
+    return sum(record.count_bytes() for record in content.values())
 
 
 def check_size(content: RecordDict) -> None:
@@ -209,36 +186,10 @@ def reading() -> Iterator[None]:
     except BadMessageError:
         raise
     except Exception as error:
-        cause = f"{type(error).__name__}: {error}"
+        cause = describe(error)
         if isinstance(error, ValidationError):
             problem = error.errors()[0]
+            if isinstance(refused := problem.get("ctx", {}).get("error"), BadInputError):
+                raise refused from None  # such as a method that this node may not import
             cause = f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}"
         raise BadMessageError(one_line(f"its message is malformed ({cause})")) from None
-
-
-def check_like(tensors: Tensors, expected: Tensors) -> None:
-    """The same names, shapes and types."""
-    for name in sorted(tensors.keys() ^ expected.keys()):
-        which = "lacks" if name in expected else "has an unknown"
-        raise BadMessageError(one_line(f"its reply {which} tensor `{name}`"))
-    for name, tensor in tensors.items():
-        found, wanted = ((list(t.shape), t.dtype) for t in (tensor, expected[name]))
-        if found != wanted:
-            raise BadMessageError(f"its `{name}` has the shape and type {found}, not {wanted}")
-
-
-def checked_model(tensors: Tensors, like: Tensors | None) -> Tensors:
-    """`like` is None for a model whose shapes follow its data."""
-    if like is not None:
-        check_like(tensors, like)
-    if not all_finite(tensors):
-        raise BadMessageError("FloatingPointError: its model is not finite")
-    return tensors
-
-
-def tensor_bytes(tensors: Tensors) -> int:
-    return sum(tensor.nbytes for tensor in tensors.values())
-
-
-def message_bytes(content: RecordDict) -> int:
-    return sum(record.count_bytes() for record in content.values())

@@ -9,9 +9,10 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field, ValidationError, field_validator
 
 from fedpersonal.errors import BadInputError
+from fedpersonal.schema import MetricInfo
 from fedpersonal.storage import FORMAT_VERSION, check_format, read_table
 
 CONFIG, MANIFEST, HISTORY, USERS = "config.yaml", "run.json", "history.jsonl", "users.csv"
@@ -21,7 +22,15 @@ TABLES, FIGURES = "tables", "figures"
 MODELS, CHECKPOINTS, VALIDATION = "models", "checkpoints", "validation"
 REPORT, ERROR, LOCK = "report.html", "error.txt", ".lock"
 
+# In place of its stacking, for a trial whose predecessor failed.
+NOT_RUN = "it did not run"
+
 USER_COLUMNS = ["method", "seed", "user", "population", "epochs", "examples", "metric", "value"]
+
+_FIRST_METRICS = {
+    "accuracy": MetricInfo("accuracy", "Accuracy", higher_is_better=True, percent=True),
+    "mse": MetricInfo("mse", "Mean squared error", higher_is_better=False),
+}
 
 Status = Literal["running", "finished", "failed", "interrupted"]
 
@@ -61,13 +70,16 @@ class Sharing(BaseModel):
 class TrialRecord(BaseModel):
     """A finished trial. Its lines and rows follow those of the trial before it.
 
-    `after` is the number of the trial whose shared model it started from.
+    `after` is the number of the trial whose shared model it started from. `metric` is the first of
+    `metrics`. With `retry`, the `error` may pass, and the next command runs the trial again.
     """
 
+    number: int
     method: str
     seed: int
     sweep: dict[str, Any]
     metric: str
+    metrics: list[MetricInfo]
     after: int | None = None
     chosen_round: int
     judged_epochs: list[int]
@@ -81,6 +93,7 @@ class TrialRecord(BaseModel):
     unsaved: dict[str, str] = {}
     sharing: Sharing | None = None
     error: str | None = None
+    retry: bool = False
 
 
 class Manifest(BaseModel):
@@ -98,7 +111,24 @@ class Manifest(BaseModel):
     seeds_redraw_users: bool = False
     planned_cells: int
     baselines: list[str] = []
+    # The methods of which the best on validation data became the baseline.
+    floors: list[str] = []
     cells: list[TrialRecord] = []
+
+    @field_validator("cells", mode="before")
+    @classmethod
+    def _complete(cls, cells: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """The first release had its trials in order, and one of two metrics."""
+        return [
+            {"number": at, "metrics": [_FIRST_METRICS.get(cell["metric"])]} | cell
+            for at, cell in enumerate(cells)
+        ]
+
+    @property
+    def trials(self) -> dict[int, TrialRecord]:
+        """By number, in the order in which they ended. Of one that ran twice, the later record."""
+        latest = {record.number: record for record in self.cells}
+        return {r.number: r for r in self.cells if r is latest[r.number]}
 
 
 def sweep_text(value: Any) -> str:
@@ -128,7 +158,7 @@ def read_users(folder: Path, rows: int) -> list[dict[str, str]]:
     with reading(path):
         found = _exactly(rows, list(islice(read_table(path), rows)))
         for row in found:
-            _ = int(row["epochs"] or 0), float(row["value"]), row["population"]
+            _ = int(row["epochs"] or 0), float(row["value"]), row["population"], row["metric"]
         return found
 
 

@@ -1,9 +1,9 @@
-"""What a server may know about the data: its shape and who holds it, never a row."""
+"""What a server may know about the data and the network: their shapes, never a row."""
 
 import math
 from dataclasses import asdict, dataclass
 from enum import StrEnum
-from typing import Any
+from typing import Any, NamedTuple
 
 
 class Role(StrEnum):
@@ -22,40 +22,51 @@ class Task(StrEnum):
     def reads_tokens(self) -> bool:
         return self in (Task.NEXT_TOKEN, Task.LAST_TOKEN)
 
-    @property
-    def metric(self) -> str:
-        return "mse" if self is Task.REGRESSION else "accuracy"
 
+class InputField(NamedTuple):
+    """One tensor of a row's dictionary of inputs or, with a number as its `key`, of its tuple."""
 
-def is_better(metric: str, score: float, other: float) -> bool:
-    return score < other if metric == "mse" else score > other
+    key: str | int
+    shape: tuple[int, ...]
+    dtype: str
 
 
 @dataclass(frozen=True)
 class Schema:
-    """Standardized targets are, in the data's own terms, `center` plus sqrt(`unit`) times them."""
+    """What all rows are like. `outputs` counts the classes, tokens or predicted quantities.
+
+    A standardized target t is `center + sqrt(unit) * t` in the data's own terms. Where a row has
+    several inputs, `fields` says how they are packed into one vector.
+    """
 
     task: Task
     input_shape: tuple[int, ...]
     outputs: int
     unit: float = 1.0
     center: float = 0.0
+    fields: tuple[InputField, ...] = ()
+
+    def __post_init__(self) -> None:
+        fields = (InputField(key, tuple(shape), dtype) for key, shape, dtype in self.fields)
+        self.__dict__.update(
+            task=Task(self.task), input_shape=tuple(self.input_shape), fields=tuple(fields)
+        )
 
     def as_json(self) -> dict[str, Any]:
         return asdict(self)
 
-    @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> "Schema":
-        return cls(
-            **stored | {"task": Task(stored["task"]), "input_shape": (*stored["input_shape"],)}
-        )
+    @property
+    def target_shape(self) -> tuple[int, ...]:
+        """Of one row's classes or tokens."""
+        if self.task is not Task.NEXT_TOKEN:
+            return ()
+        return self.fields[0].shape if self.fields else self.input_shape
 
     @property
     def row_bytes(self) -> int:
         """At most, with its targets."""
-        inputs = math.prod(self.input_shape)
-        targets = {Task.NEXT_TOKEN: inputs, Task.REGRESSION: self.outputs}.get(self.task, 1)
-        return 8 * (inputs + targets)
+        targets = self.outputs if self.task is Task.REGRESSION else math.prod(self.target_shape)
+        return 8 * (math.prod(self.input_shape) + targets)
 
 
 @dataclass(frozen=True)
@@ -66,3 +77,35 @@ class UserInfo:
     role: Role
     train_rows: int
     validation_rows: int = 0
+
+
+@dataclass(frozen=True)
+class NetworkInfo:
+    """The names of a network's tensors, by their role.
+
+    `aliases` gives the first name of each tied tensor under its other names. `head` is empty, and
+    `latent_width` None, where the network does not end in a submodule that can run apart.
+    """
+
+    trainable: tuple[str, ...]
+    buffers: tuple[str, ...]
+    frozen: tuple[str, ...]
+    aliases: dict[str, str]
+    head: tuple[str, ...]
+    latent_width: int | None
+
+
+@dataclass(frozen=True)
+class MetricInfo:
+    """All that a report needs to know of a metric. A `percent` one runs from 0 to 1."""
+
+    name: str
+    title: str
+    higher_is_better: bool = True
+    percent: bool = False
+
+    def is_better(self, score: float, other: float) -> bool:
+        return score > other if self.higher_is_better else score < other
+
+    def as_loss(self, score: float) -> float:
+        return -score if self.higher_is_better else score

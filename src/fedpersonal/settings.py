@@ -49,12 +49,12 @@ def nearest(word: object, known: Iterable[str]) -> str:
 
 
 class Settings(BaseModel):
-    model_config = ConfigDict(strict=True, frozen=True, allow_inf_nan=False)
+    model_config = ConfigDict(strict=True, frozen=True, allow_inf_nan=False, defer_build=True)
 
     @model_validator(mode="before")
     @classmethod
     def _refuse_unknown_keys(cls, given: Any) -> Any:
-        if isinstance(given, dict):
+        if isinstance(given, dict) and cls.model_config.get("extra") != "allow":
             for key in given:
                 if key not in cls.model_fields:
                     raise ValueError(f"unknown key `{key}`; {nearest(key, cls.model_fields)}")
@@ -94,16 +94,11 @@ def _describe(error: ValidationError, where: str) -> str:
     return f"{path}: {text}" if path else text
 
 
-def parse_named(
-    given: Any, kinds: dict[str, type[T]], where: str
-) -> tuple[type[T], dict[str, Any]]:
-    """Resolve a name, or a mapping with a `name`, to its class of settings and its keys."""
+def named_keys(given: Any, names: Iterable[str], where: str) -> dict[str, Any]:
+    """A bare name stands for a mapping with that `name`."""
     keys = {"name": given} if isinstance(given, str) else given
     if not isinstance(keys, dict) or "name" not in keys:
         raise BadInputError(
-            f"{where}: give a name, or a mapping with a `name`: one of {', '.join(kinds)}"
+            f"{where}: give a name, or a mapping with a `name`: one of {', '.join(names)}"
         )
-    name = keys["name"]
-    if not isinstance(name, str) or name not in kinds:
-        raise BadInputError(f"{where}: unknown name `{name}`; {nearest(name, kinds)}")
-    return kinds[name], keys
+    return keys

@@ -14,11 +14,13 @@ from typing import Any
 import safetensors
 import safetensors.torch
 
-from fedpersonal.core.learner import Tensors
+from fedpersonal.core.tensors import Tensors
 from fedpersonal.errors import BadInputError
 
 # Of run folders and of every file in them.
 FORMAT_VERSION = 1
+# Of a model or checkpoint whose frozen tensors are in another file.
+FORMAT_WITH_FROZEN = 2
 PARTIAL = ".partial"
 # A plain signed number is no formula. Apostrophes count too, so that the guard can be taken off.
 _FORMULA = re.compile(r"(?![-+]?\d+(\.\d+)?([eE][-+]?\d+)?\Z)'*(\s*[-+=@]|[\t\r])")
@@ -85,7 +87,7 @@ def open_tensors(path: Path, remedy: str) -> tuple[Any, dict[str, Any]]:
         notes = json.loads((file.metadata() or {})["fedpersonal"])
     except (OSError, KeyError, ValueError, safetensors.SafetensorError) as error:
         raise BadInputError(f"{path} is missing, damaged or not ours ({error}); {remedy}") from None
-    check_format(notes, path)
+    check_format(notes, path, FORMAT_WITH_FROZEN)
     return file, notes
 
 
@@ -94,11 +96,11 @@ def load_tensors(path: Path, remedy: str) -> tuple[Tensors, dict[str, Any]]:
     return {name: file.get_tensor(name).clone() for name in sorted(file.keys())}, notes
 
 
-def check_format(notes: dict[str, Any], path: Path) -> None:
-    if notes.get("format") != FORMAT_VERSION:
+def check_format(notes: dict[str, Any], path: Path, latest: int = FORMAT_VERSION) -> None:
+    if notes.get("format") not in range(1, latest + 1):
         raise BadInputError(
             f"{path} has format version {notes.get('format')}, and this fedpersonal reads "
-            f"version {FORMAT_VERSION}; upgrade fedpersonal"
+            f"up to version {latest}; upgrade fedpersonal"
         )
 
 

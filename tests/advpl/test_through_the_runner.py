@@ -13,7 +13,7 @@ from scipy.stats import ttest_rel
 import fedpersonal
 from fedpersonal.config.files import read_experiment
 from fedpersonal.core.learner import score
-from fedpersonal.datasets import load_dataset
+from fedpersonal.datasets.loader import load_dataset
 from fedpersonal.errors import BadInputError
 from fedpersonal.report import measures, write_report
 from fedpersonal.report.results import read_results

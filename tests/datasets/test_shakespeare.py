@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from fedpersonal.config.registry import parse_dataset
-from fedpersonal.datasets import load_dataset, shakespeare
+from fedpersonal.datasets.loader import load_dataset, shakespeare
 from fedpersonal.datasets.files import data_folder as real_data_folder
 from fedpersonal.datasets.plays import ALPHABET, speeches_by_role
 from fedpersonal.errors import BadInputError

@@ -17,7 +17,7 @@ import fedpersonal
 from fedpersonal.client_app import app
 from fedpersonal.config.files import read_experiment
 from fedpersonal.core.learner import score
-from fedpersonal.datasets import load_dataset
+from fedpersonal.datasets.loader import load_dataset
 from fedpersonal.datasets.shards import Shard
 from fedpersonal.deployment.machines import equip
 from fedpersonal.deployment.shards import SHARD, write_shards

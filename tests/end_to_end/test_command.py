@@ -153,7 +153,7 @@ import json, sys
 from pathlib import Path
 import fedpersonal
 from fedpersonal.config.files import read_experiment
-from fedpersonal.datasets import load_dataset
+from fedpersonal.datasets.loader import load_dataset
 
 folder = Path(sys.argv[1])
 people = load_dataset(read_experiment(folder / "config.yaml").dataset, 0)

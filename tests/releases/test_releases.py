@@ -12,8 +12,8 @@ from typer.testing import CliRunner
 
 import fedpersonal
 from fedpersonal import cli
-from fedpersonal.config.experiment import parse_method
 from fedpersonal.config.files import read_experiment
+from fedpersonal.methods import Method
 
 ROUNDING = 2e-4
 
@@ -122,7 +122,7 @@ def test_real_nodes_go_on_from_their_shards_and_their_users_state():
 
 def test_settings_are_written_as_they_were_since_their_hash_names_a_nodes_state(expected):
     for text in expected["settings"]:
-        assert parse_method(json.loads(text)).model_dump_json() == text
+        assert Method.resolve(json.loads(text)).model_dump_json() == text
 
 
 @pytest.mark.parametrize("name", scenarios.FITS)

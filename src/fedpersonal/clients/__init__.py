@@ -1,5 +1,6 @@
-"""The client side: message handlers, and each method's work for one user."""
+"""The client side: the handlers with which a node serves any method."""
 
-from fedpersonal.clients.plugin import UserData, serve
+from fedpersonal.clients.plugin import serve
+from fedpersonal.datasets.in_memory import UserData
 
 __all__ = ["UserData", "serve"]

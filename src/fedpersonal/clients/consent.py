@@ -1,9 +1,9 @@
-"""Whether raw samples and personal models may leave a node. No message has a say in it."""
+"""What may leave a node, and what it may import. No message has a say in it."""
 
 import hashlib
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,7 +15,7 @@ from fedpersonal.core.examples import Examples
 from fedpersonal.errors import BadInputError
 
 CAP, FOLDER, EXPORT, SIMULATED = "share-samples", "state-dir", "export-models", "simulated"
-NO_EXPORT = "its node does not allow exporting models"
+IMPORTS, NETWORK = "imports", "network"
 RECORD = "shared-samples.v1.txt"
 
 
@@ -76,6 +76,14 @@ def state_folder(node_config: Mapping[str, object]) -> Path | None:
     if folder is not None and not Path(str(folder)).is_absolute():
         raise BadInputError(f"node config: `{FOLDER}` must be an absolute path, not {folder!r}")
     return None if folder is None else Path(str(folder))
+
+
+def allowed_imports(node_config: Mapping[str, object], more: Iterable[str]) -> set[str] | None:
+    """None in a simulation, whose nodes are the server's own processes."""
+    if is_simulated(node_config):
+        return None
+    listed = ",".join(str(node_config.get(key, "")) for key in (IMPORTS, NETWORK))
+    return {*more, *(name.strip() for name in listed.split(","))}
 
 
 def is_simulated(node_config: Mapping[str, object]) -> bool:

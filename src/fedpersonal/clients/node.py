@@ -9,7 +9,7 @@ import torch
 from flwr.app import RecordDict
 
 from fedpersonal.clients.consent import Consent
-from fedpersonal.core.learner import Learner
+from fedpersonal.core.network import Network
 from fedpersonal.core.stacking import Stacking
 from fedpersonal.datasets.users import User
 from fedpersonal.schema import Schema, UserInfo
@@ -19,7 +19,7 @@ from fedpersonal.schema import Schema, UserInfo
 class Node:
     """A node that `serves_anyone` can load other nodes' users, and so share their work.
 
-    `network` says how to build the learner's network again, where we can. A node with a `folder`
+    `network_arguments` say how to build the network again, where we can. A node with a `folder`
     keeps its users' state and models there, and any other in Flower's `state`.
     """
 
@@ -27,15 +27,18 @@ class Node:
     partitions: int | None
     users: Callable[[], Sequence[UserInfo]]
     load_user: Callable[[str], User]
-    learner: Learner
+    network: Network
     stacking: Stacking
     schema: Schema
     data_hash: str = ""
-    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
-    network: dict[str, Any] | None = None
+    network_arguments: dict[str, Any] | None = None
     serves_anyone: bool = False
     failure_rate: float = 0.0
     has_privacy_mods: bool = False
     consent: Consent = field(default_factory=Consent)
     folder: Path | None = None
     state: RecordDict = field(default_factory=RecordDict)
+
+    @property
+    def device(self) -> torch.device:
+        return self.network.example.device

@@ -1,27 +1,33 @@
 """What a node keeps for its users: their state between messages, and their finished models."""
 
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from fedpersonal import protocol
 from fedpersonal.clients.node import Node
-from fedpersonal.core.learner import Tensors
+from fedpersonal.core.tensors import Tensors, cloned, with_prefix
+from fedpersonal.frozen import Frozen
+from fedpersonal.models.factory import saved_arguments
 from fedpersonal.storage import digest, load_tensors, model_file, save_tensors
 
+STATE = "state"
 _OURS = "fedpersonal/"
 
 
 class Store:
     """Under a tag for the run and trial. The tag is a hash, so nothing from a peer names a file.
 
-    On the node's disk, which outlives its process. A node without one has only Flower's state,
-    and there earlier trials' entries are dropped.
+    It is on the node's disk, which outlives its process. A node without one has only Flower's
+    state, and there earlier trials' entries are dropped.
     """
 
-    def __init__(self, node: Node, order: protocol.Order) -> None:
-        self._node, self._order = node, order
-        self._tag = digest(order.model_dump_json(include={"run", "method", "seed"}))
+    def __init__(self, node: Node, request: protocol.Request) -> None:
+        self._node, self._request = node, request
+        self._frozen = Frozen(node.network.frozen if request.method.uses_network else {})
+        # A stored format: a killed run finds its users' state only if this text stays the same.
+        self._tag = digest(request.model_dump_json(include={"run", "method", "seed"}))
         for key in list(node.state):
             if key.startswith(_OURS) and not key.startswith(_OURS + self._tag):
                 del node.state[key]
@@ -35,30 +41,50 @@ class Store:
     def get(self, what: str, user: str) -> Tensors:
         path, key = self._path(what, user), self._key(what, user)
         if path and path.exists():
-            return load_tensors(path, "run again")[0]
-        if key not in self._node.state:
+            tensors = load_tensors(path, "run again")[0]
+        elif key in self._node.state:
+            tensors = protocol.unpack(self._node.state.array_records[key])
+        else:
             raise LookupError(f"its node has lost its {what}")
-        return protocol.unpack(self._node.state.array_records[key])
+        return {name: tensor.to(self._node.device) for name, tensor in tensors.items()}
 
     def remove(self, what: str, user: str) -> None:
         self._node.state.pop(self._key(what, user), None)
         if path := self._path(what, user):
-            with suppress(FileNotFoundError):
-                path.unlink()
+            path.unlink(missing_ok=True)
+
+    def versions(self, user: str) -> Tensors:
+        """The user's state as `round/name`, for each round that a run may go back to."""
+        with suppress(LookupError):
+            return self.get(STATE, user)
+        return {}
+
+    def state_after(self, user: str, server_round: int) -> Tensors:
+        by_round = protocol.by_number(self.versions(user))
+        return by_round.get(_latest(by_round, server_round), {})
+
+    def keep_state(self, user: str, state: Tensors) -> None:
+        now, by_round = self._request.round, protocol.by_number(self.versions(user))
+        kept = with_prefix(f"{now}/", state)
+        for needed in self._request.needed_rounds:
+            version = _latest(by_round, min(needed, now - 1))
+            kept |= with_prefix(f"{version}/", by_round.get(version, {}))
+        self.put(STATE, user, cloned(kept))
 
     def keep_model(self, user: str | None, tensors: Tensors, epochs: int | None = None) -> None:
         """For the owner to load. Without a user, the shared model."""
-        node, method = self._node, self._order.method
+        node, architecture = self._node, self._request.method.architecture
         if node.folder:
             notes = self._notes(user) | {
-                "network": node.network if user is None else method.personal_network(node.network),
+                "network": saved_arguments(node.network_arguments, architecture, user is not None),
                 "schema": node.schema.as_json(),
                 "epochs": epochs,
             }
-            save_tensors(node.folder / "models" / self._tag / model_file(user), tensors, notes)
+            models = node.folder / "models"
+            self._frozen.save_with(models / self._tag / model_file(user), tensors, notes, models)
 
     def _notes(self, user: str | None) -> dict[str, Any]:
-        return {"user": user} | self._order.model_dump(include={"run", "round", "method", "seed"})
+        return {"user": user} | self._request.model_dump(include={"run", "round", "method", "seed"})
 
     def _key(self, what: str, user: str) -> str:
         return f"{_OURS}{self._tag}/{what}/{user}"
@@ -66,3 +92,7 @@ class Store:
     def _path(self, what: str, user: str) -> Path | None:
         folder = self._node.folder
         return folder and folder / "state" / self._tag / f"{digest(what)}-{model_file(user)}"
+
+
+def _latest(rounds: Iterable[int | None], until: int) -> int:
+    return max((each for each in rounds if each and each <= until), default=0)

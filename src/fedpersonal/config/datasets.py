@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import ConfigDict, Field, model_validator
 
 from fedpersonal.schema import Role
 from fedpersonal.settings import Count, Natural, Positive, Settings, Share
@@ -12,15 +12,13 @@ DEFAULT_ZETA = 0.2
 
 class DatasetSettings(Settings):
     # The networks that can read this data; the first is the default.
-    networks: ClassVar[tuple[str, ...]]
+    networks: ClassVar[tuple[str, ...]] = ("auto", "mlp", "vgg", "recurrent", "lstm", "plain")
     # Whether each seed makes up other users under the same ids.
     seeds_redraw_users: ClassVar[bool] = False
+    # None where only the data can tell.
+    has_tokens: ClassVar[bool | None] = None
 
     name: str
-    support: Annotated[float, Field(gt=0, lt=1)] = 0.2
-    validation_share: Annotated[float, Field(ge=0, lt=1)] = 0.0
-    validation_users: Natural
-    unseen_users: Natural
 
     @property
     def identity(self) -> dict[str, Any]:
@@ -37,8 +35,25 @@ class DatasetSettings(Settings):
         return False
 
 
-class SimulatedSettings(DatasetSettings):
+class ImportedSettings(DatasetSettings):
+    """A data set of someone's own code. Every key but `name` is an argument of its loader."""
+
+    model_config = ConfigDict(extra="allow")
+
+
+class SplitSettings(DatasetSettings):
+    """Data whose users and rows we split into roles and parts."""
+
+    support: Annotated[float, Field(gt=0, lt=1)] = 0.2
+    validation_share: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    validation_users: Natural
+    unseen_users: Natural
+
+
+class SimulatedSettings(SplitSettings):
     """A built-in data set, of which we make as many users as are asked for."""
+
+    has_tokens: ClassVar[bool | None] = False
 
     training_users: Count
 
@@ -140,6 +155,7 @@ class Cifar100Settings(ImageSettings):
 class SequenceSettings(PartitionedSettings):
     """`labels` says which positions of a window are trained on, and `scored` which are tested."""
 
+    has_tokens: ClassVar[bool | None] = True
     default_scored: ClassVar[str]
 
     partition: Literal["sc-non-iid", "natural"]

@@ -6,4 +6,5 @@ methods:
   - {name: fedper-meta, inner_rate: 0.3, outer_rate: 1}
   - {name: afml, inner_rate: 0.6, server_rate: 0.01}
   - {name: local, rate: 0.3, epochs: 100}
+  - {name: nearest}
 rounds: 100

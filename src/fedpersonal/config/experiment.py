@@ -9,12 +9,16 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, SerializeAsAny, field_validator, model_validator
 
+from fedpersonal.aggregator import Aggregator, AnyAggregator
+from fedpersonal.config import datasets
 from fedpersonal.config.datasets import DatasetSettings
 from fedpersonal.config.keys import assign, method_label
-from fedpersonal.config.methods import MethodSettings
 from fedpersonal.config.models import ModelSettings
-from fedpersonal.config.registry import parse_dataset, parse_method
+from fedpersonal.config.own import OwnSettings
 from fedpersonal.errors import BadInputError
+from fedpersonal.methods.base import AnyMethod, Method
+from fedpersonal.metrics import MetricNames, is_built_in
+from fedpersonal.registry import AGGREGATORS, DATASETS, METHODS
 from fedpersonal.schema import Role
 from fedpersonal.settings import (
     Count,
@@ -24,14 +28,34 @@ from fedpersonal.settings import (
     Several,
     Share,
     listed,
+    named_keys,
     nearest,
 )
+from fedpersonal.storage import file_name
+
+DATASET_SETTINGS: dict[str, type[DatasetSettings]] = {
+    "digits": datasets.DigitsSettings,
+    "cifar100": datasets.Cifar100Settings,
+    "shakespeare": datasets.ShakespeareSettings,
+    "schonlau": datasets.SchonlauSettings,
+    "sinusoid": datasets.SinusoidSettings,
+    "own": OwnSettings,
+}
+
+
+def parse_dataset(given: Any) -> DatasetSettings:
+    """It imports no loader, so a server and a node with a shard need not have one."""
+    if isinstance(given, DatasetSettings):
+        return given
+    keys = named_keys(given, DATASET_SETTINGS, "dataset")
+    name = DATASETS.check(keys["name"], "dataset")
+    return DATASET_SETTINGS.get(name, datasets.ImportedSettings).parse(keys, "dataset")
+
 
 Population = Literal["unseen", "seen"]
 Populations = Annotated[list[Population], BeforeValidator(listed)]
 Device = Literal["auto", "cpu", "cuda"]
 AnyDataset = Annotated[SerializeAsAny[DatasetSettings], BeforeValidator(parse_dataset)]
-AnyMethod = Annotated[SerializeAsAny[MethodSettings], BeforeValidator(parse_method)]
 
 SWEEPABLE = ("dataset.", "model.", "methods.", "rounds", "users_per_round", "failure_rate")
 
@@ -40,6 +64,7 @@ class EvaluationSettings(Settings):
     every: Count = 20
     epochs: Several[Natural] = [0, 1, 5]
     populations: Populations = ["unseen", "seen"]
+    metrics: MetricNames | None = None
     refit: bool = False
     against: Annotated[list[str], BeforeValidator(listed)] | None = None
 
@@ -84,11 +109,16 @@ class Job(Settings):
 class Trial:
     """One method with one seed at one point of the sweep."""
 
-    method: MethodSettings
+    method: Method
     seed: int
     point: dict[str, Any]
     settings: "Experiment"
     number: int
+
+    @property
+    def name(self) -> str:
+        """Of its files."""
+        return file_name(self.number, self.method.label)
 
     @property
     def rounds(self) -> int:
@@ -113,6 +143,7 @@ class Experiment(Settings):
     methods: Annotated[list[AnyMethod], BeforeValidator(listed), Field(min_length=1)]
     rounds: Count = 100
     users_per_round: Count = 10
+    aggregator: AnyAggregator = Aggregator()
     quorum: Share = 0.5
     max_weight_ratio: Annotated[float, Field(ge=1)] | None = 1000.0
     failure_rate: Annotated[float, Field(ge=0, lt=1)] = 0.0
@@ -180,18 +211,37 @@ class Experiment(Settings):
                 raise ValueError(f"methods: two are called `{method.label}`; give each a `label`")
             try:
                 method.check_rounds(self.rounds)
-                method.check_data(dataset)
+                _check_data(method, dataset)
             except ValueError as error:
                 raise ValueError(f"methods.{method.label}: {error}") from None
         return self
 
     @property
+    def floors(self) -> list[str]:
+        """The labels of the methods that train alone or, failing those, go on alone."""
+        floors = [method for method in self.methods if method.is_floor]
+        alone = [method for method in floors if not (method.starts_from or method.in_rounds)]
+        return [method.label for method in alone or floors[:1]]
+
+    @property
     def baselines(self) -> list[str]:
-        """The labels that every other method is compared with, user by user."""
-        against = self.evaluation.against
-        if against is None:
-            return [m.label for m in self.methods if m.name in ("local", "pl")][:1]
-        return against
+        """Those that every other method is compared with, until validation names the best floor."""
+        return self.floors[:1] if self.evaluation.against is None else self.evaluation.against
+
+    @property
+    def imports(self) -> list[str]:
+        """The names of others' code that a real node must allow."""
+        names = {name for name in self.evaluation.metrics or () if not is_built_in(name)}
+        for trial in self.trials:
+            methods = filter(None, (trial.method, trial.method.in_rounds))
+            names |= {method.name for method in methods} - METHODS.built_in.keys()
+            names |= {trial.settings.model.name} if trial.settings.model.is_imported else set()
+        return sorted(names | {self.aggregator.name} - AGGREGATORS.built_in.keys())
+
+    def has_first_data(self, trial: Trial) -> bool:
+        """Whether its data has the first trial's hash. Someone's own loader may draw other rows."""
+        own, first = ((each.seed, each.settings.dataset) for each in (trial, self.trials[0]))
+        return self.dataset.name in DATASETS.built_in or own == first
 
     @cached_property
     def trials(self) -> list[Trial]:
@@ -242,6 +292,17 @@ class Experiment(Settings):
             own = [trial.method for trial in self.trials if trial.method.label == method.label]
             _drop_varying_defaults(keys, method, [variant.model_dump() for variant in own])
         return resolved
+
+
+def _check_data(method: Method, dataset: DatasetSettings) -> None:
+    if {method.reads_tokens, dataset.has_tokens} == {True, False}:
+        if method.reads_tokens:
+            raise ValueError(f"it counts tokens, and {dataset.name} has none")
+        raise ValueError(f"it cannot read the tokens of {dataset.name}")
+    if method.shares_samples and dataset.relabels:
+        raise ValueError(
+            "a relabelled user's samples have wrong labels for anyone else; set dataset.zeta to 1"
+        )
 
 
 def _drop_varying_defaults(

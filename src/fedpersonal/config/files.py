@@ -48,7 +48,7 @@ def overridden(settings: dict[str, Any], overrides: Sequence[str]) -> dict[str, 
 
 def split_overrides(text: str) -> list[str]:
     """Flower's run config has no lists, so `set` is one string: `rounds=5 seeds=[0, 1]`."""
-    return [part for part in re.split(r"\s+(?=[A-Za-z_][\w.+-]*=)", text.strip()) if part]
+    return [part for part in re.split(r"\s+(?=[A-Za-z_][\w.:+-]*=)", text.strip()) if part]
 
 
 def _read_file(file: Path) -> dict[str, Any]:

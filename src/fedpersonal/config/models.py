@@ -5,8 +5,9 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from fedpersonal.errors import BadInputError
+from fedpersonal.registry import NETWORKS
 from fedpersonal.schema import Schema
-from fedpersonal.settings import Count, Settings, nearest
+from fedpersonal.settings import Count, Settings
 
 WIDTHS: dict[str, dict[str, dict[str, Any]]] = {
     "vgg": {
@@ -40,6 +41,7 @@ class ModelSettings(Settings):
     convolutions: Count | None = None
     layers: Count | None = None
     context: Count | None = None
+    head: str | None = None
 
     @model_validator(mode="after")
     def _resolve(self) -> Self:
@@ -49,15 +51,11 @@ class ModelSettings(Settings):
                     raise ValueError(f"`{key}` needs a `name`: one of {', '.join(WIDTHS)}")
             return self
         if self.is_imported:
+            NETWORKS.check(self.name, "model")
             for key, field in type(self).model_fields.items():
-                if key != "name" and getattr(self, key) != field.default:
+                if key not in ("name", "head") and getattr(self, key) != field.default:
                     raise ValueError(f"`{key}` has no effect on a network of your own; remove it")
             return self
-        if self.name not in WIDTHS:
-            raise ValueError(
-                f"unknown name `{self.name}`; {nearest(self.name, WIDTHS)}, "
-                "or package.module:function"
-            )
         widths = WIDTHS[self.name][self.size]
         if self.shallow and self.name not in ("vgg", "mlp"):
             raise ValueError("`shallow` is for `vgg` and `mlp`; remove it")
@@ -70,15 +68,17 @@ class ModelSettings(Settings):
 
     @property
     def is_imported(self) -> bool:
-        return ":" in self.name
+        return self.name not in (*WIDTHS, "auto")
 
     def network(self, schema: Schema) -> dict[str, Any]:
         """The arguments of `build_network`."""
-        fitting = FITTING[0 if schema.task.reads_tokens else len(schema.input_shape)]
+        fitting = FITTING.get(0 if schema.task.reads_tokens else len(schema.input_shape), "mlp")
+        if schema.fields and not self.is_imported:
+            raise BadInputError("model.name: rows with several inputs need a network of your own")
         if self.name == "auto":
             return ModelSettings(name=fitting, size=self.size).network(schema)
         on_tokens = self.name in ("lstm", "recurrent")
         misread = on_tokens != schema.task.reads_tokens or (self.name == "vgg" != fitting)
         if misread and not self.is_imported:
             raise BadInputError(f"model.name: `{self.name}` cannot read this data; use `{fitting}`")
-        return self.model_dump(exclude={"size", "shallow"}, exclude_none=True)
+        return self.model_dump(exclude={"size", "shallow", "head"}, exclude_none=True)

@@ -1,11 +1,11 @@
 """The settings of someone's own data."""
 
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from fedpersonal.config.datasets import DatasetSettings
+from fedpersonal.config.datasets import SplitSettings
 from fedpersonal.settings import Count, Natural, listed
 
 Decimal = Literal["point", "comma"]
@@ -21,9 +21,7 @@ def _absolute(path: str) -> str:
     return str(Path(path).expanduser().absolute())
 
 
-class OwnSettings(DatasetSettings):
-    networks: ClassVar[tuple[str, ...]] = ("auto", "mlp", "vgg", "recurrent", "lstm", "plain")
-
+class OwnSettings(SplitSettings):
     name: Literal["own"] = "own"
     path: Annotated[str, Field(min_length=1), AfterValidator(_absolute)]
     user: str | None = None

@@ -1,13 +1,12 @@
 """The arithmetic of combining users' updates."""
 
 from collections.abc import Sequence
-from typing import Literal
 
 import torch
 from torch.optim.adam import adam
 
 from fedpersonal.core.examples import send
-from fedpersonal.core.learner import Tensors, descend
+from fedpersonal.core.tensors import Tensors
 
 
 class WeightedMean:
@@ -47,40 +46,28 @@ class WeightedMean:
         }
 
 
-class ServerOptimizer:
-    """SGD or Adam on named tensors. Its whole state is `state`, ready for a checkpoint."""
+def adam_step(weights: Tensors, gradient: Tensors, rate: float, state: Tensors) -> Tensors:
+    """Adam on named tensors. Its moments are kept in `state`, ready for a checkpoint."""
 
-    def __init__(self, kind: Literal["sgd", "adam"], rate: float) -> None:
-        self.kind, self.rate = kind, rate
-        self.state: Tensors = {}
+    def kept(key: str, like: torch.Tensor) -> torch.Tensor:
+        if key not in state:
+            state[key] = torch.zeros_like(like)
+        return state[key]
 
-    def step(self, weights: Tensors, slope: Tensors) -> Tensors:
-        if self.kind == "sgd":
-            return descend(weights, slope, self.rate)
-        moved = {name: weights[name].clone() for name in slope}
-        first, second = (
-            [self._kept(f"{moment}/{name}", tensor) for name, tensor in moved.items()]
-            for moment in ("first", "second")
-        )
-        steps = [self._kept(f"steps/{name}", torch.empty(())) for name in moved]
-        adam(
-            list(moved.values()),
-            list(slope.values()),
-            first,
-            second,
-            [],
-            steps,
-            amsgrad=False,
-            beta1=0.9,
-            beta2=0.999,
-            lr=self.rate,
-            weight_decay=0,
-            eps=1e-8,
-            maximize=False,
-        )
-        return weights | moved
-
-    def _kept(self, key: str, like: torch.Tensor) -> torch.Tensor:
-        if key not in self.state:
-            self.state[key] = torch.zeros_like(like)
-        return self.state[key]
+    moved = {name: weights[name].clone() for name in gradient}
+    adam(
+        list(moved.values()),
+        list(gradient.values()),
+        [kept(f"first/{name}", tensor) for name, tensor in moved.items()],
+        [kept(f"second/{name}", tensor) for name, tensor in moved.items()],
+        [],
+        [kept(f"steps/{name}", torch.empty(())) for name in moved],
+        amsgrad=False,
+        beta1=0.9,
+        beta2=0.999,
+        lr=rate,
+        weight_decay=0,
+        eps=1e-8,
+        maximize=False,
+    )
+    return weights | moved

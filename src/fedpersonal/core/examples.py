@@ -60,6 +60,11 @@ class Examples:
         """Standard normal values, one for each input value."""
         return noise_like(self.inputs, generator)
 
+    @property
+    def counts(self) -> list[int]:
+        """How many rows each user has."""
+        return [len(self)]
+
     def by_user(self) -> list["Examples"]:
         return [self]
 

@@ -58,17 +58,17 @@ class _Recurrence(Function):
         i, f, g, o = gates.chunk(4, -1)
         squashed = cells.tanh()
 
-        def before_activation(*slopes: Tensor) -> Tensor:
-            rules = _sigmoid_slope, _sigmoid_slope, _tanh_slope, _sigmoid_slope
-            parts = zip(rules, slopes, (i, f, g, o), strict=True)
-            return torch.stack([rule(slope, gate) for rule, slope, gate in parts], 2)
+        def before_activation(*grads: Tensor) -> Tensor:
+            rules = _sigmoid_grad, _sigmoid_grad, _tanh_grad, _sigmoid_grad
+            parts = zip(rules, grads, (i, f, g, o), strict=True)
+            return torch.stack([rule(grad, gate) for rule, grad, gate in parts], 2)
 
         d_drive = _Adjoint.apply(  # type: ignore[no-untyped-call]
             None if d_gates is None else before_activation(*d_gates.chunk(4, -1)),
             d_cells,
             d_hiddens,
             before_activation(g, _previous(cells, first_cell), i, squashed),
-            _tanh_slope(o, squashed),
+            _tanh_grad(o, squashed),
             f,
             weight,
         )
@@ -130,7 +130,7 @@ class _Adjoint(Function):
                 c.addcmul_(earlier[1], f)
             torch.addcmul(moved_out, c, a, out=h)
             earlier = h, c
-        slopes = (
+        grads = (
             rz,
             rc,
             rh,
@@ -139,11 +139,11 @@ class _Adjoint(Function):
             _previous(rc, torch.zeros_like(rc[0])) * dc,
             dz[1:].flatten(0, 1).T @ rh[:-1].flatten(0, 1),
         )
-        wanted = zip(slopes, ctx.needs_input_grad, strict=True)
-        return tuple(slope if needed else None for slope, needed in wanted)
+        wanted = zip(grads, ctx.needs_input_grad, strict=True)
+        return tuple(grad if needed else None for grad, needed in wanted)
 
 
-_sigmoid_slope, _tanh_slope = torch.ops.aten.sigmoid_backward, torch.ops.aten.tanh_backward
+_sigmoid_grad, _tanh_grad = torch.ops.aten.sigmoid_backward, torch.ops.aten.tanh_backward
 
 
 def _previous(states: Tensor, first: Tensor) -> Tensor:

@@ -1,10 +1,12 @@
 """Running any network so that its gradient can be differentiated again."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from fedpersonal.core.lstm import lstm
@@ -12,7 +14,14 @@ from fedpersonal.core.lstm import lstm
 _RECURRENT = torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu
 
 
-class TwiceDifferentiable(TorchFunctionMode):
+@contextmanager
+def twice_differentiable(recurrent: bool) -> Iterator[None]:
+    """Of the kernels for attention, only the plain one has a second derivative."""
+    with sdpa_kernel(SDPBackend.MATH), _RecurrentKernels() if recurrent else nullcontext():
+        yield
+
+
+class _RecurrentKernels(TorchFunctionMode):
     """Gives a usual `nn.LSTM` our own kernel, and keeps other recurrent layers off cuDNN."""
 
     def __torch_function__(

@@ -2,6 +2,9 @@
 
 import hashlib
 import json
+from collections.abc import Sequence
+
+import numpy as np
 
 
 def derive_seed(seed: int, purpose: str, *keys: int | str) -> int:
@@ -13,3 +16,9 @@ def derive_seed(seed: int, purpose: str, *keys: int | str) -> int:
 def chance(seed: int, purpose: str, *keys: int | str) -> float:
     """Uniform from 0 up to 1."""
     return derive_seed(seed, purpose, *keys) / 2**63
+
+
+def sample_cohort(users: Sequence[str], size: int, seed: int, server_round: int) -> list[str]:
+    random = np.random.default_rng(derive_seed(seed, "cohort", server_round))
+    chosen = random.choice(len(users), min(size, len(users)), replace=False)
+    return [users[position] for position in sorted(chosen.tolist())]

@@ -1,51 +1,51 @@
 """Stochastic gradient descent, plain or as an inner loop to differentiate through."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 from fedpersonal.core.examples import Examples, Randomness
-from fedpersonal.core.learner import Learner, Tensors, as_leaves, descend, gradient
+from fedpersonal.core.learner import Learner
+from fedpersonal.core.tensors import Tensors, as_leaves, descend, gradient
 
-# How much of a step stays in the graph: nothing, all but the gradient's own slope, or all.
+# How much of a step stays in the graph: nothing, all but the gradient's own derivative, or all.
 Order = Literal["plain", "first-order", "exact"]
-
-
-class Outcome(NamedTuple):
-    """New weights or a gradient, and the loss that was met on the way to it."""
-
-    tensors: Tensors
-    loss: Tensor
 
 
 @dataclass(frozen=True)
 class SGD:
+    """`step` and `steps` return the new weights and the mean loss, which is without `penalty`."""
+
     rate: float | Tensors
     batch_size: int
     order: Order = "plain"
+    penalty: Callable[[Tensors], Tensor] | None = None
 
-    def step(self, learner: Learner, weights: Tensors, batch: Examples) -> Outcome:
+    def step(self, learner: Learner, weights: Tensors, batch: Examples) -> tuple[Tensors, Tensor]:
         exact = self.order == "exact"
         with learner.twice_differentiable() if exact else nullcontext():
             loss = learner.loss(weights, batch)
-        slope = gradient(loss, weights, learner.trainable, create_graph=exact)
+        total = loss + batch.present * self.penalty(weights) if self.penalty else loss
+        gradients = gradient(total, weights, learner.trainable, create_graph=exact)
         if self.order != "plain":
-            return Outcome(descend(weights, slope, self.rate), loss.detach())
+            return descend(weights, gradients, self.rate), loss.detach()
         with torch.no_grad():
-            moved = descend(weights, slope, self.rate)
-        return Outcome(as_leaves(moved, slope), loss.detach())
+            moved = descend(weights, gradients, self.rate)
+        return as_leaves(moved, gradients), loss.detach()
 
-    def steps(self, learner: Learner, weights: Tensors, batches: Iterable[Examples]) -> Outcome:
+    def steps(
+        self, learner: Learner, weights: Tensors, batches: Iterable[Examples]
+    ) -> tuple[Tensors, Tensor]:
         losses, counts = [], []
         for batch in batches:
             weights, loss = self.step(learner, weights, batch)
             losses.append(loss)
             counts.append(batch.present)
-        return Outcome(weights, torch.stack(losses).sum(0) / sum(counts))
+        return weights, torch.stack(losses).sum(0) / sum(counts)
 
     def epochs(
         self, learner: Learner, weights: Tensors, examples: Examples, generator: Randomness
@@ -54,6 +54,14 @@ class SGD:
         while True:
             weights, _ = self.steps(learner, weights, examples.batches(self.batch_size, generator))
             yield weights
+
+    def head_epochs(
+        self, learner: Learner, weights: Tensors, examples: Examples, generator: Randomness
+    ) -> Iterator[Tensors]:
+        """The same for the head alone, so the encoder runs only once."""
+        with torch.no_grad():
+            features = learner.encode(weights, examples)
+        return self.epochs(learner.head, weights, features, generator)
 
 
 def after_epochs(

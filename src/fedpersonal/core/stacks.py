@@ -14,7 +14,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from fedpersonal.core.examples import Examples, Randomness, TrainRows, noise_like, send
-from fedpersonal.core.learner import F, Learner, Tensors
+from fedpersonal.core.learner import F, Learner
+from fedpersonal.core.tensors import Tensors
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ class StackedExamples(Examples):
             return
         orders = [
             torch.randperm(count, generator=own) if count > size else torch.arange(count)
-            for count, own in zip(self.sizes.tolist(), generator, strict=True)
+            for count, own in zip(self.counts, generator, strict=True)
         ]
         for step, rows in enumerate(pad_sequence(orders, batch_first=True).split(size, dim=1)):
             yield self.take(rows, (self.sizes - step * size).clamp(0, size))
@@ -66,10 +67,14 @@ class StackedExamples(Examples):
         return send(self.sizes > 0, self.inputs.device).int()
 
     def noise(self, generator: Randomness) -> Tensor:
-        return noise_like(self.inputs, generator, self.sizes.tolist())
+        return noise_like(self.inputs, generator, self.counts)
+
+    @property
+    def counts(self) -> list[int]:
+        return self.sizes.tolist()
 
     def by_user(self) -> list[Examples]:
-        users = zip(self.inputs, self.targets, self.sizes.tolist(), strict=True)
+        users = zip(self.inputs, self.targets, self.counts, strict=True)
         return [Examples(inputs[:size], targets[:size]) for inputs, targets, size in users]
 
 

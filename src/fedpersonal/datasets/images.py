@@ -16,7 +16,13 @@ from fedpersonal.datasets.partitions import (
     spread_evenly,
     stratified_order,
 )
-from fedpersonal.datasets.users import User, choose_exclusive, random_for, support_size
+from fedpersonal.datasets.users import (
+    FederatedDataset,
+    User,
+    choose_exclusive,
+    random_for,
+    support_size,
+)
 from fedpersonal.errors import BadInputError
 from fedpersonal.schema import Role, Schema, Task, UserInfo
 
@@ -83,7 +89,7 @@ class Share(NamedTuple):
     relabelling: np.ndarray | None
 
 
-class ImageDataset:
+class ImageDataset(FederatedDataset):
     """Each role draws from a pool of its own. Test images are also the seen users' test rows.
 
     Who has which image is worked out for all users at once, so loading one is a look-up.

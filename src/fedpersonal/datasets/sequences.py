@@ -8,7 +8,13 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from fedpersonal.config.datasets import SequenceSettings
 from fedpersonal.core.examples import Examples, TrainRows
-from fedpersonal.datasets.users import User, choose_exclusive, random_for, support_size
+from fedpersonal.datasets.users import (
+    FederatedDataset,
+    User,
+    choose_exclusive,
+    random_for,
+    support_size,
+)
 from fedpersonal.schema import Role, Schema, Task, UserInfo
 
 
@@ -18,7 +24,7 @@ def fewest_tokens(settings: SequenceSettings) -> int:
     return settings.window + 1 + (rows - 1) * settings.step
 
 
-class SequenceDataset:
+class SequenceDataset(FederatedDataset):
     """`streams` holds as many users as the settings ask for, each with enough tokens."""
 
     def __init__(

@@ -3,7 +3,6 @@
 from dataclasses import astuple
 from itertools import accumulate
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -20,14 +19,14 @@ REMEDY = "copy it again, or write it anew with `fedpersonal shard`"
 
 def write_shard(
     path: Path,
-    population: FederatedDataset,
+    dataset: FederatedDataset,
     settings: DatasetSettings,
     partition: int,
     partitions: int,
 ) -> None:
     """Of the users that a simulation with as many nodes gives to this one."""
-    positions = range(partition, len(population.users), partitions)
-    users = [population.load(position) for position in positions]
+    positions = range(partition, len(dataset.users), partitions)
+    users = [dataset.load(position) for position in positions]
     by_part = zip(*((u.train.all, u.validation, u.held_out) for u in users), strict=True)
     tensors: dict[str, torch.Tensor] = {}
     ends = {}
@@ -39,19 +38,17 @@ def write_shard(
         "partition": partition,
         "partitions": partitions,
         "dataset": settings.identity,
-        "data_hash": population.data_hash,
-        "schema": population.schema.as_json(),
-        "users": [astuple(population.users[position]) for position in positions],
+        "data_hash": dataset.data_hash,
+        "schema": dataset.schema.as_json(),
+        "users": [astuple(dataset.users[position]) for position in positions],
         "support": [user.train.support_size for user in users],
         "ends": ends,
     }
     save_tensors(path, tensors, notes)
 
 
-class Shard:
-    """A FederatedDataset. The file is mapped, so a message costs only the users that it names."""
-
-    codebook: dict[str, Any] = {}  # it lies beside the shard, for the owner; no message needs it
+class Shard(FederatedDataset):
+    """The file is mapped, so a message costs only the users that it names."""
 
     def __init__(self, path: Path) -> None:
         self._file, notes = open_tensors(path, REMEDY)
@@ -59,7 +56,7 @@ class Shard:
             raise BadInputError(f"{path} is not a shard; {REMEDY}")
         self.partition, self.partitions = notes["partition"], notes["partitions"]
         self.settings, self.data_hash = notes["dataset"], notes["data_hash"]
-        self.schema = Schema.from_json(notes["schema"])
+        self.schema = Schema(**notes["schema"])
         self.users = [UserInfo(name, Role(role), *rows) for name, role, *rows in notes["users"]]
         self._support, self._ends = notes["support"], notes["ends"]
 

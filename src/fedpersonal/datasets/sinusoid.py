@@ -1,13 +1,12 @@
 """MAML's regression task (Finn et al. 2017): each user is a sine wave."""
 
 import math
-from typing import Any
 
 import torch
 
 from fedpersonal.config.datasets import SinusoidSettings
 from fedpersonal.core.examples import Examples, TrainRows
-from fedpersonal.datasets.users import User, random_for, support_size
+from fedpersonal.datasets.users import FederatedDataset, User, random_for, support_size
 from fedpersonal.schema import Role, Schema, Task, UserInfo
 
 FILES = ()
@@ -18,9 +17,8 @@ def load(settings: SinusoidSettings, seed: int) -> "Waves":
     return Waves(settings, seed)
 
 
-class Waves:
+class Waves(FederatedDataset):
     schema, data_hash = Schema(Task.REGRESSION, (1,), 1), "sinusoid"
-    codebook: dict[str, Any] = {}
 
     def __init__(self, settings: SinusoidSettings, seed: int) -> None:
         self._settings, self._seed, size = settings, seed, settings.examples_per_user

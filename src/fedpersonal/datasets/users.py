@@ -1,13 +1,17 @@
 """The one data model: users with a role, and their rows split by what they may be used for."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from fedpersonal.core.examples import Examples, TrainRows
+from fedpersonal.core.inputs import blank_row
 from fedpersonal.core.seeding import derive_seed
 from fedpersonal.schema import Schema, UserInfo
 
@@ -34,23 +38,34 @@ class User:
         return User(TrainRows(rows, self.train.support_size), self.held_out)
 
 
-class FederatedDataset(Protocol):
-    """All users of a data set. Rows are made when asked for, so many users cost little."""
+class FederatedDataset(ABC):
+    """All users of a data set. Rows are made when asked for, so many users cost little.
 
-    @property
-    def schema(self) -> Schema: ...
+    A run is resumed only on data with the same `data_hash`.
+    """
 
-    @property
-    def data_hash(self) -> str: ...
+    schema: Schema
+    users: Sequence[UserInfo]
 
-    @property
-    def users(self) -> Sequence[UserInfo]: ...
+    @abstractmethod
+    def load(self, index: int) -> User:
+        """The rows of `users[index]`."""
 
-    @property
+    @cached_property
+    def data_hash(self) -> str:
+        return ""
+
+    @cached_property
     def codebook(self) -> dict[str, Any]:
         """As JSON, what the numbers in the rows stand for."""
+        return {}
 
-    def load(self, index: int) -> User: ...
+    def example(self) -> Tensor:
+        """One row's inputs, on which to try a network."""
+        for user in map(self.load, range(len(self.users))):
+            for rows in filter(None, (user.train.all, user.validation, user.held_out)):
+                return rows.inputs[:1]
+        return blank_row(self.schema)
 
 
 def random_for(seed: int, purpose: str, *keys: int | str) -> np.random.Generator:

@@ -59,8 +59,8 @@ config="shard='$PWD/{shard}'"
 for pair in "$@"; do
   case $pair in
     share-samples=* | export-models=*) config="$config $pair" ;;
-    state-dir=* | network=*) config="$config ${{pair%%=*}}='${{pair#*=}}'" ;;
-    *) echo "$pair: the keys are share-samples, export-models, state-dir and network" >&2
+    state-dir=* | imports=* | network=*) config="$config ${{pair%%=*}}='${{pair#*=}}'" ;;
+    *) echo "$pair: the keys are share-samples, export-models, state-dir, imports and network" >&2
        exit 2 ;;
   esac
 done

@@ -13,7 +13,6 @@ from pathlib import Path
 import psutil
 
 from fedpersonal.config.experiment import Experiment
-from fedpersonal.config.personal import PersonalSettings
 from fedpersonal.deployment.machines import REGISTER, RUN, START, equip
 from fedpersonal.deployment.shards import SERVER, write_shards
 from fedpersonal.errors import RunFailedError
@@ -35,14 +34,14 @@ class Rehearsal:
         )
         # The operator owns all of this data, and so speaks for every node.
         self._node_config = []
-        if any(isinstance(m, PersonalSettings) and m.shares_samples for m in experiment.methods):
+        if any(m.shares_samples for m in experiment.methods):
             self._node_config.append(f"share-samples={EVERY_SAMPLE}")
         if experiment.save_personal_models:
             self._node_config.append("export-models=true")
         programs = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
         self._environment = os.environ | {"PATH": programs}
-        if experiment.model.is_imported:
-            self._node_config.append(f"network={experiment.model.name}")
+        if experiment.imports:
+            self._node_config.append(f"imports={','.join(experiment.imports)}")
             paths = filter(None, [os.environ.get("PYTHONPATH"), str(Path.cwd())])
             self._environment["PYTHONPATH"] = os.pathsep.join(paths)
         self._running: dict[Path, subprocess.Popen[bytes]] = {}

@@ -5,7 +5,7 @@ from pathlib import Path
 import yaml
 
 from fedpersonal.config.experiment import Experiment
-from fedpersonal.datasets import load_dataset
+from fedpersonal.datasets.loader import load_dataset
 from fedpersonal.datasets.shards import write_shard
 from fedpersonal.errors import BadInputError
 from fedpersonal.experiments.own_data import write_codebook
@@ -62,14 +62,14 @@ def write_shards(experiment: Experiment, nodes: int, federation: Path) -> list[P
         raise BadInputError(f"{federation} is not empty; choose another folder")
     if swept := [key for key in experiment.sweep if key.startswith("dataset.")]:
         raise BadInputError(f"sweep: shards hold one data set; give `{swept[0]}` one value")
-    population = load_dataset(experiment.dataset, experiment.seeds[0])
-    if nodes > len(population.users):
-        raise BadInputError(f"--nodes {nodes}: the data has only {len(population.users)} users")
+    dataset = load_dataset(experiment.dataset, experiment.seeds[0])
+    if nodes > len(dataset.users):
+        raise BadInputError(f"--nodes {nodes}: the data has only {len(dataset.users)} users")
     for partition in range(nodes):
         folder = node_folder(federation, partition)
         folder.mkdir(mode=0o700, parents=True)
-        write_shard(folder / SHARD, population, experiment.dataset, partition, nodes)
-        write_codebook(folder, population.codebook)
+        write_shard(folder / SHARD, dataset, experiment.dataset, partition, nodes)
+        write_codebook(folder, dataset.codebook)
     app = federation / SERVER / APP
     settings = yaml.safe_dump(experiment.resolved(), sort_keys=False, allow_unicode=True)
     files = {"pyproject.toml": _PROJECT, "flower_app.py": _MODULE, "experiment.yaml": settings}

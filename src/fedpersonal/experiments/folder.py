@@ -58,7 +58,7 @@ class RunFolder:
         ):
             raise BadInputError(
                 f"{path} holds a run with other settings: {difference.removeprefix('order.')}; "
-                "choose another folder, or give the same settings to resume it"
+                f"choose another folder, or resume it with the settings in its {records.CONFIG}"
             )
 
     @classmethod
@@ -112,10 +112,16 @@ class RunFolder:
     def save_manifest(self) -> None:
         replace_file(self.path / records.MANIFEST, self.manifest.model_dump_json(indent=2) + "\n")
 
-    def rewind_history(self, own_lines: int) -> None:
-        """Forget the rounds of the current trial that came after its checkpoint."""
-        lines = own_lines + sum(trial.history_lines for trial in self.manifest.cells)
-        kept = records.read_history(self.path, lines) if lines else []
+    def rewind_history(self, number: int, own_lines: int) -> None:
+        """Leave, after the recorded trials' lines, those that this trial's checkpoint holds."""
+        recorded, earlier = 0, None
+        for trial in self.manifest.cells:
+            if trial.number == number and own_lines <= trial.history_lines:
+                earlier = recorded  # it failed, and goes on from that attempt's rounds
+            recorded += trial.history_lines
+        count = recorded + own_lines * (earlier is None)
+        kept = records.read_history(self.path, count) if count else []
+        kept += [] if earlier is None else kept[earlier : earlier + own_lines]
         replace_file(self.path / records.HISTORY, "".join(map(_line, kept)))
 
     def log_round(self, record: RoundRecord, *, durably: bool) -> None:

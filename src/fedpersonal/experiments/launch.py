@@ -10,18 +10,19 @@ from pkgutil import resolve_name
 import torch
 from flwr.serverapp import Grid
 
-from fedpersonal.clients.opening import forget_data
+from fedpersonal.clients.node_factory import forget_data
 from fedpersonal.config.experiment import Experiment
 from fedpersonal.config.own import OwnSettings
-from fedpersonal.config.personal import BorrowingSettings
 from fedpersonal.core.devices import using_threads
-from fedpersonal.datasets import data_files, load_dataset
 from fedpersonal.datasets.files import data_folder
+from fedpersonal.datasets.loader import data_files, load_dataset
 from fedpersonal.experiments.folder import RunFolder, new_folder
 from fedpersonal.experiments.own_data import describe_own_data
 from fedpersonal.experiments.runner import run_experiment
 from fedpersonal.experiments.terminal import announce
-from fedpersonal.models.networks import build_network
+from fedpersonal.metrics import metrics_for
+from fedpersonal.models.factory import initial_network, personal_network
+from fedpersonal.registry import DATASETS
 from fedpersonal.runtime.cluster import joined_cluster
 from fedpersonal.runtime.inline import InlineGrid
 from fedpersonal.runtime.layout import Layout, Processors, plan_layout
@@ -46,7 +47,8 @@ def launch(
     if out is not None and is_done(
         old := RunFolder(out := out.expanduser().absolute(), experiment)
     ):
-        if own:  # someone's files change, and the old results would pass for the new
+        # Someone's files change, and the old results would pass for the new.
+        if own or experiment.dataset.name not in DATASETS.built_in:
             old.check_data(_check_data(experiment))
         return out
     cohort = max(trial.settings.users_per_round for trial in experiment.trials)
@@ -69,19 +71,19 @@ def launch(
 
 def _check_data(experiment: Experiment) -> str:
     """Download, verify and partition now what any trial would stumble over later."""
-    built = []
+    hashes = []
     for job, trials in groupby(experiment.trials, lambda trial: trial.job):
-        population = load_dataset(job.dataset, job.seed)
-        training_users = [user.id for user in population.users if user.role is Role.TRAINING]
-        shared = job.model.network(population.schema)
-        for trial in trials:
-            network = trial.method.personal_network(shared) or shared
-            if (population.schema, network) not in built:
-                build_network(population.schema, 0, **network)
-                built.append((population.schema, network))
-            if isinstance(trial.method, BorrowingSettings):
-                trial.method.check_users(training_users)
-    return population.data_hash
+        dataset = load_dataset(job.dataset, job.seed)
+        schema, arguments = dataset.schema, job.model.network(dataset.schema)
+        metrics_for(schema.task, experiment.evaluation.metrics)
+        training_users = [user.id for user in dataset.users if user.role is Role.TRAINING]
+        network = initial_network(schema, job.seed, arguments, dataset.example(), job.model.head)
+        for method in (trial.method for trial in trials):
+            personal_network(network, schema, method.architecture)
+            method.check_network(network.info)
+            method.check_users(training_users)
+        hashes.append(dataset.data_hash)
+    return hashes[0]
 
 
 @contextmanager

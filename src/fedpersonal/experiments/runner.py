@@ -6,15 +6,20 @@ from typing import Any
 from flwr.serverapp import Grid
 
 from fedpersonal.config.experiment import Experiment, Trial
-from fedpersonal.config.personal import PersonalSettings
-from fedpersonal.errors import DivergedError, RunFailedError, all_failed
+from fedpersonal.errors import (
+    NO_ROWS,
+    BadInputError,
+    DivergedError,
+    MethodFailedError,
+    RunFailedError,
+    all_failed,
+)
+from fedpersonal.experiments.evaluation import ROLES, Evaluation, Findings
 from fedpersonal.experiments.folder import RunFolder
-from fedpersonal.experiments.personal_scoring import PersonalScoring
-from fedpersonal.experiments.scoring import ROLES, Findings, RoundsScoring, Scoring
+from fedpersonal.experiments.rounds import Rounds
 from fedpersonal.experiments.terminal import Advance, progress
-from fedpersonal.experiments.training import Training, trial_name
-from fedpersonal.protocol import NO_ROWS
-from fedpersonal.records import VALIDATION, TrialRecord
+from fedpersonal.methods.exchange import ExchangeMethod
+from fedpersonal.records import MODELS, NOT_RUN, VALIDATION, TrialRecord
 from fedpersonal.report import write_report
 from fedpersonal.report.results import read_results, row_name
 from fedpersonal.schema import Role
@@ -26,93 +31,128 @@ GUESSED_USERS = 100
 
 def run_experiment(experiment: Experiment, folder: RunFolder, grid: Grid) -> None:
     run_trials(experiment, folder, grid)
+    if experiment.evaluation.against is None:
+        results = read_results(folder.path)
+        validated = {row.method for row in results.rows if row.trials[0].validation is not None}
+        folder.manifest.floors = [label for label in experiment.floors if label in validated]
+        folder.manifest.baselines = results.best_of(experiment.floors)
+        folder.save_manifest()
     report = write_report(read_results(folder.path))
-    if errors := [trial.error for trial in folder.manifest.cells if trial.error]:
-        some = len(errors) < len(experiment.trials)
-        raise RunFailedError(
-            "; ".join(errors) + f". The other trials are done: see {report}" * some
-        )
+    if errors := [trial.error for trial in folder.manifest.trials.values() if trial.error]:
+        others = f". The other trials are done: see {report}"
+        raise RunFailedError("; ".join(errors) + others * (len(errors) < len(experiment.trials)))
 
 
 def run_trials(experiment: Experiment, folder: RunFolder, grid: Grid) -> None:
-    """Those that the folder does not hold yet."""
-    trials, first = experiment.trials, len(folder.manifest.cells)
-    work = [_rounds_work(trial) + _scoring_work(trial) for trial in trials]
-    with progress(total=sum(work), done=sum(work[:first])) as advance:
-        for trial in trials[first:]:
+    """Those that the folder does not hold yet or, if it holds all, those that may yet succeed."""
+    trials, recorded = experiment.trials, folder.manifest.trials
+    pending = [trial for trial in trials if trial.number not in recorded]
+    pending = pending or [trials[number] for number, record in recorded.items() if record.retry]
+    total, left = (sum(_rounds_work(t) + _scoring_work(t) for t in ts) for ts in (trials, pending))
+    with progress(total=total, done=total - left) as advance:
+        for trial in pending:
             advance(0, f"{_title(trial)}: starting")
-            scoring = open_trial(experiment, trial, folder.path, folder.manifest.id, grid)
-            _run_trial(scoring, folder, advance, resuming=trial.number == first)
+            before = experiment.predecessor(trial)
+            if before and (failed := folder.manifest.trials[before.number]).error:
+                folder.rewind_history(trial.number, 0)
+                folder.finish_trial(_without_predecessor(trial, failed), [])
+                continue
+            evaluation = open_trial(experiment, trial, folder.path, folder.manifest.id, grid)
+            if experiment.has_first_data(trial):
+                folder.check_data(evaluation.rounds.federation.directory.data_hash)
+            if trial is pending[0] or trial.number in recorded:
+                folder.rewind_history(trial.number, evaluation.rounds.done)
+                advance(evaluation.rounds.done, _title(trial), earlier=True)
+            _run_trial(evaluation, folder, advance)
 
 
 def open_trial(
     experiment: Experiment, trial: Trial, folder: Path, run_id: str, grid: Grid
-) -> Scoring:
+) -> Evaluation:
     """As far as its checkpoints go."""
-    training = Training(trial, grid, folder, run_id, experiment.predecessor(trial))
-    kind = PersonalScoring if isinstance(trial.method, PersonalSettings) else RoundsScoring
-    return kind(training, folder)
+    return Evaluation(Rounds(trial, grid, folder, run_id, experiment.predecessor(trial)), folder)
 
 
-def _run_trial(scoring: Scoring, folder: RunFolder, advance: Advance, *, resuming: bool) -> None:
-    """A trial that diverges is recorded as such, or it would bar the way to all after it."""
-    training, error = scoring.training, None
-    trial, title = training.trial, _title(training.trial)
-    folder.check_data(training.roster.data_hash)
-    folder.manifest.layout["nodes"] = len(training.roster.nodes)
+def _run_trial(evaluation: Evaluation, folder: RunFolder, advance: Advance) -> None:
+    """A method that fails is recorded as such, or it would bar the way to all after it."""
+    rounds, federation = evaluation.rounds, evaluation.rounds.federation
+    trial, title, error, retry = rounds.trial, _title(rounds.trial), None, False
+    folder.manifest.layout["nodes"] = len(federation.directory.nodes)
     folder.save_manifest()
-    if resuming:
-        folder.rewind_history(training.done)
-        advance(training.done, title, earlier=True)
     try:
-        for record in training.run(folder):
+        for record in rounds.run(folder):
             advance(1, f"{title}: round {record.round}/{trial.rounds}" if trial.rounds else title)
-        doing = (
-            f"{title}: {'training' if isinstance(scoring, PersonalScoring) else 'scoring'} users"
-        )
+        doing = f"{title}: {'scoring' if trial.method.by_epochs else 'training'} users"
         advance(0, doing)
-        for share in scoring.run():
+        for share in evaluation.run():
             advance(share * _scoring_work(trial), doing)
-        failed = {u: why for u, why in scoring.findings.unscored.items() if why != NO_ROWS}
-        if failed and not scoring.findings.rows and trial.settings.evaluation.populations:
+        failed = {u: why for u, why in evaluation.findings.unscored.items() if why != NO_ROWS}
+        if failed and not evaluation.findings.rows and trial.settings.evaluation.populations:
             raise all_failed(trial.method.label, failed)
-    except DivergedError as diverged:
-        error = title + str(diverged).removeprefix(trial.method.label)
-        scoring.findings, scoring.last_line = Findings(), None
-    findings = scoring.findings
-    if scoring.last_line:
-        folder.log_round(scoring.last_line, durably=True)
+    except (MethodFailedError, BadInputError) as cause:
+        text, label = str(cause), trial.method.label
+        error = title + text.removeprefix(label) if text.startswith(label) else f"{title}: {text}"
+        retry = not isinstance(cause, DivergedError)
+        evaluation.findings, evaluation.last_line = Findings(), None
+    findings = evaluation.findings
+    if evaluation.last_line:
+        folder.log_round(evaluation.last_line, durably=True)
     write_table(
-        folder.path / VALIDATION / f"{trial_name(trial)}.csv",
+        folder.path / VALIDATION / f"{trial.name}.csv",
         ["user", "examples", "value"],
         ([user, *own] for user, own in sorted(findings.validation.items())),
     )
-    record_of_trial = TrialRecord(
-        method=trial.method.label,
-        seed=trial.seed,
-        sweep=trial.point,
-        metric=training.roster.schema.task.metric,
-        after=training.predecessor.number if training.predecessor else None,
-        chosen_round=training.chosen_round,
-        judged_epochs=trial.method.judged_epochs(trial.settings.evaluation.epochs),
-        stacking=training.roster.stacking
-        if trial.method.stacks
-        else "one by one: as the method needs",
+    trial_record = TrialRecord(
+        **_identity(trial),
+        metric=federation.metrics[0].name,
+        metrics=federation.metrics,
+        after=rounds.predecessor.number if rounds.predecessor else None,
+        chosen_round=rounds.chosen_round,
+        judged_epochs=evaluation.epochs,
+        stacking=_stacking(rounds),
         layout=folder.manifest.layout,
         packages=folder.manifest.packages,
-        models=scoring.models.relative_to(folder.path).as_posix(),
-        history_lines=training.done + (scoring.last_line is not None),
+        history_lines=rounds.done + (evaluation.last_line is not None),
         user_rows=len(findings.rows),
         unscored=findings.unscored,
         unsaved=findings.unsaved,
-        sharing=scoring.sharing,
+        sharing=evaluation.sharing,
         error=error,
+        retry=retry,
     )
-    folder.finish_trial(record_of_trial, findings.rows)
+    folder.finish_trial(trial_record, findings.rows)
+
+
+def _identity(trial: Trial) -> dict[str, Any]:
+    names = {"method": trial.method.label, "models": f"{MODELS}/{trial.name}"}
+    return {"number": trial.number, "seed": trial.seed, "sweep": trial.point, **names}
+
+
+def _without_predecessor(trial: Trial, failed: TrialRecord) -> TrialRecord:
+    error = f"{_title(trial)}: it starts from `{failed.method}`, which has no model"
+    changes = {"after": failed.number, "error": error, "chosen_round": 0, "history_lines": 0}
+    return failed.model_copy(update=_identity(trial) | changes | {"stacking": NOT_RUN})
+
+
+def _stacking(rounds: Rounds) -> str:
+    """What happened, which may be less than the nodes' rule allows."""
+    federation, rule = rounds.federation, rounds.federation.directory.stacking
+    failure = f"a stack failed with {federation.stack_error}"
+    if federation.stacked:
+        allowed = (each.stacking for each in federation.directory.registrations.values())
+        rule = next(each for each in allowed if each.startswith("stacked"))
+        return f"{rule}; {failure}" if federation.stack_error else rule
+    if federation.stack_error:
+        return f"one by one: {failure}"
+    if not rounds.strategy.round_method.can_stack:
+        return "one by one: as the method needs"
+    return (
+        "one by one: no node had enough users of like size" if rule.startswith("stacked") else rule
+    )
 
 
 def _rounds_work(trial: Trial) -> int:
-    return trial.rounds if isinstance(trial.method, PersonalSettings) else max(trial.rounds, 1)
+    return trial.rounds or int(trial.method.by_epochs)
 
 
 def _scoring_work(trial: Trial) -> float:
@@ -120,7 +160,7 @@ def _scoring_work(trial: Trial) -> float:
     settings = trial.settings
     counts = settings.dataset.user_counts or {Role.TRAINING: GUESSED_USERS}
     roles = {ROLES[population] for population in settings.evaluation.populations}
-    if not isinstance(trial.method, PersonalSettings):
+    if not isinstance(trial.method, ExchangeMethod):
         return sum(counts.get(role, 0) for role in roles) / settings.users_per_round
     roles.add(Role.VALIDATION if counts.get(Role.VALIDATION) else Role.TRAINING)
     return sum(counts.get(role, 0) for role in roles) * trial.method.rounds_per_user

@@ -2,13 +2,13 @@
 
 import os
 from pathlib import Path
-from typing import Any
 
 from torch import nn
 
-from fedpersonal.core.learner import Tensors
+from fedpersonal.core.tensors import with_prefix
 from fedpersonal.errors import BadInputError
-from fedpersonal.models.networks import build_network
+from fedpersonal.frozen import Frozen
+from fedpersonal.models.factory import WRAPPED, build_network
 from fedpersonal.records import MODELS, SELECTED
 from fedpersonal.schema import Schema
 from fedpersonal.storage import load_tensors, model_file, open_tensors
@@ -35,18 +35,19 @@ def load_model(
     tensors, notes = load_tensors(file, REMEDY)
     if "network" not in notes:
         raise BadInputError(f"{file} is not a model; {REMEDY}")
-    return as_network(tensors, notes, network, str(file))
-
-
-def as_network(
-    tensors: Tensors, notes: dict[str, Any], network: nn.Module | None = None, file: str = "it"
-) -> nn.Module:
     if network is None:
         if notes["network"] is None:
             raise BadInputError(f"{file} is of an app's own network; give one as `network`")
-        network = build_network(Schema.from_json(notes["schema"]), 0, **notes["network"])
+        network = build_network(Schema(**notes["schema"]), 0, **notes["network"])
+    frozen = Frozen.of(file, notes).tensors
+    tensors = frozen | with_prefix(WRAPPED, frozen) | tensors
+    # A tied tensor is saved under one of its names.
+    state = network.state_dict(keep_vars=True)
+    saved = {id(own): tensors[name] for name, own in state.items() if name in tensors}
     try:
-        network.load_state_dict({name: tensors[name] for name in network.state_dict()})
+        network.load_state_dict(
+            {n: saved[id(t)] if id(t) in saved else tensors[n] for n, t in state.items()}
+        )
     except (KeyError, RuntimeError) as error:
         raise BadInputError(f"{file} does not fit this network: {error}") from None
     return network.eval()

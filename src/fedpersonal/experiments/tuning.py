@@ -10,16 +10,16 @@ import yaml
 from fedpersonal import records
 from fedpersonal.config.experiment import Experiment
 from fedpersonal.config.files import parse_experiment
-from fedpersonal.config.methods import MethodSettings
 from fedpersonal.errors import BadInputError, RunFailedError
 from fedpersonal.experiments.folder import locked, new_folder
 from fedpersonal.experiments.launch import launch
 from fedpersonal.experiments.runner import run_trials
 from fedpersonal.experiments.terminal import show_table
 from fedpersonal.extras import import_extra
+from fedpersonal.methods.base import Method
 from fedpersonal.report.results import Results, read_results
 from fedpersonal.report.table import Table, as_score
-from fedpersonal.schema import is_better
+from fedpersonal.schema import MetricInfo
 from fedpersonal.storage import replace_file, write_table
 
 # Each key is searched from its given value divided by this, to that value times this.
@@ -32,7 +32,7 @@ TUNED, TRIALS = "tuned.yaml", "trials.csv"
 class Search:
     """One method's. Its first trial has the given settings, and a seed fixes all later ones."""
 
-    def __init__(self, method: MethodSettings) -> None:
+    def __init__(self, method: Method) -> None:
         optuna = import_extra("optuna", "tune", "`tune`")
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         self.method, self.tried = method, list[tuple[dict[str, Any], float | None]]()
@@ -54,19 +54,21 @@ class Search:
                 self._values[key] = drawn if drawn == value else float(f"{drawn:.2g}")
         return self._values
 
-    def tell(self, score: float | None, metric: str) -> None:
+    def tell(self, score: float | None, metric: MetricInfo) -> None:
         """None for settings that diverged."""
-        loss = math.inf if score is None else score if metric == "mse" else -score
+        loss = math.inf if score is None else metric.as_loss(score)
         self._study.tell(self._trial, loss)
         self.tried.append((self._values, score))
 
-    def best(self, metric: str) -> tuple[dict[str, Any], float]:
+    def best(self, metric: MetricInfo) -> tuple[dict[str, Any], float]:
         found = None
         for values, score in self.tried:
-            if score is not None and (found is None or is_better(metric, score, found[1])):
+            if score is not None and (found is None or metric.is_better(score, found[1])):
                 found = values, score
         if found is None:
-            raise RunFailedError(f"{self.method.label}: every trial diverged; give lower rates")
+            raise RunFailedError(
+                f"{self.method.label}: every trial diverged or failed; see their run.json"
+            )
         return found
 
 
@@ -116,7 +118,7 @@ def _with_values(experiment: Experiment, values: list[dict[str, Any]]) -> dict[s
 
 def _score(results: Results, label: str) -> float | None:
     """The mean over seeds and sweep points."""
-    if any(trial.error for trial in results.manifest.cells if trial.method == label):
+    if any(trial.error for trial in results.manifest.trials.values() if trial.method == label):
         return None
     scores = [
         trial.validation for row in results.rows if row.method == label for trial in row.trials
@@ -142,7 +144,7 @@ def _write_trials(searches: list[Search], folder: Path) -> None:
     write_table(folder / TRIALS, ["method", "trial", "validation", "settings"], rows)
 
 
-def _show(searches: list[Search], metric: str) -> None:
+def _show(searches: list[Search], metric: MetricInfo) -> None:
     def line(search: Search) -> list[str]:
         (values, score), first = search.best(metric), search.tried[0][1]
         given = "diverged" if first is None else as_score(first, metric)

@@ -6,10 +6,9 @@ import numpy as np
 from flwr.clientapp import ClientApp
 
 from fedpersonal.clients.handlers import add_handlers
-from fedpersonal.clients.opening import node_of
+from fedpersonal.clients.node_factory import node_of
 from fedpersonal.config.experiment import Trial
 from fedpersonal.config.own import OwnSettings
-from fedpersonal.config.personal import BorrowingSettings
 from fedpersonal.datasets.own.codebook import UNKNOWN_LABEL
 from fedpersonal.datasets.own.dataset import OwnDataset
 from fedpersonal.datasets.own.source import Source
@@ -22,6 +21,7 @@ from fedpersonal.experiments.runner import open_trial
 from fedpersonal.fitting.fitted import Fitted
 from fedpersonal.fitting.ranking import ranking
 from fedpersonal.fitting.selection import validation_scores
+from fedpersonal.methods.advpl.method import Borrowing
 from fedpersonal.runtime.inline import InlineGrid
 from fedpersonal.schema import Role
 
@@ -33,28 +33,30 @@ def adapt_users(fitted: Fitted, source: Source, settings: OwnSettings) -> dict[s
     """Returns each new user's method."""
     experiment, old = fitted.experiment, fitted.fitted_users()
     splits = _new_users(fitted, source, settings, old)
-    population = OwnDataset(source, splits, settings, "", fitted.book)
+    dataset = OwnDataset(source, splits, settings, "", fitted.book)
     trials = {
         trial.method.label: trial
         for trial in experiment.trials
-        if trial.seed == experiment.seeds[0] and not isinstance(trial.method, BorrowingSettings)
+        if trial.seed == experiment.seeds[0] and not isinstance(trial.method, Borrowing)
     }
     scores = validation_scores(list(trials.values()), fitted.manifest, fitted.folder)
-    ranked = ranking(scores, population.schema.task.metric)
-    helped = [label for label in ranked if _builds_on_others(trials[label])]
+    ranked = ranking(scores, fitted.manifest.cells[0].metrics[0])
+    helped = [label for label in ranked if _builds_on_others(trials[label])] or ranked
     enough = ENOUGH_ALONE * median(old.values())
     methods = {u: (ranked if len(own.train) >= enough else helped)[0] for u, own in splits.items()}
-    node, app = node_of(population, experiment.trials[0].job), ClientApp()
+    node, app = node_of(dataset, experiment.trials[0].job), ClientApp()
     failed: dict[str, str] = {}
     add_handlers(app, lambda context, config: node)
     with locked(fitted.folder):
         for label in dict.fromkeys(methods.values()):
-            scoring = open_trial(
+            evaluation = open_trial(
                 experiment, trials[label], fitted.folder, fitted.manifest.id, InlineGrid(app, 1)
             )
-            for user, weights in scoring.make_models([u for u in methods if methods[u] == label]):
-                scoring.save_model(fitted.models, user, weights)
-            failed |= scoring.findings.unsaved
+            for user, weights in evaluation.make_models(
+                [u for u in methods if methods[u] == label]
+            ):
+                evaluation.save_model(fitted.models, user, weights)
+            failed |= evaluation.findings.unsaved
     if failed:
         raise RunFailedError(f"no model for {some(list(failed))}: {next(iter(failed.values()))}")
     return methods

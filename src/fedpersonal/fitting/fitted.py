@@ -11,6 +11,7 @@ from fedpersonal.datasets.own import read_source
 from fedpersonal.datasets.own.codebook import Codebook
 from fedpersonal.datasets.own.source import Source
 from fedpersonal.errors import BadInputError
+from fedpersonal.fitting.recipes import SHARED
 from fedpersonal.storage import check_format, model_file, read_table
 
 # How a file is written may differ from file to file. All else is as it was fitted.
@@ -42,6 +43,11 @@ class Fitted:
             keys["user"] = "user"
         settings = OwnSettings.parse(overridden({"dataset": keys}, overrides)["dataset"], "dataset")
         return read_source(settings, self.book), settings
+
+    @property
+    def has_shared_model(self) -> bool:
+        trials = self.manifest.trials.values()
+        return not next(trial for trial in trials if trial.method == SHARED).error
 
     def model_of(self, user: str | None) -> Path:
         return self.models / model_file(user)

@@ -1,16 +1,17 @@
 """Each row's prediction, by its own user's model."""
 
 from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
 
-from fedpersonal.core.learner import SCORING_BATCH
-from fedpersonal.core.personal import predict
+from fedpersonal.core.inputs import SCORING_BATCH, predict
 from fedpersonal.datasets.own.reading import as_text
 from fedpersonal.datasets.own.source import Source
 from fedpersonal.datasets.own.tokens import TokenSource
+from fedpersonal.errors import BadInputError
 from fedpersonal.experiments.saved_models import load_model
 from fedpersonal.fitting.fitted import Fitted
 
@@ -66,10 +67,16 @@ def _notes(fitted: Fitted, source: Source, own: np.ndarray) -> list[str]:
 def _outputs(
     fitted: Fitted, source: Source, own: np.ndarray
 ) -> Iterator[tuple[np.ndarray, torch.Tensor]]:
-    encode, shared = source.encoder(fitted.book), load_model(fitted.model_of(None))
+    if not own.all() and not fitted.has_shared_model:
+        raise BadInputError(
+            f"the fit does not know the user {source.users[own.argmin()]!r}, and has no shared "
+            "model because `shared` failed; see `fedpersonal adapt`"
+        )
+    encode = source.encoder(fitted.book)
+    shared = cache(lambda: load_model(fitted.model_of(None)))
     by_user = zip(source.users, own, source.rows_by_user(np.arange(len(source))), strict=True)
     for user, has_model, rows in by_user:
-        network = load_model(fitted.model_of(user)) if has_model else shared
+        network = load_model(fitted.model_of(user)) if has_model else shared()
         for part in np.split(rows, range(ROWS_AT_ONCE, len(rows), ROWS_AT_ONCE)):
             yield part, predict(network, torch.from_numpy(encode(part)))
 

@@ -3,14 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-from fedpersonal.config.experiment import Experiment
+from fedpersonal.config.experiment import Experiment, parse_dataset
 from fedpersonal.config.files import overridden, parse_experiment
-from fedpersonal.config.methods import SGDSettings
 from fedpersonal.config.own import OwnSettings
-from fedpersonal.config.registry import parse_dataset, parse_method
 from fedpersonal.datasets.own import load
 from fedpersonal.datasets.own.dataset import OwnDataset
 from fedpersonal.errors import BadInputError
+from fedpersonal.methods.base import Method, SGDMethod
 from fedpersonal.records import SELECTED
 from fedpersonal.schema import Task
 from fedpersonal.settings import listed
@@ -36,14 +35,14 @@ def plan(dataset: dict[str, Any], overrides: Sequence[str]) -> Experiment:
             "dataset: `fit` chooses on each user's validation rows, so it needs a "
             "`validation_share`, and no `validation_users` or `unseen_users`"
         )
-    population = load(settings, seed[0] if seed and type(seed[0]) is int else 0)
-    if not any(user.validation_rows for user in population.users):
+    data = load(settings, seed[0] if seed and type(seed[0]) is int else 0)
+    if not any(user.validation_rows for user in data.users):
         raise BadInputError(f"{settings.path}: no user has three labelled rows; is --user right?")
-    usual, methods = _settings(population), _methods(population)
+    usual, methods = _settings(data), _methods(data)
     keys = overridden({**usual, "dataset": given["dataset"], "methods": methods}, overrides)
     named = [m.get("label") or m.get("name") if isinstance(m, dict) else m for m in keys["methods"]]
     floors = [
-        m for m in _methods(population) if m["label"] in (SHARED, LOCAL) and m["label"] not in named
+        m for m in _methods(data) if m["label"] in (SHARED, LOCAL) and m["label"] not in named
     ]
     keys["methods"] = [*floors, *keys["methods"]]
     keys["methods"] = list(map(_adapting, keys["methods"]))
@@ -56,8 +55,8 @@ def plan(dataset: dict[str, Any], overrides: Sequence[str]) -> Experiment:
 
 def _adapting(given: Any) -> Any:
     """A method that is only named is judged after it has adapted."""
-    method = parse_method(given)
-    if isinstance(method, SGDSettings) and method.epochs is None:
+    method = Method.resolve(given)
+    if isinstance(method, SGDMethod) and method.epochs is None:
         return method.model_dump(exclude_unset=True) | {"epochs": DEFAULT_EPOCHS}
     return given
 
@@ -72,22 +71,22 @@ def _check(experiment: Experiment) -> None:
         raise BadInputError("evaluation.populations: `fit` scores its users, who are `seen`")
 
 
-def _settings(population: OwnDataset) -> dict[str, Any]:
+def _settings(data: OwnDataset) -> dict[str, Any]:
     return {
         "rounds": 200,
-        "users_per_round": 10 if population.book.kind == "images" else 20,
+        "users_per_round": 10 if data.book.kind == "images" else 20,
         "max_weight_ratio": None,
         "evaluation": {"every": 20, "epochs": [0], "populations": ["seen"], "refit": True},
         "runtime": {"engine": "inline"},
     }
 
 
-def _methods(population: OwnDataset) -> list[dict[str, Any]]:
-    kind, users = population.book.kind, population.users
+def _methods(data: OwnDataset) -> list[dict[str, Any]]:
+    kind, users = data.book.kind, data.users
     rows = sum(user.train_rows for user in users)
     epochs = min(max(ROWS_TO_TRAIN[kind] // rows, 2), MAX_EPOCHS)
     # Squared error has no bound on its gradient, and bends more than cross-entropy.
-    rate = 0.01 if population.schema.task is Task.REGRESSION else 0.5 if kind == "tokens" else 0.1
+    rate = 0.01 if data.schema.task is Task.REGRESSION else 0.5 if kind == "tokens" else 0.1
     batch = {"batch_size": 64 if kind == "tokens" else 32}
     steps = {"table": 3, "tokens": 4, "images": 1}[kind]
     reptile = {"reptile_after": 0, "reptile_steps": steps, "local_rate": rate / 10}

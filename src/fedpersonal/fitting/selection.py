@@ -9,18 +9,17 @@ from flwr.serverapp import Grid
 from fedpersonal import records
 from fedpersonal.config.experiment import Experiment, Trial
 from fedpersonal.config.own import OwnSettings
-from fedpersonal.core.learner import score
-from fedpersonal.core.personal import predict
+from fedpersonal.core.learner import Learner
 from fedpersonal.datasets.own import load
 from fedpersonal.datasets.own.summary import user_notes
 from fedpersonal.errors import RunFailedError
 from fedpersonal.experiments.folder import RunFolder
 from fedpersonal.experiments.runner import open_trial, run_trials
-from fedpersonal.experiments.saved_models import as_network
 from fedpersonal.experiments.terminal import progress
-from fedpersonal.experiments.training import trial_name
 from fedpersonal.fitting.ranking import Choice, Scores, choose, ranking
 from fedpersonal.fitting.recipes import SHARED
+from fedpersonal.metrics import score
+from fedpersonal.models.factory import personal_network
 from fedpersonal.records import SELECTED, Manifest, TrialRecord
 from fedpersonal.report import write_report
 from fedpersonal.report.results import read_results
@@ -34,9 +33,9 @@ def is_fitted(folder: RunFolder) -> bool:
 
 
 def run_and_select(experiment: Experiment, folder: RunFolder, grid: Grid) -> None:
-    """A method that diverges is only left out. Only the first seed's models are kept."""
+    """A method that fails is only left out. Only the first seed's models are kept."""
     run_trials(experiment, folder, grid)
-    done = len(folder.manifest.cells) - len(experiment.trials)
+    done = len(folder.manifest.trials) - len(experiment.trials)
     for seed, trials in groupby(experiment.trials, lambda trial: trial.seed):
         if seed not in experiment.seeds[:done]:
             Selection(experiment, list(trials), folder, grid).run()
@@ -47,10 +46,10 @@ def validation_scores(trials: list[Trial], manifest: Manifest, folder: Path) -> 
     return {
         trial.method.label: {
             row["user"]: (int(row["examples"]), float(row["value"]))
-            for row in read_table(folder / records.VALIDATION / f"{trial_name(trial)}.csv")
+            for row in read_table(folder / records.VALIDATION / f"{trial.name}.csv")
         }
         for trial in trials
-        if manifest.cells[trial.number].error is None
+        if manifest.trials[trial.number].error is None
     }
 
 
@@ -61,9 +60,9 @@ class Selection:
         assert isinstance(experiment.dataset, OwnSettings)
         self._experiment, self._folder, self._grid = experiment, folder, grid
         self._trials, self._seed = {trial.method.label: trial for trial in trials}, trials[0].seed
-        self._population = load(experiment.dataset, self._seed)
-        self._positions = {user.id: at for at, user in enumerate(self._population.users)}
-        self._metric = self._population.schema.task.metric
+        self._dataset = load(experiment.dataset, self._seed)
+        self._positions = {user.id: at for at, user in enumerate(self._dataset.users)}
+        self._metrics = folder.manifest.cells[0].metrics
         self._scores = validation_scores(trials, folder.manifest, folder.path)
         self._models = folder.path / records.MODELS / SELECTED
         self._keeps = self._seed == experiment.seeds[0]
@@ -71,10 +70,10 @@ class Selection:
         self._rows: list[dict[str, Any]] = []
 
     def run(self) -> None:
-        shared = self._folder.manifest.cells[self._trials[SHARED].number]
-        if shared.error:
-            raise RunFailedError(shared.error)
-        ranked = ranking(self._scores, self._metric)
+        recorded = [self._folder.manifest.trials[trial.number] for trial in self._trials.values()]
+        if not self._scores:
+            raise RunFailedError("; ".join(str(record.error) for record in recorded))
+        ranked = ranking(self._scores, self._metrics[0])
         left = {user: list(ranked) for user in self._positions}
         with progress(total=len(left), done=0) as advance:
             while left:
@@ -88,44 +87,53 @@ class Selection:
                     methods.remove(choices[user].method)
                     if not methods:
                         raise RunFailedError(f"no method could make a model for {user!r}")
-        self._record(shared)
+        self._record(next(record for record in recorded if not record.error))
 
     def _choose(self, user: str, methods: list[str]) -> Choice:
-        if SHARED in methods and not self._population.users[self._positions[user]].validation_rows:
+        if SHARED in methods and not self._dataset.users[self._positions[user]].validation_rows:
             return Choice(SHARED, "all that so few rows allow")
-        return choose(user, methods, self._scores, self._metric)
+        return choose(user, methods, self._scores, self._metrics[0])
 
     def _serve(self, label: str, choices: dict[str, Choice]) -> list[str]:
         users, served = [user for user, choice in choices.items() if choice.method == label], []
         if not users and label != SHARED:
             return []
-        folder, schema = self._folder, self._population.schema
-        scoring = open_trial(
+        folder, schema = self._folder, self._dataset.schema
+        evaluation = open_trial(
             self._experiment, self._trials[label], folder.path, folder.manifest.id, self._grid
         )
         if label == SHARED and self._keeps:
-            scoring.save_model(self._models, None, scoring.training.chosen)
-        for user, weights in scoring.make_models(users):
+            evaluation.save_model(self._models, None, evaluation.rounds.chosen)
+        rounds, names = evaluation.rounds, [metric.name for metric in self._metrics]
+        network = rounds.network.with_frozen(rounds.federation.frozen.tensors)
+        model = Learner(
+            personal_network(network, schema, rounds.trial.method.architecture), schema.task
+        )
+        for user, weights in evaluation.make_models(users):
             if self._keeps:
-                scoring.save_model(self._models, user, weights)
-            if len(rows := self._population.load(self._positions[user]).held_out):
-                outputs = predict(as_network(weights, scoring.notes(user)), rows.inputs)
-                value = score(schema.task, outputs, rows.targets) * schema.unit
-                values = SELECTED, self._seed, user, "seen", None, len(rows), self._metric, value
-                self._rows.append(dict(zip(records.USER_COLUMNS, values, strict=True)))
+                evaluation.save_model(self._models, user, weights)
+            if len(rows := self._dataset.load(self._positions[user]).held_out):
+                scores = score(names, schema, rows.targets, model.predict(weights, rows.inputs))
+                for metric in scores.items():
+                    values = SELECTED, self._seed, user, "seen", None, len(rows), *metric
+                    self._rows.append(dict(zip(records.USER_COLUMNS, values, strict=True)))
             served.append(user)
         return served
 
-    def _record(self, shared: TrialRecord) -> None:
+    def _record(self, like: TrialRecord) -> None:
         if self._keeps:
-            notes = user_notes(self._population)
+            notes = user_notes(self._dataset)
             rows = (
                 [user, *self._choices[user], *map(len, split[1:]), "; ".join(notes[user])]
-                for user, split in self._population.splits.items()
+                for user, split in self._dataset.splits.items()
             )
             write_table(self._folder.path / records.SELECTION, SELECTION_COLUMNS, rows)
         changes = {
+            "number": len(self._folder.manifest.trials),
             "method": SELECTED,
+            "after": None,
+            "sharing": None,
+            "stacking": "as each user's method",
             "judged_epochs": [],
             "chosen_round": 0,
             "models": f"{records.MODELS}/{SELECTED}",
@@ -134,4 +142,4 @@ class Selection:
             "unscored": {},
         }
         rows_in_order = sorted(self._rows, key=lambda row: row["user"])
-        self._folder.finish_trial(shared.model_copy(update=changes), rows_in_order)
+        self._folder.finish_trial(like.model_copy(update=changes), rows_in_order)

@@ -1,1 +1,1 @@
-"""The built-in networks: each an `encoder` followed by a `classifier`."""
+"""The built-in networks, and the models that hold counts, trees or rows."""

@@ -1,19 +1,11 @@
 """The two papers' networks and a small dense one. None uses BatchNorm."""
 
 import math
-import pkgutil
-import sys
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
-import torch
 from torch import Tensor, nn
 
-from fedpersonal.core.forest import Forest
-from fedpersonal.core.memory import Remembering
-from fedpersonal.core.ngram import Mixture, NGram
-from fedpersonal.errors import BadInputError
 from fedpersonal.schema import Schema, Task
 
 NORM_GROUPS = 4
@@ -98,80 +90,6 @@ def recurrent(
         _Latest(schema.outputs, hidden, context), _Outputs(hidden, latent, layers, schema.task)
     )
     return _network(encoder, nn.Sequential(*_output_layers(latent, schema.outputs)))
-
-
-def ngram(schema: Schema, *, order: int, smoothing: float) -> NGram:
-    if not schema.task.reads_tokens:
-        raise BadInputError("`ngram` counts tokens, and this data has none")
-    return NGram(schema.outputs, order, smoothing, last_only=schema.task is Task.LAST_TOKEN)
-
-
-def mixture(
-    schema: Schema, network: nn.Module, order: int, smoothing: float, network_share: float
-) -> Mixture:
-    return Mixture(network, ngram(schema, order=order, smoothing=smoothing), network_share)
-
-
-def forest(schema: Schema) -> Forest:
-    if schema.task.reads_tokens:
-        raise BadInputError("`forest` cannot read tokens")
-    return Forest(schema.outputs, classifies=schema.task is not Task.REGRESSION)
-
-
-NETWORKS: dict[str, Callable[..., nn.Module]] = {
-    "vgg": vgg,
-    "mlp": mlp,
-    "lstm": lstm,
-    "recurrent": recurrent,
-    "plain": plain,
-    "ngram": ngram,
-    "forest": forest,
-}
-
-
-def build_network(
-    schema: Schema,
-    seed: int,
-    name: str,
-    memory: dict[str, Any] | None = None,
-    counts: dict[str, Any] | None = None,
-    **widths: Any,
-) -> nn.Module:
-    """`memory` and `counts` are the settings of what a user has put around the network."""
-    if counts:
-        return mixture(schema, build_network(schema, seed, name, **widths), **counts)
-    if memory:
-        return Remembering(build_network(schema, seed, name, **widths), **memory)
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
-        return NETWORKS[name](schema, **widths) if name in NETWORKS else _imported(name, schema)
-
-
-def blank_row(schema: Schema) -> Tensor:
-    """An input that any network for this schema can read."""
-    dtype = torch.int64 if schema.task.reads_tokens else torch.float32
-    return torch.zeros(1, *schema.input_shape, dtype=dtype)
-
-
-def _imported(path: str, schema: Schema) -> nn.Module:
-    """As `python -m` would find it: installed, or in the working directory."""
-    if "" not in sys.path:
-        sys.path.append("")
-    try:
-        network = pkgutil.resolve_name(path)(schema.input_shape, schema.outputs)
-        with torch.no_grad():
-            width = network.eval()(blank_row(schema)).shape[-1]
-    except Exception as error:
-        raise BadInputError(
-            f"model: `{path}` failed ({type(error).__name__}: {error}); it must take (input_shape, "
-            f"outputs), here ({schema.input_shape}, {schema.outputs}), and return an nn.Module"
-        ) from None
-    if width != schema.outputs:
-        raise BadInputError(
-            f"model: `{path}` gives {width} outputs for a row, not {schema.outputs}"
-        )
-    trainable: nn.Module = network.train()
-    return trainable
 
 
 def _network(encoder: nn.Module, classifier: nn.Module) -> nn.Module:

@@ -44,7 +44,7 @@ def training_table(results: Results) -> Table:
 def target_table(results: Results, target: float | None) -> Table:
     """Without a `target`, each setting's is the best score that all of its methods reach."""
     metric, lines = results.metric, []
-    weakest = max if metric == "mse" else min
+    weakest = min if metric.higher_is_better else max
     for everyone in results.by_setting.values():
         rows = [row for row in everyone if all(map(_has_validated_rounds, row.trials))]
         if target is None and len(rows) < 2:

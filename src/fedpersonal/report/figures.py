@@ -16,6 +16,7 @@ from fedpersonal.report import measures
 from fedpersonal.report.palette import Palette
 from fedpersonal.report.results import Row
 from fedpersonal.report.table import metric_name, metric_scale
+from fedpersonal.schema import MetricInfo
 
 LOSS_POINTS = 50
 LEGEND_CHARACTERS = 110  # in a line across a figure
@@ -34,7 +35,7 @@ STYLE: Any = {
 }
 
 
-def learning_curves(rows: list[Row], metric: str, palette: Palette) -> Figure:
+def learning_curves(rows: list[Row], metric: MetricInfo, palette: Palette) -> Figure:
     figure = Figure(figsize=(9, 3.4), layout="constrained")
     validation, loss = figure.subplots(1, 2)
     for row, look in zip(rows, palette.of_rows(rows), strict=True):
@@ -50,7 +51,9 @@ def learning_curves(rows: list[Row], metric: str, palette: Palette) -> Figure:
     return _with_legend(figure, [row.variant for row in rows])
 
 
-def user_distribution(rows: list[Row], population: str, metric: str, palette: Palette) -> Figure:
+def user_distribution(
+    rows: list[Row], population: str, metric: MetricInfo, palette: Palette
+) -> Figure:
     figure = Figure(figsize=(9, 0.9 + 0.5 * len(rows)), layout="constrained")
     axes, jitter, names = figure.subplots(), np.random.default_rng(0), []
     for position, (row, look) in enumerate(zip(rows, palette.of_rows(rows), strict=True)):
@@ -77,7 +80,7 @@ def user_distribution(rows: list[Row], population: str, metric: str, palette: Pa
 
 
 def sorted_users(
-    rows: list[Row], baseline: Row | None, population: str, metric: str, palette: Palette
+    rows: list[Row], baseline: Row | None, population: str, metric: MetricInfo, palette: Palette
 ) -> Figure:
     figure = Figure(figsize=(9, 3.4), layout="constrained")
     panels, scale = figure.subplots(1, 1 + bool(baseline), squeeze=False)[0], metric_scale(metric)
@@ -96,7 +99,7 @@ def sorted_users(
 
 
 def across_sweep(
-    rows: list[Row], key: str, population: str, metric: str, palette: Palette
+    rows: list[Row], key: str, population: str, metric: MetricInfo, palette: Palette
 ) -> Figure:
     """Each method has one row for each value of `key`, or one for all."""
     values = swept_values(rows, key)

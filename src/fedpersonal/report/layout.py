@@ -91,7 +91,7 @@ def _across_sweeps(
     figure = figures.across_sweep(rows, key, population, results.metric, palette)
     caption = f"A level line is a method without this setting. {BOXES}"
     yield Plot(f"sweep-{population}", f"{who}, by {key}", figure, caption)
-    for label in results.manifest.baselines[:1] if results.metric == "accuracy" else ():
+    for label in results.manifest.baselines[:1] if results.metric.percent else ():
         pairs = [
             (row, baseline)
             for row, baseline in measures.comparisons(results, label)

@@ -10,7 +10,7 @@ from scipy.special import stdtrit
 
 from fedpersonal.records import RoundRecord
 from fedpersonal.report.results import Results, Row
-from fedpersonal.schema import is_better
+from fedpersonal.schema import MetricInfo
 
 CONFIDENCE = 0.95
 CONVERGED_WITHIN = 0.02
@@ -28,9 +28,11 @@ def margin(values: Collection[float]) -> float | None:
     return float(stdtrit(count - 1, (1 + CONFIDENCE) / 2)) * stdev(values) / math.sqrt(count)
 
 
-def worst(values: Collection[float], metric: str) -> float:
+def worst(values: Collection[float], metric: MetricInfo) -> float:
     """The mean of the worst tenth."""
-    return fmean(sorted(values, reverse=metric == "mse")[: math.ceil(WORST_SHARE * len(values))])
+    return fmean(
+        sorted(values, key=metric.as_loss, reverse=True)[: math.ceil(WORST_SHARE * len(values))]
+    )
 
 
 def by_user(row: Row, population: str) -> dict[tuple[int | None, str], float]:
@@ -69,8 +71,8 @@ def differences_by_seed(row: Row, baseline: Row, population: str) -> list[float]
     return [fmean(gaps) for gaps in by_seed if gaps]
 
 
-def worse_off(gaps: Sequence[float], metric: str) -> int:
-    return sum(is_better(metric, 0, gap) and abs(gap) > _ROUNDING for gap in gaps)
+def worse_off(gaps: Sequence[float], metric: MetricInfo) -> int:
+    return sum(metric.is_better(0, gap) and abs(gap) > _ROUNDING for gap in gaps)
 
 
 def large_gains(gaps: Sequence[float]) -> float:
@@ -94,9 +96,13 @@ def rounds_to_convergence(history: Sequence[RoundRecord], chosen_round: int) -> 
     if chosen_round not in scores:
         return None
     best = scores[chosen_round]
-    return min(at for at, score in scores.items() if abs(score - best) <= CONVERGED_WITHIN * best)
+    return min(
+        at for at, score in scores.items() if abs(score - best) <= CONVERGED_WITHIN * abs(best)
+    )
 
 
-def rounds_to_target(history: Sequence[RoundRecord], target: float, metric: str) -> int | None:
+def rounds_to_target(
+    history: Sequence[RoundRecord], target: float, metric: MetricInfo
+) -> int | None:
     validated = ((line.round, line.validation) for line in history if line.validation is not None)
-    return next((at for at, score in validated if not is_better(metric, target, score)), None)
+    return next((at for at, score in validated if not metric.is_better(target, score)), None)

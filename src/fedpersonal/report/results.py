@@ -4,27 +4,37 @@ from collections import defaultdict
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from fedpersonal import records
 from fedpersonal.config.keys import last_part, method_label
 from fedpersonal.records import Manifest, RoundRecord, TrialRecord, sweep_text
+from fedpersonal.schema import MetricInfo
+
+# Every user's value, by population and personalization epochs.
+Scores = dict[tuple[str, int | None], dict[str, float]]
 
 
 @dataclass(frozen=True)
 class TrialResult:
     record: TrialRecord
     history: list[RoundRecord]
-    # Every user's value, by population and personalization epochs.
-    scores: dict[tuple[str, int | None], dict[str, float]]
+    by_metric: dict[str, Scores]
     predecessor: "TrialResult | None"
+
+    @property
+    def scores(self) -> Scores:
+        return self.by_metric.get(self.record.metric, {})
 
     @property
     def final_epochs(self) -> int | None:
         return max(self.record.judged_epochs, default=None)
 
-    def final_scores(self, population: str) -> dict[str, float]:
-        return self.scores.get((population, self.final_epochs), {})
+    def final_scores(self, population: str, metric: str | None = None) -> dict[str, float]:
+        return self.by_metric.get(metric or self.record.metric, {}).get(
+            (population, self.final_epochs), {}
+        )
 
     @property
     def rounds(self) -> list[RoundRecord]:
@@ -75,8 +85,21 @@ class Results:
     rows: list[Row]
 
     @property
-    def metric(self) -> str:
-        return self.manifest.cells[0].metric
+    def metrics(self) -> list[MetricInfo]:
+        return self.manifest.cells[0].metrics
+
+    @property
+    def metric(self) -> MetricInfo:
+        """The one that chose rounds and settings."""
+        return self.metrics[0]
+
+    def best_of(self, labels: list[str]) -> list[str]:
+        """The one with the best mean score on validation data or, without any, the first."""
+        losses = defaultdict(list)
+        for row in (row for row in self.rows if row.method in labels):
+            for trial in (trial for trial in row.trials if trial.validation is not None):
+                losses[row.method].append(self.metric.as_loss(trial.validation or 0))
+        return sorted(losses, key=lambda label: fmean(losses[label]))[:1] or labels[:1]
 
     @property
     def seeds(self) -> int:
@@ -100,25 +123,24 @@ class Results:
 
 def read_results(folder: Path) -> Results:
     manifest = records.read_manifest(folder)
-    trials = manifest.cells
-    rows: dict[tuple[str, str], Row] = {}
-    if not trials:
+    if not (trials := manifest.cells):
         return Results(folder, manifest, [])
     lines = iter(records.read_history(folder, sum(trial.history_lines for trial in trials)))
     users = iter(records.read_users(folder, sum(trial.user_rows for trial in trials)))
-    found: list[TrialResult] = []
+    found: dict[int, TrialResult] = {}
     for trial in trials:
-        scores: dict[tuple[str, int | None], dict[str, float]] = defaultdict(dict)
+        scores: dict[str, Scores] = defaultdict(dict)
         for user in islice(users, trial.user_rows):
-            epochs = int(user["epochs"]) if user["epochs"] else None
-            scores[user["population"], epochs][user["user"]] = float(user["value"])
+            key = user["population"], int(user["epochs"]) if user["epochs"] else None
+            scores[user["metric"]].setdefault(key, {})[user["user"]] = float(user["value"])
         predecessor = None if trial.after is None else found[trial.after]
         history = list(islice(lines, trial.history_lines))
-        found.append(result := TrialResult(trial, history, dict(scores), predecessor))
-        if trial.error is None:
-            key = trial.method, sweep_text(trial.sweep)
-            empty = Row(trial.method, trial.sweep, [], manifest.seeds_redraw_users)
-            rows.setdefault(key, empty).trials.append(result)
+        found[trial.number] = TrialResult(trial, history, dict(scores), predecessor)
+    rows: dict[tuple[str, str], Row] = {}
+    for result in (result for result in found.values() if result.record.error is None):
+        method, point = result.record.method, result.record.sweep
+        empty = Row(method, point, [], manifest.seeds_redraw_users)
+        rows.setdefault((method, sweep_text(point)), empty).trials.append(result)
     return Results(folder, manifest, list(rows.values()))
 
 

@@ -71,7 +71,7 @@ def verdict(results: Results) -> list[str]:
                 outcome = "worse than" if measures.worse_off([mean], metric) else "better than"
                 if margin is None or abs(mean) <= margin:
                     outcome = "not clearly different from"
-                unit = "points" if metric == "accuracy" else "in squared error"
+                unit = "points" if metric.percent else f"in {metric.name}"
                 sentences.append(
                     f"The kept models are {outcome} `{label}`: "
                     f"{as_score(mean, metric, '+')} {unit}. {worse:,} of {len(gaps):,} users "

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 
 from fedpersonal.report.measures import margin
+from fedpersonal.schema import MetricInfo
 from fedpersonal.storage import table_text
 
 _LATEX = str.maketrans(
@@ -71,19 +72,19 @@ class Table:
         return "\n".join(lines) + "\n"
 
 
-def metric_name(metric: str) -> str:
-    return "Accuracy (%)" if metric == "accuracy" else "Mean squared error"
+def metric_name(metric: MetricInfo) -> str:
+    return f"{metric.title} (%)" if metric.percent else metric.title
 
 
-def metric_scale(metric: str) -> int:
-    return 100 if metric == "accuracy" else 1
+def metric_scale(metric: MetricInfo) -> int:
+    return 100 if metric.percent else 1
 
 
-def as_score(value: float, metric: str, sign: str = "") -> str:
-    return f"{value * metric_scale(metric):{sign}{'.1f' if metric == 'accuracy' else '.4g'}}"
+def as_score(value: float, metric: MetricInfo, sign: str = "") -> str:
+    return f"{value * metric_scale(metric):{sign}{'.1f' if metric.percent else '.4g'}}"
 
 
-def over_seeds(values: Sequence[float], metric: str, sign: str = "") -> str:
+def over_seeds(values: Sequence[float], metric: MetricInfo, sign: str = "") -> str:
     spread = margin(values)
     interval = "" if spread is None else f" ± {as_score(spread, metric)}"
     return as_score(fmean(values), metric, sign) + interval if values else ""

@@ -8,6 +8,7 @@ from fedpersonal.report.costs import sharing_table, target_table, training_table
 from fedpersonal.report.results import Results, Row
 from fedpersonal.report.selection import is_fit, method_table, user_table
 from fedpersonal.report.table import Table, as_score, metric_name, over_seeds
+from fedpersonal.schema import MetricInfo
 
 
 def all_tables(
@@ -16,12 +17,17 @@ def all_tables(
     if not results.rows:
         return []
     if is_fit(results):
-        tables = [method_table(results), *paired_tables(results, "seen"), user_table(results)]
+        tables = [method_table(results), metrics_table(results, "seen")]
+        tables += [*paired_tables(results, "seen"), user_table(results)]
     else:
         tables = [
             table
             for population in populations
-            for table in (score_table(results, population), *paired_tables(results, population))
+            for table in (
+                score_table(results, population),
+                metrics_table(results, population),
+                *paired_tables(results, population),
+            )
         ]
         tables += [training_table(results), target_table(results, target)]
     return [table for table in (*tables, sharing_table(results)) if table.rows]
@@ -63,6 +69,26 @@ def score_table(results: Results, population: str) -> Table:
     )
 
 
+def metrics_table(results: Results, population: str) -> Table:
+    def entry(row: Row, metric: MetricInfo) -> str:
+        by_seed = [trial.final_scores(population, metric.name).values() for trial in row.trials]
+        return over_seeds([fmean(values) for values in by_seed if values], metric)
+
+    metrics = results.metrics
+    return Table(
+        name=f"metrics-{population}",
+        title=f"Every metric on {population} users' test rows",
+        columns=["Method", *map(metric_name, metrics)],
+        rows=[
+            [results.heading(row), *(entry(row, metric) for metric in metrics)]
+            for row in results.rows
+            if len(metrics) > 1
+        ],
+        caption="Each user's last model, as a mean over the users for whom the metric is defined. "
+        "The first metric chose rounds and settings.",
+    )
+
+
 def paired_tables(results: Results, population: str) -> list[Table]:
     metric = results.metric
 
@@ -77,10 +103,14 @@ def paired_tables(results: Results, population: str) -> list[Table]:
             " to ".join(as_score(end, metric, "+") for end in ends),
             over_seeds(by_seed, metric, "+") if len(by_seed) > 1 else "",
             f"{worse} of {len(gaps)} ({worse / len(gaps):.0%})",
-            f"{measures.large_gains(gaps):.0%}" if metric == "accuracy" else "",
+            f"{measures.large_gains(gaps):.0%}" if metric.percent else "",
         ]
 
     retrained = " Over seeds: each seed's mean difference, which counts the luck of training too."
+    floors = results.manifest.floors
+    floor = f" Of the floors {' and '.join(floors)}, this one did best on validation data." * (
+        len(floors) > 1
+    )
     large = f"Gain over {100 * measures.LARGE_GAIN:.0f}"
     return [
         Table(
@@ -101,7 +131,7 @@ def paired_tables(results: Results, population: str) -> list[Table]:
             ],
             caption="Each user's last score minus the same user's with the baseline. The interval "
             f"is Student's, over users, for the models as trained.{measures.seeds_note(results)}"
-            f"{retrained * (results.seeds > 1)}",
+            f"{retrained * (results.seeds > 1)}{floor}",
         ).without_empty_columns()
         for number, label in enumerate(results.manifest.baselines, 1)
     ]

@@ -1,9 +1,6 @@
-"""The server side: one Flower Strategy for each method."""
+"""The server side: one Flower Strategy that drives any method, and five of them by name."""
 
-from fedpersonal.strategies.advpl import AdvPL
-from fedpersonal.strategies.afml import AFML
-from fedpersonal.strategies.fedavg_ft import FedAvgFT
-from fedpersonal.strategies.fedmaml import FedMAML
-from fedpersonal.strategies.fedper_meta import FedPerMeta
+from fedpersonal.strategies.named import AFML, AdvPL, FedAvgFT, FedMAML, FedPerMeta
+from fedpersonal.strategies.strategy import PersonalizedStrategy
 
-__all__ = ["AFML", "AdvPL", "FedAvgFT", "FedMAML", "FedPerMeta"]
+__all__ = ["AFML", "AdvPL", "FedAvgFT", "FedMAML", "FedPerMeta", "PersonalizedStrategy"]

@@ -9,13 +9,13 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDic
 from flwr.serverapp import Grid
 
 from fedpersonal import protocol
-from fedpersonal.core.learner import Tensors
+from fedpersonal.core.tensors import Tensors
 from fedpersonal.errors import BadMessageError, RunFailedError
-from fedpersonal.protocol import Report, Training
-from fedpersonal.strategies.aggregator import TOO_HEAVY, Update
-from fedpersonal.strategies.reception import POLL_SECONDS
-from fedpersonal.strategies.replies import answers
+from fedpersonal.methods.exchange import Result
+from fedpersonal.strategies.dispatch import Answers
+from fedpersonal.strategies.registration import POLL_SECONDS
 from fedpersonal.strategies.schedule import Schedule
+from fedpersonal.strategies.validation import TOO_HEAVY, Update, failures
 
 EXAMPLES = "num-examples"
 DEFAULT_MIN_NODES = 2  # as in Flower's own FedAvg
@@ -33,7 +33,7 @@ def connected(grid: Grid, schedule: Schedule, needed: int = 0) -> list[str]:
     return [str(node) for node in nodes]
 
 
-class OrdinaryExchange:
+class OrdinaryDispatch:
     """Each node counts as one user, named by the node's id."""
 
     def __init__(
@@ -49,7 +49,8 @@ class OrdinaryExchange:
         self._sent = {
             int(n): Message(content, int(n), kind, group_id=str(server_round)) for n in nodes
         }
-        self.messages, self.report = list(self._sent.values()), Report()
+        self.messages = list(self._sent.values())
+        self.results: dict[str, Result] = {}
         self._metrics: dict[str, MetricRecord] = {}
 
     def updates(self, replies: Iterable[Message], current: Tensors, equally: bool) -> list[Update]:
@@ -60,13 +61,13 @@ class OrdinaryExchange:
                     (arrays,) = content.array_records.values()
                     tensors = protocol.unpack(arrays)
             except BadMessageError as error:
-                self.report.failed[node] = str(error)
+                self.results[node] = Result(error=str(error))
                 continue
             for name, tensor in tensors.items():
                 if name in current and tensor.is_floating_point():
                     finite = tensor.isfinite().all()  # casting to an integer would hide a NaN
                     tensors[name] = tensor.to(current[name].dtype) if finite else tensor
-            self.report.trained[node] = Training(weight=1 if equally else examples)
+            self.results[node] = Result(weight=1 if equally else examples)
             found.append(Update([node], tensors))
         return found
 
@@ -76,12 +77,12 @@ class OrdinaryExchange:
         weights = {node: examples for node, _, examples in self._opened(replies)}
         most = schedule.heaviest(weights.values()) if weights else 0
         nodes = [node for node, weight in weights.items() if weight <= most]
-        self.report.failed.update(dict.fromkeys(sorted(weights.keys() - nodes), TOO_HEAVY))
-        for node, reason in self.report.failed.items():
+        self.results |= dict.fromkeys(sorted(weights.keys() - nodes), Result(error=TOO_HEAVY))
+        for node, reason in failures(self.results).items():
             getLogger("fedpersonal").warning(
                 "Round %s: no score from %s: %s", server_round, node, reason
             )
-        enough = schedule.has_quorum(len(nodes), len(self.report.failed))
+        enough = schedule.has_quorum(len(nodes), len(failures(self.results)))
         return (self.mean_metrics(nodes) or None) if enough else None
 
     def mean_metrics(self, nodes: Iterable[str]) -> MetricRecord:
@@ -96,22 +97,20 @@ class OrdinaryExchange:
         return MetricRecord({key: total / weight for key, (total, weight) in sums.items()})
 
     def _opened(self, replies: Iterable[Message]) -> Iterator[tuple[str, RecordDict, float]]:
-        for number, answer in answers(self._sent, replies).items():
+        for number in (answers := Answers(self._sent, replies)):
             node = str(number)
             try:
-                if isinstance(answer, str):
-                    raise BadMessageError(answer)
-                protocol.check_size(answer)
+                protocol.check_size(answer := answers.content(number))
                 metrics = next(iter(answer.metric_records.values()), MetricRecord())
                 examples = _examples(metrics)
             except BadMessageError as error:
-                self.report.failed[node] = str(error)
+                self.results[node] = Result(error=str(error))
                 continue
             if examples:
                 self._metrics[node] = metrics
                 yield node, answer, examples
             else:
-                self.report.skipped[node] = "it has no examples"
+                self.results[node] = Result(note="it has no examples")
 
 
 def _examples(metrics: MetricRecord) -> float:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from flwr.serverapp.strategy.dp_adaptive_clipping import DifferentialPrivacyAdaptiveBase
 from flwr.serverapp.strategy.dp_fixed_clipping import DifferentialPrivacyFixedClippingBase
 
-from fedpersonal.core.learner import Tensors
+from fedpersonal.core.tensors import Tensors
 from fedpersonal.errors import BadInputError
 from fedpersonal.strategies.schedule import Schedule
 
@@ -43,6 +43,8 @@ def check_private(schedule: Schedule, weights: Tensors, clipping: Clipping | Non
             f"`users_per_round` is {schedule.users_per_round}, and the noise is for "
             f"{clipping.users}; remove it, and the wrapper's `num_sampled_clients` decides"
         )
+    if schedule.aggregator.name != "mean":
+        raise refusal("the noise is sized for the plain mean; remove `aggregator`")
     if "evaluate_every" in given and schedule.evaluate_every:
         raise refusal("users' scores get no noise; remove `evaluate_every`")
     for name, tensor in weights.items():

@@ -4,14 +4,16 @@ import math
 import uuid
 from collections.abc import Iterable
 from statistics import median_low
-from typing import Annotated, Any, Self
+from typing import Annotated
 
 from pydantic import Field
 
+from fedpersonal.aggregator import Aggregator, AnyAggregator
+from fedpersonal.metrics import MetricNames
 from fedpersonal.settings import Count, Natural, Positive, Settings, Several, Share
 
 # Among smaller weights than this, no ratio is suspect.
-DEFAULT_WEIGHT = 100
+MIN_MEDIAN_WEIGHT = 100
 
 
 class Schedule(Settings):
@@ -24,15 +26,13 @@ class Schedule(Settings):
     min_nodes: Count | None = None
     wait: Positive = 600.0
     refit: bool = False
+    metrics: MetricNames | None = None
+    aggregator: AnyAggregator = Aggregator()
     run_id: str = Field(default_factory=lambda: uuid.uuid4().hex)
 
     def heaviest(self, weights: Iterable[float]) -> float:
         """The most that one of these users may weigh."""
-        return (self.max_weight_ratio or math.inf) * max(median_low(weights), DEFAULT_WEIGHT)
+        return (self.max_weight_ratio or math.inf) * max(median_low(weights), MIN_MEDIAN_WEIGHT)
 
     def has_quorum(self, succeeded: int, failed: int) -> bool:
         return succeeded >= max(self.quorum * (succeeded + failed), 1)
-
-    @classmethod
-    def take_from(cls, settings: dict[str, Any]) -> Self:
-        return cls.parse({key: settings.pop(key) for key in cls.model_fields if key in settings})

@@ -1,6 +1,7 @@
 """Someone's own data as a FederatedDataset."""
 
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,13 +12,13 @@ from fedpersonal.core.examples import Examples, TrainRows
 from fedpersonal.datasets.own.codebook import UNKNOWN_LABEL, Codebook
 from fedpersonal.datasets.own.source import Source
 from fedpersonal.datasets.own.splits import Split
-from fedpersonal.datasets.users import User, support_size
+from fedpersonal.datasets.users import FederatedDataset, User, support_size
 from fedpersonal.schema import Role, UserInfo
 
 SPLIT_COLUMNS = ["seed", "row", "file", "line", "user", "split"]
 
 
-class OwnDataset:
+class OwnDataset(FederatedDataset):
     """Without a `book`, one is learned from the training users' train rows."""
 
     def __init__(
@@ -49,7 +50,7 @@ class OwnDataset:
             for user, own in splits.items()
         ]
 
-    @property
+    @cached_property
     def codebook(self) -> dict[str, Any]:
         return self.book.model_dump(mode="json")
 

@@ -1,0 +1,112 @@
+"""Running a step over a request's users: one by one, or several at once as a stack."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+import torch
+
+from fedpersonal.core.examples import Examples, Randomness, TrainRows
+from fedpersonal.core.learner import Learner
+from fedpersonal.core.seeding import derive_seed
+from fedpersonal.core.stacking import Stacking
+from fedpersonal.core.stacks import StackedExamples, StackedLearner, StackedRows, stack_weights
+from fedpersonal.core.tensors import Tensors
+from fedpersonal.datasets.users import User
+
+# Rows of users that are loaded together, so that a request for thousands stays small.
+ROWS_AT_ONCE = 2**14
+
+
+@dataclass(frozen=True)
+class Group:
+    """One user, whose tensors have no axis for users."""
+
+    learner: Learner
+    users: dict[str, User]
+
+    @property
+    def device(self) -> torch.device:
+        return self.learner.network.example.device
+
+    def train_rows(self) -> TrainRows:
+        (user,) = self.users.values()
+        return user.train.to(self.device)
+
+    def held_out(self) -> Examples:
+        (user,) = self.users.values()
+        return user.held_out.to(self.device)
+
+    def weights(self, shared: Tensors) -> Tensors:
+        return self.learner.working_copy(shared)
+
+    def by_user(self, tensors: Tensors) -> Tensors:
+        """With a first axis for users."""
+        return {name: tensor.detach()[None] for name, tensor in tensors.items()}
+
+    def generator(self, seed: int, purpose: str, *keys: int) -> Randomness:
+        """Also seeds the global generator, from which a network's dropout draws."""
+        (name,) = self.users
+        seed_globally(derive_seed(seed, f"{purpose} dropout", *keys, name), self.device)
+        return _generator(seed, purpose, *keys, name)
+
+
+class Stack(Group):
+    def train_rows(self) -> TrainRows:
+        return StackedRows.of([user.train for user in self.users.values()]).to(self.device)
+
+    def held_out(self) -> Examples:
+        return StackedExamples.of([user.held_out for user in self.users.values()]).to(self.device)
+
+    def weights(self, shared: Tensors) -> Tensors:
+        return self.learner.working_copy(stack_weights(shared, len(self.users)))
+
+    def by_user(self, tensors: Tensors) -> Tensors:
+        return {name: tensor.detach() for name, tensor in tensors.items()}
+
+    def generator(self, seed: int, purpose: str, *keys: int) -> Randomness:
+        return [_generator(seed, purpose, *keys, name) for name in self.users]
+
+
+def for_each_user(
+    users: Iterable[tuple[str, User]],
+    step: Callable[[Group], None],
+    learner: Learner,
+    stacking: Stacking,
+    on_error: Callable[[Group, Exception], None],
+) -> None:
+    """A stack that fails is taken apart, so that one user's fault costs the others nothing."""
+
+    def attempt(group: Group) -> None:
+        try:
+            step(group)
+        except Exception as error:
+            on_error(group, error)
+            for name, user in group.users.items() if isinstance(group, Stack) else ():
+                attempt(Group(learner, {name: user}))
+
+    stacked = StackedLearner(learner.network, learner.task)
+    for loaded in _in_parts(users, ROWS_AT_ONCE if stacking.max_users > 1 else 0):
+        for positions in stacking.groups([len(user.train.all) for _, user in loaded]):
+            own = dict(loaded[at] for at in positions)
+            attempt(Stack(stacked, own) if len(own) > 1 else Group(learner, own))
+
+
+def _in_parts(users: Iterable[tuple[str, User]], size: int) -> Iterator[list[tuple[str, User]]]:
+    part, rows = [], 0
+    for name, user in users:
+        part.append((name, user))
+        rows += len(user.train.all) + len(user.held_out)
+        if rows >= size:
+            yield part
+            part, rows = [], 0
+    yield part
+
+
+def seed_globally(seed: int, device: torch.device) -> None:
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.manual_seed(seed)
+
+
+def _generator(seed: int, purpose: str, *keys: int | str) -> torch.Generator:
+    return torch.Generator().manual_seed(derive_seed(seed, purpose, *keys))

@@ -1,0 +1,118 @@
+"""Opening a node of our own app: a real one on its shard, or a simulated one on its share."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import lru_cache
+from pathlib import Path
+
+import torch
+from flwr.app import ConfigRecord, Context
+
+from fedpersonal import protocol
+from fedpersonal.clients.consent import is_simulated
+from fedpersonal.clients.node import Node
+from fedpersonal.config.experiment import Job
+from fedpersonal.config.keys import first_difference
+from fedpersonal.core.devices import choose_device, reuse_freed_memory
+from fedpersonal.core.learner import Learner
+from fedpersonal.core.stacking import Stacking
+from fedpersonal.datasets.loader import load_dataset
+from fedpersonal.datasets.shards import Shard
+from fedpersonal.datasets.users import FederatedDataset, User
+from fedpersonal.errors import BadInputError
+from fedpersonal.models.factory import initial_network
+
+SHARD = "shard"
+# Of rows that one worker keeps on its GPU.
+RESIDENT_BYTES = 2**30
+
+
+def open_node(context: Context, config: ConfigRecord) -> Node:
+    own, job_json = context.node_config, str(config[protocol.JOB])
+    if SHARD in own:
+        return _node_of_shard(Path(str(own[SHARD])).absolute(), job_json)
+    # Only a simulation, whose nodes are the server's own processes, may be told what to read.
+    if not is_simulated(own):
+        raise BadInputError(
+            f"node config: a real node needs `{SHARD}`, a file that `fedpersonal shard` wrote"
+        )
+    partition, partitions = (int(own[key]) for key in ("partition-id", "num-partitions"))
+    whole = _node_of_all_users(job_json)
+    return replace(
+        whole,
+        partition=partition,
+        partitions=partitions,
+        users=lambda: whole.users()[partition::partitions],
+    )
+
+
+def _node_of_shard(path: Path, job_json: str) -> Node:
+    job, shard = Job.model_validate_json(job_json), Shard(path)
+    if difference := first_difference(shard.settings, job.dataset.identity, "dataset"):
+        raise BadInputError(
+            f"the shard of node {shard.partition} is of other data: {difference}; "
+            "give the settings that it was written with, or write new shards"
+        )
+    node = node_of(shard, job)
+    return replace(node, partition=shard.partition, partitions=shard.partitions, folder=path.parent)
+
+
+def forget_data() -> None:
+    """Someone's own files may have changed since this process last ran on them."""
+    _node_of_all_users.cache_clear()
+
+
+@lru_cache(maxsize=1)
+def _node_of_all_users(job_json: str) -> Node:
+    """One copy of the data and the network, however many nodes this process serves."""
+    job = Job.model_validate_json(job_json)
+    node = node_of(load_dataset(job.dataset, job.seed), job)
+    return replace(node, serves_anyone=True)
+
+
+def node_of(dataset: FederatedDataset, job: Job) -> Node:
+    reuse_freed_memory()
+    device = choose_device(job.device)
+    arguments = job.model.network(dataset.schema)
+    network = initial_network(
+        dataset.schema, job.seed, arguments, dataset.example().to(device), job.model.head
+    )
+    positions = {user.id: position for position, user in enumerate(dataset.users)}
+    load = ResidentUsers(lambda user: dataset.load(positions[user]), device)
+    stacking = Stacking.one_by_one("runtime.stack_users is off")
+    if job.stack_users:
+        stacking = Stacking.choose(Learner(network, dataset.schema.task), device.type)
+    return Node(
+        partition=0,
+        partitions=1,
+        users=lambda: dataset.users,
+        load_user=load,
+        network=network,
+        stacking=stacking,
+        schema=dataset.schema,
+        data_hash=dataset.data_hash,
+        network_arguments=arguments,
+        failure_rate=job.failure_rate,
+    )
+
+
+class ResidentUsers:
+    """Keeps users' rows on the device while there is room. Sampling is uniform, so none leaves."""
+
+    def __init__(self, load: Callable[[str], User], device: torch.device) -> None:
+        self._load, self._device = load, device
+        self._room = RESIDENT_BYTES
+        self._kept: dict[str, User] = {}
+
+    def __call__(self, name: str) -> User:
+        if name in self._kept:
+            return self._kept[name]
+        user = self._load(name)
+        if self._device.type == "cpu":
+            return user
+        user = user.to(self._device)
+        parts = user.train.all, user.held_out
+        size = sum(part.inputs.nbytes + part.targets.nbytes for part in parts)
+        if size <= self._room:
+            self._kept[name], self._room = user, self._room - size
+        return user

@@ -1,0 +1,334 @@
+"""A node's tasks. Only `evaluate` reads a test row, and only `fetch` sends a row."""
+
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
+from functools import cache, cached_property, partial
+
+import torch
+
+from fedpersonal import protocol
+from fedpersonal.clients.cohort import Group, Stack, for_each_user, seed_globally
+from fedpersonal.clients.flops import UpdateCost
+from fedpersonal.clients.node import Node
+from fedpersonal.clients.store import STATE, Store
+from fedpersonal.core.aggregation import WeightedMean
+from fedpersonal.core.examples import Examples, Randomness, TrainRows
+from fedpersonal.core.learner import Learner
+from fedpersonal.core.seeding import chance, derive_seed
+from fedpersonal.core.sgd import after_epochs
+from fedpersonal.core.stacking import Stacking
+from fedpersonal.core.tensors import Tensors, all_finite, cloned, under_prefix, upcast
+from fedpersonal.datasets.users import User
+from fedpersonal.errors import DROPPED, NO_ROWS, describe
+from fedpersonal.methods.base import Client
+from fedpersonal.methods.exchange import ExchangeMethod, Result, Skip
+from fedpersonal.metrics import score
+from fedpersonal.models.factory import personal_network, personal_weights
+from fedpersonal.schema import Role
+
+NO_CONSENT = "its node does not allow sharing"
+NO_EXPORT = "its node does not allow exporting models"
+MODEL = "model"
+
+
+class Tasks:
+    """One request. `run` fills `results`, and for `train` the node's `update`."""
+
+    def __init__(self, node: Node, request: protocol.Request, tensors: Tensors) -> None:
+        tensors = {name: tensor.to(node.device) for name, tensor in tensors.items()}
+        self._payloads = protocol.by_number(under_prefix(protocol.PAYLOAD, tensors))
+        network = node.network
+        # Frozen tensors come only if the server's differ from this node's.
+        if frozen := {name: tensors[name] for name in network.frozen.keys() & tensors.keys()}:
+            node = replace(node, network=network.with_frozen(frozen))
+        self.shared = {
+            name: upcast(tensor)
+            for name, tensor in tensors.items()
+            if not (name.startswith(protocol.PAYLOAD) or name in frozen or name in network.aliases)
+        }
+        self.node, self.request, self.method = node, request, request.method
+        self.learner = Learner(node.network, node.schema.task)
+        self._by_user: dict[str, Result] = {}
+        self._load = cache(lambda name: node.load_user(name).to(node.device))
+        self.update: Tensors = {}
+        self.stack_error = ""
+
+    def run(self) -> list[Result]:
+        device, task = self.node.device, self.request.task
+        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+            match task:
+                case protocol.TRAIN:
+                    self._train()
+                case protocol.EVALUATE:
+                    self._evaluate()
+                case protocol.EXPORT:
+                    self._for_each_user(self._export)
+                case _:
+                    payloads = self.request.payloads or [None] * len(self.request.users)
+                    return list(map(self._call, self.request.users, payloads))
+        return [self._by_user[user] for user in self.request.users]
+
+    @cached_property
+    def store(self) -> Store:
+        return Store(self.node, self.request)
+
+    @cached_property
+    def _model(self) -> Learner:
+        """What a user's own model runs in."""
+        network = personal_network(self.node.network, self.node.schema, self.method.architecture)
+        return Learner(network, self.learner.task)
+
+    # Tasks over a cohort
+
+    def _for_each_user(
+        self, step: Callable[[Group], None], why_skip: Callable[[User], str] = lambda user: ""
+    ) -> None:
+        def loaded() -> Iterator[tuple[str, User]]:
+            for name in self.request.users:
+                try:
+                    if name in self._by_user:
+                        continue
+                    user = self.node.load_user(name)
+                except Exception as error:
+                    self._by_user[name] = Result(error=describe(error))
+                    continue
+                if self.request.validating and user.validation is not None:
+                    user = replace(user, held_out=user.validation)
+                elif self.request.refit:
+                    user = user.with_validation_rows_to_train()
+                if reason := why_skip(user):
+                    self._by_user[name] = Result(note=reason)
+                else:
+                    yield name, user
+
+        def on_error(group: Group, error: Exception) -> None:
+            self._by_user |= dict.fromkeys(group.users, Result(error=describe(error)))
+            if isinstance(group, Stack):
+                self.stack_error = self.stack_error or describe(error)
+
+        stacking = self.node.stacking if self.method.can_stack else Stacking.one_by_one("")
+        for_each_user(loaded(), step, self.learner, stacking, on_error)
+
+    def _client(self, group: Group, generator: Randomness, state_round: int) -> Client:
+        weights = self.shared
+        if self.method.keeps_state:
+            (user,) = group.users
+            weights = weights | self.store.state_after(user, state_round)
+        rows, schema = group.train_rows(), self.node.schema
+        return Client(
+            group.learner, group.weights(weights), rows, generator, schema, self.request.round
+        )
+
+    def _train(self) -> None:
+        node, request, method, mean = self.node, self.request, self.method, WeightedMean()
+        personal = method.personal(node.network.info)
+        uploaded = {name: tensor for name, tensor in self.shared.items() if name not in personal}
+        origin = method.origin(uploaded, node.network.buffers)
+        per_user = partial(request.aggregator.per_user, origin=origin)
+        for name in request.users if node.failure_rate else ():
+            if chance(request.seed, "failure", request.round, name) < node.failure_rate:
+                self._by_user[name] = Result(error=DROPPED)
+
+        def probe(rows: TrainRows) -> Client:
+            weights, generator = self.learner.working_copy(self.shared), torch.Generator()
+            rows = rows.to(node.device)
+            return Client(self.learner, weights, rows, generator, node.schema, request.round)
+
+        flops = UpdateCost(method, node.network.module, request.round, probe, lambda: self.store)
+
+        def too_few_rows(user: User) -> str:
+            count, support = len(user.train.all), user.train.support_size
+            enough = 0 < support < count if method.needs_query else count > 0
+            return "" if enough else "too few train rows"
+
+        def step(group: Group) -> None:
+            generator = group.generator(request.seed, "train", request.round)
+            client = self._client(group, generator, request.round - 1)
+            tensors, loss, weight = method.client_update(client)
+            # Running the network has changed its buffers in place.
+            buffers = client.weights.keys() & node.network.buffers
+            tensors = tensors | {name: client.weights[name] for name in sorted(buffers)}
+            _check_finite(tensors | {"the loss": loss}, "update")
+            weights = [weight] * len(group.users) if isinstance(weight, int | float) else weight
+            each = zip(group.users.items(), weights, loss.view(-1).tolist(), strict=True)
+            results = {
+                name: Result(weight=w, loss=own, flops=flops(user.train), stacked=len(weights) > 1)
+                for (name, user), w, own in each
+            }
+            update = {name: tensor.detach() for name, tensor in tensors.items() if name in uploaded}
+            update = group.by_user(group.learner.per_user(per_user)(update))
+            if method.keeps_state:
+                (name,) = group.users
+                self.store.keep_state(name, {n: t for n, t in tensors.items() if n not in uploaded})
+            mean.add_stack(update, weights)
+            self._by_user |= results
+
+        self._for_each_user(step, too_few_rows)
+        if mean.weight:
+            self.update = request.aggregator.per_node(mean.result(), mean.weight, origin)
+
+    def _personalized(self, group: Group, epochs: Collection[int]) -> Iterator[tuple[int, Tensors]]:
+        """The users' models after each of these numbers of epochs. It sees train rows alone."""
+        if not self.method.by_epochs:
+            (user,) = group.users
+            yield 0, self._whole(self.store.get(MODEL, user))
+            return
+        generator = group.generator(self.request.seed, "personalize")
+        client = self._client(group, generator, self.request.round)
+        # A user without train rows is served by the shared model.
+        for count in (count for count in epochs if count == 0 or not len(client.rows.all)):
+            yield count, self._whole(self.method.personal_model(client))
+        if len(client.rows.all) and any(epochs):
+            for count, weights in after_epochs(self.method.personalize(client), epochs):
+                yield count, self._whole(weights, client.weights)
+
+    def _whole(self, personal: Tensors, shared: Tensors | None = None) -> Tensors:
+        return personal_weights(self._model.network, shared or self.shared, personal)
+
+    def _score(self, learner: Learner, weights: Tensors, rows: Examples) -> list[dict[str, float]]:
+        answered = rows.with_inputs(learner.predict(weights, rows.inputs)).by_user()
+        scored = partial(score, self.request.metrics, self.node.schema)
+        return [scored(own.targets, own.inputs) if len(own) else {} for own in answered]
+
+    def _evaluate(self) -> None:
+        asked, keep = self.request.epochs, self.request.keep if self.node.folder else None
+        if keep is not None:
+            names = self.node.network.names if self.method.uses_network else self.shared
+            self.store.keep_model(None, {name: self.shared[name] for name in names})
+
+        def step(group: Group) -> None:
+            learner = group.learner if isinstance(group, Stack) else self._model
+            rows, scores, models = group.held_out(), {}, {}
+            for epochs, weights in self._personalized(
+                group, asked if keep is None else {*asked, keep}
+            ):
+                if epochs in asked and len(rows):
+                    scores[epochs] = self._score(learner, weights, rows)
+                if epochs == keep:
+                    models = _apart(group, _check_finite(weights, "model"))
+            for name, model in models.items():
+                self.store.keep_model(name, model, keep)
+            for at, (name, user) in enumerate(group.users.items()):
+                own = {epochs: each[at] for epochs, each in scores.items() if len(user.held_out)}
+                self._by_user[name] = Result(
+                    note="" if own else NO_ROWS,
+                    stacked=isinstance(group, Stack),
+                    examples=len(user.held_out) if own else 0,
+                    scores=own,
+                )
+
+        self._for_each_user(step, lambda user: "" if keep is not None or user.held_out else NO_ROWS)
+
+    def _export(self, group: Group) -> None:
+        self._check_export()
+        *_, (_, weights) = self._personalized(group, self.request.epochs)
+        for name, model in _apart(group, weights).items():
+            self._by_user[name] = Result(tensors=model, stacked=isinstance(group, Stack))
+
+    def _check_export(self) -> None:
+        if not self.node.consent.exports:
+            raise PermissionError(NO_EXPORT)
+
+    # Tasks for one user at a time
+
+    @cached_property
+    def _roles(self) -> dict[str, Role]:
+        return {user.id: user.role for user in self.node.users()}
+
+    def _call(self, user: str, number: int | None) -> Result:
+        payload, task = self._payloads.get(number, {}), self.request.task
+        try:
+            if user not in self._roles:
+                raise LookupError("this node does not host it")
+            match task:
+                case protocol.BACKUP:
+                    self._check_export()
+                    return Result(tensors=self.store.versions(user))
+                case protocol.RESTORE:
+                    self.store.put(STATE, user, payload)
+                case protocol.FORGET:
+                    self.store.remove(MODEL, user)
+                case protocol.FETCH:
+                    return self._fetch(user, payload["rows"])
+                case protocol.DELIVER:
+                    samples = {name: payload[name] for name in ("inputs", "targets")}
+                    self.store.put(f"samples {int(payload['part'])}", user, samples)
+                case _:
+                    return self._run_method(user, task, payload)
+        except Skip as reason:
+            return Result(note=str(reason))
+        except Exception as error:
+            return Result(error=describe(error))
+        return Result()
+
+    def _fetch(self, user: str, positions: torch.Tensor) -> Result:
+        if not self.node.consent.given:
+            raise Skip(NO_CONSENT)
+        if self._roles[user] is not Role.TRAINING:
+            raise Skip("only training users offer rows")
+        rows = self._load(user).train.all[positions]
+        rows = rows[self.node.consent.release(rows).nonzero()[:, 0]]
+        note = "its node has reached its cap" if len(rows) < len(positions) else ""
+        return Result(note=note, tensors={"inputs": rows.inputs, "targets": rows.targets})
+
+    def _run_method(self, name: str, task: str, payload: Tensors) -> Result:
+        method, user, node = self.method, self._load(name), self.node
+        if not isinstance(method, ExchangeMethod):
+            raise LookupError(f"`{method.name}` has no task {task!r}")
+        deliveries = [f"samples {part}" for part in range(self.request.parts.get(name, 0))]
+        parts = [Examples(**self.store.get(each, name)) for each in deliveries]
+        client = Client(
+            self.learner,
+            self.learner.working_copy(self.shared),
+            user.train,
+            torch.default_generator,
+            node.schema,
+            self.request.round,
+            self._roles[name],
+            user.validation,
+            Examples.joined(parts) if parts else None,
+        )
+        try:
+            if task == protocol.PERSONALIZE:
+                return self._personalize(method, name, client)
+            # Its tasks' answers tell of the user's rows, as a selector and its scores do.
+            if method.shares_samples and not node.consent.given:
+                raise Skip(NO_CONSENT)
+            seed_globally(derive_seed(self.request.seed, task, name), node.device)
+            return Result(tensors=_check_finite(method.find_task(task)(client, payload), "result"))
+        finally:
+            for each in deliveries:  # others' samples stay no longer than they are needed
+                self.store.remove(each, name)
+
+    def _personalize(self, method: ExchangeMethod, name: str, client: Client) -> Result:
+        def fitted(client: Client) -> Tensors:
+            seed_globally(derive_seed(self.request.seed, "personal", name), self.node.device)
+            own = next(method.personalize(client)) if len(client.rows.all) else {}
+            return _check_finite(own, "result")
+
+        own, validation, result = fitted(client), client.validation, Result()
+        if validation:
+            (scores,) = self._score(self._model, self._whole(own), validation)
+            result = Result(scores={0: scores}, examples=len(validation))
+        if validation and self.request.refit and method.refits:
+            rows = self._load(name).with_validation_rows_to_train().train
+            own = fitted(replace(client, rows=rows, validation=None))
+        self.store.put(MODEL, name, own)
+        self.store.keep_model(name, self._whole(own))
+        if not len(client.rows.all):
+            result.note = "it has no train rows, so it keeps the model that it was sent"
+        return result
+
+
+def _apart(group: Group, weights: Tensors) -> dict[str, Tensors]:
+    stacked = group.by_user(weights)
+    return {
+        user: cloned({name: each[at] for name, each in stacked.items()})
+        for at, user in enumerate(group.users)
+    }
+
+
+def _check_finite(tensors: Tensors, what: str) -> Tensors:
+    if not all_finite(tensors):
+        raise FloatingPointError(f"its {what} is not finite; try a lower rate")
+    return tensors

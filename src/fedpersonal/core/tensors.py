@@ -1,0 +1,93 @@
+"""Arithmetic on named tensors, such as a network's weights or their gradient."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from fedpersonal.errors import BadMessageError, one_line
+
+Tensors = dict[str, Tensor]
+
+LOW_PRECISION = torch.float16, torch.bfloat16
+HEADER_BYTES = 150
+
+
+def as_leaves(weights: Tensors, names: Iterable[str]) -> Tensors:
+    """The same values, with `names` cut from their history and ready to be differentiated."""
+    return weights | {name: weights[name].detach().requires_grad_() for name in names}
+
+
+def gradient(
+    loss: Tensor, weights: Tensors, names: Iterable[str], *, create_graph: bool = False
+) -> Tensors:
+    """Of the sum, which in a stack gives each user the gradient of its own loss."""
+    names = tuple(names)
+    if not names:  # a frozen encoder
+        return {}
+    leaves = [weights[name] for name in names]
+    gradients = torch.autograd.grad(
+        loss.sum(), leaves, create_graph=create_graph, materialize_grads=True
+    )
+    return dict(zip(names, gradients, strict=True))
+
+
+def descend(weights: Tensors, direction: Tensors, rate: float | Tensors) -> Tensors:
+    """w - rate * direction, with one rate for all or one for each element."""
+    if isinstance(rate, dict):
+        return weights | {name: weights[name] - rate[name] * d for name, d in direction.items()}
+    return weights | {name: weights[name].add(d, alpha=-rate) for name, d in direction.items()}
+
+
+def with_prefix(prefix: str, tensors: Tensors) -> Tensors:
+    return {prefix + name: tensor for name, tensor in tensors.items()}
+
+
+def under_prefix(prefix: str, tensors: Tensors) -> Tensors:
+    return {name.removeprefix(prefix): t for name, t in tensors.items() if name.startswith(prefix)}
+
+
+def norm(tensors: Tensors) -> Tensor:
+    lengths = [torch.linalg.vector_norm(tensor) for tensor in tensors.values()]
+    total: Tensor = torch.linalg.vector_norm(torch.stack(lengths))
+    return total
+
+
+def scaled(tensors: Tensors, factor: Tensor) -> Tensors:
+    return {name: tensor * factor for name, tensor in tensors.items()}
+
+
+def all_finite(tensors: Tensors) -> bool:
+    """A NaN or an infinity shows in a tensor's extremes, which are quicker to find."""
+    measured = (t.detach() for t in tensors.values() if t.is_floating_point() and t.numel())
+    extremes = [extreme for tensor in measured for extreme in tensor.aminmax()]
+    return not extremes or bool(torch.stack(extremes).isfinite().all())
+
+
+def upcast(tensor: Tensor) -> Tensor:
+    """Small steps and long sums are lost in 16 bits, so weights are kept and sent in 32."""
+    return tensor.float() if tensor.dtype in LOW_PRECISION else tensor
+
+
+def cloned(tensors: Tensors) -> Tensors:
+    return {name: tensor.detach().clone() for name, tensor in tensors.items()}
+
+
+def tensor_bytes(tensors: Tensors) -> int:
+    return sum(tensor.nbytes for tensor in tensors.values())
+
+
+def packed_bytes(tensors: Tensors) -> int:
+    """In a message, with an allowance for each tensor's name and shape."""
+    return tensor_bytes(tensors) + HEADER_BYTES * len(tensors)
+
+
+def check_like(tensors: Tensors, expected: Tensors) -> None:
+    """A peer's tensors must have the expected names, shapes and types."""
+    if unmatched := tensors.keys() ^ expected.keys():
+        which = "lacks" if min(unmatched) in expected else "has an unknown"
+        raise BadMessageError(one_line(f"its reply {which} tensor `{min(unmatched)}`"))
+    for name, tensor in tensors.items():
+        found, wanted = ((list(t.shape), t.dtype) for t in (tensor, expected[name]))
+        if found != wanted:
+            raise BadMessageError(f"its `{name}` has the shape and type {found}, not {wanted}")

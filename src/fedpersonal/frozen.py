@@ -1,0 +1,47 @@
+"""A network's frozen tensors, which are saved once, however many models use them."""
+
+import hashlib
+import os
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fedpersonal.core.tensors import Tensors, upcast
+from fedpersonal.storage import FORMAT_WITH_FROZEN, load_tensors, save_tensors, storable
+
+REMEDY = "it holds the network's frozen weights, so keep it beside the models"
+
+
+@dataclass
+class Frozen:
+    tensors: Tensors = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, path: Path, notes: dict[str, Any]) -> "Frozen":
+        """Those that the file at `path` refers to."""
+        if "frozen" not in notes:
+            return cls()
+        return cls(load_tensors(Path(os.path.normpath(path.parent / notes["frozen"])), REMEDY)[0])
+
+    @cached_property
+    def digest(self) -> str:
+        whole = hashlib.sha256()
+        for name, tensor in sorted(storable(self.tensors).items()):
+            whole.update(name.encode())
+            whole.update(upcast(tensor).flatten().view(torch.uint8).numpy().data)
+        return whole.hexdigest()[:16]
+
+    def save_with(self, path: Path, tensors: Tensors, notes: dict[str, Any], folder: Path) -> None:
+        """Saves the other `tensors` at `path`, with a reference to these in `folder`."""
+        if self.tensors:
+            own = folder / f"frozen-{self.digest}.safetensors"
+            if not own.exists():
+                save_tensors(own, self.tensors, {})
+            notes = notes | {
+                "format": FORMAT_WITH_FROZEN,
+                "frozen": os.path.relpath(own, path.parent),
+            }
+        save_tensors(path, tensors, notes)

@@ -1,0 +1,1 @@
+"""AdvPL, adversarial personalized learning, and its baselines. Start with `method.py`."""

@@ -1,0 +1,345 @@
+"""AdvPL: a user borrows samples like its own from other users, and trains on both.
+
+1. A user fits a *selector* to its rows: an auto-encoder, and a GAN's discriminator on the codes.
+2. The server passes it to the user's neighbours, who answer with a score for each of their rows.
+3. The server picks rows by those scores, and relays them to the user.
+4. The user trains on its own rows, then on both sets against an adversary, then on its own again.
+
+Each class below adds one of these parts to the one before, and is a baseline of the paper.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+import torch
+from pydantic import Field, field_validator, model_validator
+
+from fedpersonal.core.examples import Examples
+from fedpersonal.core.seeding import derive_seed, sample_cohort
+from fedpersonal.core.tensors import Tensors, check_like, packed_bytes, under_prefix, with_prefix
+from fedpersonal.errors import BadInputError
+from fedpersonal.methods.advpl.selectors import GANSelector, Selector, pick, usefulness
+from fedpersonal.methods.advpl.trainer import Adversary, Trainer
+from fedpersonal.methods.base import Client
+from fedpersonal.methods.exchange import (
+    Call,
+    ExchangeMethod,
+    Federation,
+    Result,
+    Skip,
+    WarmStartMethod,
+    task,
+)
+from fedpersonal.metrics import area_under_curve
+from fedpersonal.schema import Role, Schema
+from fedpersonal.settings import Count, Natural, NonNegative, Positive, Share
+
+MIN_SELECTOR_ROWS = 4
+# The prefixes of a selector's tensors, and of those of its user's model where that goes with it.
+SELECTOR, MODEL = "selector/", "model/"
+
+Pick = Literal["diverse", "top", "random"]
+Form = Literal["ours", "paper"]
+Width = Annotated[int, Field(ge=2)]
+OpenShare = Annotated[float, Field(gt=0, lt=1)]
+
+
+class AdamTraining(ExchangeMethod):
+    """Stages of Adam, each of which ends with the weights that did best on validation rows."""
+
+    refits: ClassVar[bool] = False
+    rounds_per_user: ClassVar[float] = 10
+    tuned: ClassVar[tuple[str, ...]] = ("rate",)
+
+    batch_size: Count = 64
+    """The rows in one step."""
+    rate: Positive = 0.03
+    """Adam's learning rate, which falls to 0 in each stage."""
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.4
+    """The dropout between the encoder and the head."""
+
+    @property
+    def needs_head(self) -> bool:
+        return True
+
+    def trainer(self, client: Client) -> Trainer:
+        return Trainer(client, self.batch_size, self.dropout)
+
+
+class FineTuning(AdamTraining):
+    tuned: ClassVar[tuple[str, ...]] = ("rate", "closing_rate")
+
+    closing_steps: Natural = 40
+    """The steps of the last stage, on the user's own rows."""
+    closing_rate: Positive = 2e-3
+    """The learning rate of that stage."""
+
+
+class PL(FineTuning, WarmStartMethod):
+    """AdvPL's stages and steps on the user's own rows alone. It is AdvPL's floor."""
+
+    is_floor: ClassVar[bool] = True
+
+    warm_steps: Natural = 20
+    """The steps of the first stage, on the user's own rows."""
+    joint_steps: Natural = 300
+    """The steps of the main stage, on own and borrowed rows together."""
+
+    def personalize(self, client: Client) -> Iterator[Tensors]:
+        trainer, own = self.trainer(client), client.rows.all
+        trainer.train(own, self.warm_steps, self.rate)
+        if client.borrowed is None:
+            trainer.train(own, self.joint_steps, self.rate)
+        else:
+            self.train_jointly(trainer, own, client.borrowed)
+        trainer.train(own, self.closing_steps, self.closing_rate)
+        yield trainer.weights
+
+    def train_jointly(self, trainer: Trainer, own: Examples, borrowed: Examples) -> None:
+        raise ValueError(f"`{self.name}` borrows nothing")
+
+
+class Borrowing(PL):
+    """The server sees selectors and scores, and of the samples only those that it picks."""
+
+    is_floor: ClassVar[bool] = False
+    # Whether borrowed rows are a task with a head of its own.
+    second_head: ClassVar[bool] = False
+
+    budget: Count = 1000
+    """The most samples that a user borrows."""
+    threshold: Share = 0.0
+    """The paper's tau: a sample's similarity must be above it."""
+    band: Annotated[list[Share], Field(min_length=2, max_length=2)] | None = None
+    """A sample's similarity must also lie within `[lowest, highest]`."""
+    neighbours: Any = "all"
+    """Who is asked: `all` training users, so many drawn for each user, or a list of ids."""
+    pick: Pick = "top"
+    """How samples are picked by their scores: the `top` ones, at `random`, or at random in a way
+    that favours high scores and `diverse` samples."""
+    own_share: OpenShare = 0.3
+    """The share of the user's own rows in each batch of the main stage."""
+
+    @property
+    def shares_samples(self) -> bool:
+        return True
+
+    def new_selector(self, schema: Schema) -> Selector:
+        raise NotImplementedError
+
+    def new_adversary(self) -> Adversary | None:
+        return None
+
+    @property
+    def sends_model(self) -> bool:
+        return False
+
+    # On the nodes
+
+    @task("selector")
+    def fit_selector(self, client: Client, payload: Tensors) -> Tensors:
+        """Step 1. The scores of the user's validation rows show how well the selector works."""
+        own = client.rows.all
+        if len(own) < MIN_SELECTOR_ROWS:
+            raise Skip("too few rows to learn a selector from")
+        selector = self.new_selector(client.schema).to(own.inputs.device)
+        selector.fit(own)
+        sent = with_prefix(SELECTOR, selector.shared_tensors())
+        if self.sends_model:
+            sent |= with_prefix(MODEL, next(self.personalize(client)))
+        return sent | {"scores": _scores(selector, client, sent, client.validation or own[:0])}
+
+    @task("scores")
+    def score_rows(self, client: Client, payload: Tensors) -> Tensors:
+        """Step 2."""
+        rows = client.rows.all
+        if client.role is not Role.TRAINING:
+            raise Skip("only training users offer rows")
+        if not rows:
+            raise Skip("it has no train rows")
+        selector = self.new_selector(client.schema).to(rows.inputs.device)
+        selector.load_state_dict(under_prefix(SELECTOR, payload), strict=False)
+        return {"scores": _scores(selector, client, payload, rows)}
+
+    def train_jointly(self, trainer: Trainer, own: Examples, borrowed: Examples) -> None:
+        steps, rate, adversary = self.joint_steps, self.rate, self.new_adversary()
+        trainer.train_jointly(
+            own, borrowed, steps, rate, self.own_share, adversary, self.second_head
+        )
+
+    # On the server
+
+    def exchange(self, federation: Federation, users: Sequence[str], shared: Tensors) -> None:
+        selectors = self._fetch_selectors(federation, users, shared if self.sends_model else {})
+        own_scores = {user: tensors.pop("scores") for user, tensors in selectors.items()}
+        pairs = [(user, giver) for user in selectors for giver in self._asked(federation, user)]
+        calls = []
+        for user, giver in pairs:
+            like = {"scores": torch.empty(federation.info(giver).train_rows, 2)}
+            calls.append(_call(giver, selectors[user], like))
+        offers: dict[str, dict[str, Result]] = {user: {} for user in selectors}
+        for (user, giver), result in zip(pairs, federation.call("scores", calls), strict=True):
+            offers[user][giver] = result
+        federation.relay({u: self._choose(federation, u, own_scores[u], offers[u]) for u in offers})
+
+    def _fetch_selectors(
+        self, federation: Federation, users: Sequence[str], model: Tensors
+    ) -> dict[str, Tensors]:
+        with torch.device("meta"):  # for the shapes alone
+            blank = self.new_selector(federation.schema).shared_tensors()
+        calls, selectors = [], {}
+        for user in users:
+            like = with_prefix(SELECTOR, blank) | with_prefix(MODEL, model)
+            like["scores"] = torch.empty(federation.info(user).validation_rows, 2)
+            calls.append(_call(user, None, like))
+        for user, result in zip(users, federation.call("selector", calls, model), strict=True):
+            if reason := result.error or result.note:
+                federation.record(user).notes.append(f"trained alone: {reason}")
+            else:
+                selectors[user] = result.tensors
+        return selectors
+
+    def _asked(self, federation: Federation, user: str) -> list[str]:
+        """Only training users offer rows: the others' come from validation and test pools."""
+        wanted, everyone = self.neighbours, federation.training_users
+        if isinstance(wanted, int):
+            seed = derive_seed(federation.seed, "neighbours", user)
+            drawn = sample_cohort(everyone, wanted + 1, seed, 0)
+            left_out = user if user in drawn or len(drawn) <= wanted else drawn[seed % len(drawn)]
+            return [other for other in drawn if other != left_out]
+        if isinstance(wanted, list):
+            self.check_users(everyone)
+            everyone = sorted(set(wanted))
+        return [other for other in everyone if other != user]
+
+    def _choose(
+        self, federation: Federation, user: str, own: torch.Tensor, offers: dict[str, Result]
+    ) -> dict[str, list[int]]:
+        """Step 3: by giver, the rows that this user is to borrow."""
+        record = federation.record(user)
+        offered = {giver: each.tensors["scores"] for giver, each in offers.items() if each.tensors}
+        silent = Counter(each.error or each.note for each in offers.values() if not each.tensors)
+        record.notes += [f"{n} neighbours offered nothing: {why}" for why, n in silent.items()]
+        if not offered:
+            record.notes.append("trained alone: no neighbour offered a sample")
+            return {}
+        scores = torch.cat(list(offered.values()))
+        similarity, (low, high) = scores[:, 0], self.band or (0, 1)
+        if len(own):
+            record.auc = area_under_curve(own[:, 0], similarity)
+        eligible = (similarity > self.threshold) & (similarity >= low) & (similarity <= high)
+        if not eligible.any():
+            band = " and in the band" if self.band else ""
+            record.notes.append(f"trained alone: no sample scored above the threshold{band}")
+        generator = torch.Generator().manual_seed(derive_seed(federation.seed, "pick", user))
+        chosen = torch.zeros_like(eligible)
+        chosen[pick(scores, eligible, self.budget, self.pick, generator)] = True
+        by_giver = zip(offered, chosen.split([len(part) for part in offered.values()]), strict=True)
+        return {giver: rows.nonzero()[:, 0].tolist() for giver, rows in by_giver}
+
+    def check_users(self, training_users: Sequence[str]) -> None:
+        listed = self.neighbours if isinstance(self.neighbours, list) else ()
+        if strangers := set(listed) - set(training_users):
+            raise BadInputError(
+                f"methods.{self.label}.neighbours: no training user is called {min(strangers)!r}; "
+                f"one is called {training_users[0]!r}"
+            )
+
+    @field_validator("neighbours")
+    @classmethod
+    def _check_neighbours(cls, given: Any) -> Any:
+        listed = isinstance(given, list) and given and all(isinstance(x, str) for x in given)
+        if not (given == "all" or listed or (type(given) is int and given > 0)):
+            raise ValueError(
+                f"must be `all`, a number or a list of users' ids, but it is {given!r:.80}"
+            )
+        return given
+
+    @field_validator("band")
+    @classmethod
+    def _check_band(cls, band: list[float] | None) -> list[float] | None:
+        if band and band[0] >= band[1]:
+            raise ValueError(f"must be [lowest, highest], but it is {band}")
+        return band
+
+
+def _scores(selector: Selector, client: Client, sent: Tensors, rows: Examples) -> torch.Tensor:
+    if not rows:
+        return torch.empty(0, 2)
+    with torch.no_grad():
+        scores: torch.Tensor = selector.eval()(rows).float()
+    model = under_prefix(MODEL, sent)
+    return usefulness(scores, client.learner, model, rows) if model else scores
+
+
+def _call(user: str, payload: Tensors | None, reply: Tensors) -> Call:
+    return Call(user, payload, packed_bytes(reply), partial(check_like, expected=reply))
+
+
+class PLSimilar(Borrowing):
+    """Borrowing by AdvPL's selector, without its adversary."""
+
+    pick: Pick = "diverse"
+    selector: Form = "ours"
+    """The `paper`'s codes whole inputs, and its discriminator sees only the generator's fakes."""
+    selector_steps: Annotated[int, Field(ge=3)] = 300
+    """The GAN's steps. The auto-encoder takes a third as many."""
+    code: Width = 64
+    """The width of the auto-encoder's code."""
+    autoencoder_width: Width = 128
+    """The width of its hidden layers or, in the paper's form, of its embedding."""
+    autoencoder_layers: Count | None = None
+    """For the paper's selector, its LSTM layers; 1 by default."""
+    snippet: Count | None = None
+    """For our selector, how many tokens in a row it codes at a time; 5 by default."""
+    usefulness: bool = False
+    """Whether to prefer samples that the user's own model gets wrong. That model is then sent."""
+
+    def new_selector(self, schema: Schema) -> Selector:
+        sizes = self.code, self.autoencoder_width, self.snippet, self.autoencoder_layers
+        return GANSelector(schema, *sizes, self.selector_steps, paper=self.selector == "paper")
+
+    @property
+    def sends_model(self) -> bool:
+        return self.usefulness
+
+    @model_validator(mode="after")
+    def _resolve(self) -> Self:
+        self._only_when(self.selector == "paper", "`selector: paper`", autoencoder_layers=1)
+        self._only_when(self.selector == "ours", "`selector: ours`", snippet=5)
+        if self.usefulness and self.pick != "diverse":
+            raise ValueError("`usefulness` has no effect without `pick: diverse`; remove it")
+        return self
+
+
+class AdvPL(PLSimilar):
+    """Borrowing by a GAN's scores, and training against an adversary that tells the sets apart."""
+
+    tuned: ClassVar[tuple[str, ...]] = ("rate", "closing_rate", "adversary_weight")
+
+    adversary: Form = "ours"
+    """In the `paper`'s form the encoder learns from the adversary alone, which sees no label."""
+    adversary_weight: NonNegative = 0.03
+    """The paper's lambda, the weight of the adversary's loss."""
+    importance: NonNegative = 0.1
+    """A borrowed row's weight is the adversary's odds that it is the user's own, to this power."""
+
+    def new_adversary(self) -> Adversary:
+        return Adversary(self.adversary_weight, self.importance, paper=self.adversary == "paper")
+
+
+class PaperAdvPL(AdvPL):
+    """AdvPL as the paper gives it."""
+
+    selector: Form = "paper"
+    pick: Pick = "top"
+    threshold: Share = 0.5
+    autoencoder_width: Width = 32
+    own_share: OpenShare = 0.5
+    warm_steps: Natural = 240
+    closing_steps: Natural = 0
+    adversary: Form = "paper"
+    adversary_weight: NonNegative = 1.0
+    importance: NonNegative = 0.0

@@ -1,0 +1,172 @@
+"""Selectors, which a user fits so that others can score their rows for it, and picking by score.
+
+A row gets two scores from 0 to 1. Its *similarity* is the mean over its pieces, and its *ending* is
+the score of the piece with its label. All draw from torch's global generator, which is seeded.
+"""
+
+from functools import reduce
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import softplus
+
+from fedpersonal.core.examples import Examples
+from fedpersonal.core.learner import Learner, losses
+from fedpersonal.core.tensors import Tensors
+from fedpersonal.methods.advpl.autoencoders import build_autoencoder, perceptron
+from fedpersonal.models.ngram import extend_hash
+from fedpersonal.schema import Schema
+
+BATCH = 128
+AUTOENCODER_RATE, GAN_RATE = 1e-2, 5e-3
+MAX_CORRUPTED, SCORED_AT_ONCE = 2**14, 4096
+# What a sample that the user already gets right is worth, beside one that it gets wrong.
+KNOWN_WORTH = 0.2
+# A `diverse` pick draws a sample in proportion to ending^2 / sqrt(copies).
+ENDING_POWER, COPIES_POWER = 2, 0.5
+# Endings whose logits differ by less count as copies.
+SAME_LOGIT = 1e-4
+_TINY = 1e-9
+
+
+class Selector(nn.Module):
+    """This one gives every row the same scores."""
+
+    def fit(self, rows: Examples) -> None:
+        pass
+
+    def forward(self, rows: Examples) -> Tensor:
+        return torch.ones(len(rows), 2)
+
+    def shared_tensors(self) -> Tensors:
+        """All that the neighbours get."""
+        return dict(self.state_dict())
+
+
+class GANSelector(Selector):
+    """An auto-encoder, then a GAN on its codes, whose discriminator D1 gives the scores.
+
+    Against the generator alone, D1 learns little about anyone else's data, because the generator
+    soon copies the user's codes. So in our form, slightly wrong copies of own pieces are fakes too.
+    """
+
+    def __init__(
+        self,
+        schema: Schema,
+        code: int,
+        width: int,
+        snippet: int | None,
+        layers: int | None,
+        steps: int,
+        paper: bool,
+    ) -> None:
+        super().__init__()
+        self.autoencoder = build_autoencoder(schema, code, width, snippet, layers)
+        self.discriminator = perceptron(code, 100, 50, 1)
+        self._code, self._steps, self._corrupt = code, steps, not paper
+
+    def shared_tensors(self) -> Tensors:
+        shown = "autoencoder.encoder.", "discriminator."
+        return {name: t for name, t in self.state_dict().items() if name.startswith(shown)}
+
+    def fit(self, rows: Examples) -> None:
+        pieces = self.autoencoder.pieces(rows).flatten(0, 1)
+        self.autoencoder.prepare(pieces)
+        self._fit_autoencoder(pieces)
+        self._fit_gan(pieces)
+
+    def _fit_autoencoder(self, pieces: Tensor) -> None:
+        autoencoder = self.autoencoder
+        optimizer = torch.optim.Adam(autoencoder.parameters(), AUTOENCODER_RATE, fused=True)
+        size = BATCH if self._corrupt else BATCH // 4
+        for _ in range(self._steps // 3):
+            batch = _draw(pieces, size)
+            if self._corrupt:  # so that the codes keep what is wrong with a piece
+                batch = torch.cat([batch[: size // 2], autoencoder.corrupted(batch[size // 2 :])])
+            optimizer.zero_grad()
+            autoencoder.loss(batch, autoencoder.encoder(batch)).backward()
+            optimizer.step()
+
+    def _fit_gan(self, pieces: Tensor) -> None:
+        encoder, discriminator = self.autoencoder.encoder, self.discriminator
+        with torch.no_grad():
+            drawn = _draw(pieces, min(16 * len(pieces), MAX_CORRUPTED))
+            real = encoder(pieces)
+            wrong = encoder(self.autoencoder.corrupted(drawn)) if self._corrupt else None
+        generator = perceptron(self._code, 50, 100, self._code).to(real.device)
+        of_generator, of_discriminator = (
+            torch.optim.Adam(part.parameters(), GAN_RATE, betas=(0.5, 0.999), fused=True)
+            for part in (generator, discriminator)
+        )
+        count = BATCH if wrong is None else BATCH // 4
+        for _ in range(self._steps):
+            generated = generator(torch.randn(count, self._code).to(real.device))
+            fakes = [generated.detach()] + ([] if wrong is None else [_draw(wrong, BATCH)])
+            logits = discriminator(torch.cat([_draw(real, BATCH), *fakes]))
+            of_discriminator.zero_grad()
+            (softplus(-logits[:BATCH]).mean() + softplus(logits[BATCH:]).mean()).backward()
+            of_discriminator.step()
+            of_generator.zero_grad()
+            softplus(-discriminator(generated)).mean().backward(inputs=[*generator.parameters()])
+            of_generator.step()
+
+    def forward(self, rows: Examples) -> Tensor:
+        pieces = self.autoencoder.pieces(rows)
+        distinct, place = _distinct(pieces.flatten(0, 1))
+        parts = distinct.split(SCORED_AT_ONCE)
+        logits = torch.cat([self.discriminator(self.autoencoder.encoder(part)) for part in parts])
+        chances = logits.sigmoid()[place].view(pieces.shape[:2])
+        # Where every position has a label, the ending matters no more than the rest.
+        ending = chances.mean(1) if rows.targets.dim() == 2 else chances[:, -1]
+        return torch.stack([chances.mean(1), ending], 1)
+
+
+def _draw(pieces: Tensor, count: int) -> Tensor:
+    return pieces[torch.randint(len(pieces), (count,)).to(pieces.device)]
+
+
+def _distinct(pieces: Tensor) -> tuple[Tensor, Tensor]:
+    """Runs of tokens repeat a great deal, so each is scored once."""
+    if pieces.is_floating_point():
+        return pieces, torch.arange(len(pieces), device=pieces.device)
+    hashes = reduce(extend_hash, pieces.T, torch.zeros_like(pieces[:, 0]))
+    keys = hashes.unique(return_inverse=True)[1]
+    distinct = pieces.new_empty(int(keys.max()) + 1, pieces.shape[1])
+    distinct[keys] = pieces
+    return distinct, keys
+
+
+def usefulness(scores: Tensor, learner: Learner, model: Tensors, rows: Examples) -> Tensor:
+    """Scales each ending's score by how little the user's own `model` expects its label."""
+    loss = losses(learner.task, learner.predict(model, rows.inputs), rows.targets)
+    news = 1 - (1 - KNOWN_WORTH) * loss.reshape(len(rows), -1).neg().exp().mean(1)
+    return torch.stack([scores[:, 0], scores[:, 1] * news.float()], 1)
+
+
+def pick(
+    scores: Tensor,
+    eligible: Tensor,
+    budget: int,
+    rule: Literal["diverse", "top", "random"],
+    generator: torch.Generator,
+) -> Tensor:
+    """The positions of the chosen rows, in order.
+
+    The top of a ranking is many copies of what the user has most of already. Copies have equal
+    scores, so they can be thinned out without being seen.
+    """
+    similarity, ending = scores.double().clamp(_TINY, 1 - _TINY).unbind(1)
+    gumbel = torch.empty_like(similarity).exponential_(generator=generator).log().neg()
+    if rule == "top":
+        keys = similarity
+    elif rule == "random":
+        keys = gumbel
+    else:
+        rounded = (ending.logit() / SAME_LOGIT).round()
+        _, kind, copies = rounded.unique(return_inverse=True, return_counts=True)
+        keys = gumbel + ENDING_POWER * ending.log() - COPIES_POWER * copies[kind].log()
+    # Shuffled first, so that ties favour no giver.
+    order = gumbel.argsort()
+    order = order[keys[order].argsort(descending=True, stable=True)]
+    return order[eligible[order]][:budget].sort().values

@@ -1,0 +1,247 @@
+"""The interface of every method: its settings, client step, server step and personalization."""
+
+import math
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import repeat
+from typing import Annotated, Any, ClassVar, NamedTuple, Self
+
+import torch
+from pydantic import BeforeValidator, SerializeAsAny, field_validator, model_validator
+from torch import Tensor
+
+from fedpersonal.component import Component
+from fedpersonal.core.examples import Examples, Randomness, TrainRows
+from fedpersonal.core.learner import Learner
+from fedpersonal.core.network import NO_HEAD
+from fedpersonal.core.tensors import Tensors
+from fedpersonal.errors import BadInputError
+from fedpersonal.registry import METHODS, Registry
+from fedpersonal.schema import NetworkInfo, Role, Schema
+from fedpersonal.settings import Count, Natural
+
+MAX_LABEL_LENGTH = 60
+
+
+@dataclass(frozen=True)
+class Client:
+    """What a method sees of one user. It never holds test rows.
+
+    `weights` is the user's own copy of the shared tensors, with its personal ones in their place.
+    `learner.loss(weights, batch)` runs the network on any such tensors. Where users are stacked,
+    every tensor has a first axis with a place for each of them.
+
+    The last three are given to an `ExchangeMethod` alone. `borrowed` are rows of other users.
+    """
+
+    learner: Learner
+    weights: Tensors
+    rows: TrainRows
+    generator: Randomness
+    schema: Schema
+    round: int = 0
+    role: Role = Role.TRAINING
+    validation: Examples | None = None
+    borrowed: Examples | None = None
+
+
+class ClientUpdate(NamedTuple):
+    """New weights or a gradient, the loss on the way to it, and each user's weight in the mean."""
+
+    tensors: Tensors
+    loss: Tensor
+    weight: float | Sequence[float] = 1.0
+
+
+@dataclass
+class Server:
+    """What a method sees on the server. `state` lasts from round to round, and is checkpointed."""
+
+    network: NetworkInfo
+    seed: int
+    rounds: int | None
+    round: int = 0
+    state: Tensors = field(default_factory=dict)
+
+
+class Method(Component):
+    """A subclass declares its settings as fields, and overrides the steps that it needs.
+
+    A round samples users, runs `client_update` for each, averages the results, and hands the mean
+    to `server_update`. Afterwards `personalize` makes each user's own model.
+    """
+
+    registry: ClassVar[Registry] = METHODS
+
+    # Whether `client_update` returns new weights. Otherwise it returns a gradient or the like.
+    sends_weights: ClassVar[bool] = True
+    # Whether a user needs both a support set and a query set in order to train.
+    needs_query: ClassVar[bool] = False
+    # Whether a user keeps what `client_update` returns for its personal tensors.
+    keeps_state: ClassVar[bool] = False
+    # Whether `client_update` and `personalize` are right for a stack of users as well as for one.
+    stacks: ClassVar[bool] = False
+    # Whether the server's step is the plain mean, for which Flower's privacy wrappers size noise.
+    only_averages: ClassVar[bool] = True
+    # Whether `personalize` goes on epoch by epoch. An ExchangeMethod's gives one model.
+    by_epochs: ClassVar[bool] = True
+    # True for a method of tokens alone, and False for one that cannot read them.
+    reads_tokens: ClassVar[bool | None] = None
+    # Whether it is a floor: training alone, which every other method must beat.
+    is_floor: ClassVar[bool] = False
+    # The settings that `fedpersonal tune` searches.
+    tuned: ClassVar[tuple[str, ...]] = ()
+
+    label: str = ""
+    """What the method is called in results; by default its name. Needed to list one twice."""
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        """What was true of a parent's step is not assumed of the step that replaces it."""
+        super().__init_subclass__(**keywords)
+        own = vars(cls).keys()
+        if own & {"client_update", "personalize"} and "stacks" not in own:
+            cls.stacks = False
+        if "server_update" in own and "only_averages" not in own:
+            cls.only_averages = False
+        if "personal" in own and "keeps_state" not in own:
+            cls.keeps_state = True
+
+    def init(self, weights: Tensors, server: Server) -> Tensors:
+        """Tensors to share beside the network's first weights, or in place of some of them."""
+        return {}
+
+    def personal(self, network: NetworkInfo) -> Collection[str]:
+        """The names of the network's tensors that stay with each user, and are never sent."""
+        return ()
+
+    def client_update(self, client: Client) -> ClientUpdate:
+        """One sampled user's work in a round. A method that lacks it has no rounds."""
+        raise NotImplementedError(f"`{self.name}` has no rounds")
+
+    def server_update(self, weights: Tensors, mean: Tensors, server: Server) -> Tensors:
+        """New values for the shared `weights`, from the mean of the users' updates."""
+        return mean
+
+    def personalize(self, client: Client) -> Iterator[Tensors]:
+        """The user's own weights after each further epoch on `client.rows.all`."""
+        return repeat(self.personal_model(client))
+
+    def personal_model(self, client: Client) -> Tensors:
+        """The user's weights before any such epoch."""
+        return client.weights
+
+    @property
+    def architecture(self) -> dict[str, Any]:
+        """Where a user's model is more than the network, the arguments that say how it is built.
+
+        One with a `name` takes the network's place; see `models.factory`.
+        """
+        return {}
+
+    @property
+    def uses_network(self) -> bool:
+        return "name" not in self.architecture
+
+    @property
+    def can_stack(self) -> bool:
+        return self.stacks and not (self.keeps_state or self.architecture)
+
+    @property
+    def needs_head(self) -> bool:
+        """Whether it runs the network's encoder and head apart."""
+        return False
+
+    @property
+    def shares_samples(self) -> bool:
+        """Whether rows leave their owners, which needs the consent of each real node."""
+        return False
+
+    @property
+    def max_message_bytes(self) -> float:
+        return math.inf
+
+    @property
+    def federated(self) -> bool:
+        return type(self).client_update is not Method.client_update
+
+    @property
+    def in_rounds(self) -> "Method | None":
+        """The method whose rounds are run."""
+        return self if self.federated else None
+
+    @property
+    def starts_from(self) -> str | None:
+        """The label of an earlier method, whose shared model stands in for the first weights."""
+        return None
+
+    def validation_epochs(self, asked: list[int]) -> list[int]:
+        """The epochs whose mean score chooses the round. Models are saved after the largest."""
+        return [epochs for epochs in asked if epochs > 0] or asked
+
+    def rows_per_pass(self, rows: TrainRows, server_round: int) -> tuple[int, int]:
+        """How many support and query rows an update works on. Its FLOPs are affine in both."""
+        return rows.support_size, len(rows.all) - rows.support_size
+
+    def phase(self, server_round: int) -> str:
+        """Rounds of one phase have the same update rule."""
+        return self.name
+
+    def origin(self, shared: Tensors, buffers: Collection[str]) -> Tensors:
+        """The update of a user who changed nothing."""
+        if self.sends_weights:
+            return shared
+        return {name: t if name in buffers else torch.zeros_like(t) for name, t in shared.items()}
+
+    def check_network(self, network: NetworkInfo) -> None:
+        for method in filter(None, (self, self.in_rounds)):
+            if method.needs_head and not network.head:
+                raise BadInputError(f"`{self.label}` needs {NO_HEAD}")
+
+    def check_rounds(self, rounds: int) -> None:
+        """Raise ValueError if these settings do not fit a run of this length."""
+
+    def check_users(self, training_users: Sequence[str]) -> None:
+        """Raise BadInputError if these settings name a user who is not there."""
+
+    def why_not_private(self) -> str | None:
+        """Flower's wrappers clip `reply - weights`, and size their noise for the plain mean."""
+        if not self.sends_weights:
+            return f"the replies of {type(self).__name__} are gradients, not weights; use FedAvgFT"
+        return None if self.only_averages else "its server does more than take the mean"
+
+    @field_validator("label")
+    @classmethod
+    def _check_label(cls, label: str) -> str:
+        if not _is_label(label):
+            raise ValueError(
+                f"must be one line of at most {MAX_LABEL_LENGTH} characters "
+                f"that starts with a letter or digit, but it is {label!r:.80}"
+            )
+        return label
+
+    @model_validator(mode="after")
+    def _label_by_name(self) -> Self:
+        usual = self.name if _is_label(self.name) else type(self).__name__.lstrip("_")
+        self.__dict__["label"] = self.label or usual
+        return self
+
+
+def _is_label(text: str) -> bool:
+    # A spreadsheet would run one that starts with = + - or @.
+    return text[:1].isalnum() and text.isprintable() and len(text) <= MAX_LABEL_LENGTH
+
+
+class SGDMethod(Method):
+    """A method whose users take steps of SGD."""
+
+    batch_size: Count = 20
+    """The rows in one step."""
+    epochs: Natural | None = None
+    """The personalization epochs at which the method is validated and saved. By default they are
+    those of `evaluation.epochs`."""
+
+    def validation_epochs(self, asked: list[int]) -> list[int]:
+        return super().validation_epochs(asked) if self.epochs is None else [self.epochs]
+
+
+AnyMethod = Annotated[SerializeAsAny[Method], BeforeValidator(lambda given: Method.resolve(given))]

@@ -1,0 +1,188 @@
+"""Methods that make each user's model at one go, after any exchange between the users."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from inspect import isfunction
+from typing import Annotated, Any, ClassVar, NamedTuple, Protocol, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, SerializeAsAny, field_validator
+from pydantic.functional_validators import AfterValidator
+from torch import Tensor
+
+from fedpersonal.core.tensors import Tensors
+from fedpersonal.errors import one_line
+from fedpersonal.methods.base import Client, Method
+from fedpersonal.metrics import MAX_SCORE
+from fedpersonal.schema import Schema, UserInfo
+
+MIN_MESSAGE_BYTES = 2**12
+
+Reason = Annotated[str, AfterValidator(one_line)]
+Score = Annotated[float, Field(gt=-MAX_SCORE, lt=MAX_SCORE)]
+F = TypeVar("F", bound=Callable[..., Tensors])
+
+
+class Skip(Exception):
+    """Raised in a task: this user has nothing to give, for the reason stated. It is no failure."""
+
+
+class Call(NamedTuple):
+    """A task for one user. Several calls may share a `payload`, which then travels once.
+
+    `reply_bytes` is what to leave room for. `check` raises if the reply's tensors are unfit.
+    """
+
+    user: str
+    payload: Tensors | None = None
+    reply_bytes: int = 0
+    check: Callable[[Tensors], object] | None = None
+
+
+class Result(BaseModel):
+    """What became of one call. `error` says why it failed, and `note` why it did less than asked.
+
+    A user who trained has a `weight`. `scores` are by epochs and metric, on `examples` rows.
+    """
+
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, arbitrary_types_allowed=True)
+
+    error: Reason = ""
+    note: Reason = ""
+    weight: Annotated[float, Field(gt=0)] | None = None
+    loss: Score | None = None
+    flops: Annotated[int, Field(ge=0, lt=2**56)] = 0
+    stacked: bool = False
+    examples: int = 0
+    scores: dict[int, dict[str, Score]] = Field(default_factory=dict)
+    tensors: dict[str, Tensor] = Field(default_factory=dict, exclude=True)
+
+
+@dataclass
+class UserRecord:
+    """One user's line in `sharing/`. `parts` counts the deliveries that wait on its node."""
+
+    received: int = 0
+    parts: int = 0
+    auc: float | None = None
+    validation: float | None = None
+    notes: list[str] = field(default_factory=list)
+    error: str = ""
+
+
+class Federation(Protocol):
+    """How a method on the server reaches its users. It batches, retries and validates."""
+
+    @property
+    def schema(self) -> Schema: ...
+
+    @property
+    def seed(self) -> int: ...
+
+    @property
+    def training_users(self) -> list[str]: ...
+
+    def info(self, user: str) -> UserInfo: ...
+
+    def consents(self, user: str) -> bool:
+        """Whether the user's node lets samples leave."""
+
+    def record(self, user: str) -> UserRecord: ...
+
+    def call(self, task: str, calls: Sequence[Call], shared: Tensors | None = None) -> list[Result]:
+        """A result for each call, in order. The task sees `shared` as `client.weights`."""
+
+    def relay(self, wanted: Mapping[str, Mapping[str, Sequence[int]]]) -> None:
+        """Moves train rows, given by receiver and giver, as far as their nodes consent.
+
+        The receiver's next task sees them as `client.borrowed`, and then they are deleted.
+        """
+
+
+def task(name: str) -> Callable[[F], F]:
+    """Marks `function(self, client, payload) -> tensors` as one that a Federation may call.
+
+    Torch's global generator is seeded for it from the run's seed, `name` and the user.
+    """
+
+    def mark(function: F) -> F:
+        function.__dict__["task"] = name
+        return function
+
+    return mark
+
+
+class ExchangeMethod(Method):
+    """`personalize` yields one model, which the user's node keeps.
+
+    Before that the server runs `prepare` once, and `exchange` for each batch of users.
+    """
+
+    by_epochs: ClassVar[bool] = False
+    # False where the validation rows are needed to stop on, so that `evaluation.refit` cannot help.
+    refits: ClassVar[bool] = True
+    # About how many rounds' time one user's model takes, for the progress bar.
+    rounds_per_user: ClassVar[float] = 1
+
+    message_bytes: Annotated[int, Field(ge=MIN_MESSAGE_BYTES)] = 2**26
+    """The most bytes in one message. A reply whose size follows the data is not counted."""
+
+    def prepare(self, federation: Federation, shared: Tensors) -> Tensors:
+        """The tensors that all users start from, given the first weights or the last round's."""
+        return shared
+
+    def exchange(self, federation: Federation, users: Sequence[str], shared: Tensors) -> None:
+        """Bring these users whatever they need from the others."""
+
+    def personalize(self, client: Client) -> Iterator[Tensors]:
+        """The tensors in which the user's model differs from the shared one."""
+        yield {}
+
+    def find_task(self, name: str) -> Callable[[Client, Tensors], Tensors]:
+        for kind in type(self).__mro__:
+            for attribute, member in vars(kind).items():
+                if isfunction(member) and getattr(member, "task", None) == name:
+                    found: Callable[[Client, Tensors], Tensors] = getattr(self, attribute)
+                    return found
+        raise LookupError(f"`{self.name}` has no task {name!r}")
+
+    @property
+    def max_message_bytes(self) -> float:
+        return self.message_bytes
+
+    def validation_epochs(self, asked: list[int]) -> list[int]:
+        return []
+
+    def why_not_private(self) -> str | None:
+        if self.shares_samples:
+            return f"{type(self).__name__} moves raw samples, which no noise hides; use FedAvgFT"
+        return "Flower's wrappers run only rounds, and this method does more; use FedAvgFT"
+
+
+class WarmStartMethod(ExchangeMethod):
+    """One that can begin from a federated model."""
+
+    start: SerializeAsAny[Method] | None = None
+    """A federated method, by name or as a mapping, whose rounds come first. Its model then takes
+    the place of the first weights. Its keys are `methods.LABEL.start.KEY`."""
+    after: str | None = None
+    """The label of an earlier method, whose shared model serves without more rounds."""
+
+    @field_validator("start", mode="before")
+    @classmethod
+    def _parse_start(cls, given: Any) -> Method | None:
+        start = None if given is None else Method.resolve(given)
+        if start is not None and not start.federated:
+            raise ValueError(f"`{start.name}` trains no shared model; name a federated method")
+        return start
+
+    @property
+    def in_rounds(self) -> Method | None:
+        return self.start and self.start.model_copy(update={"label": self.label})
+
+    @property
+    def starts_from(self) -> str | None:
+        return self.after
+
+    def check_rounds(self, rounds: int) -> None:
+        if self.start:
+            self.start.check_rounds(rounds)

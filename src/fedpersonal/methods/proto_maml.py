@@ -1,0 +1,67 @@
+"""Proto-MAML (Triantafillou et al. 2020): MAML whose last layer starts from class prototypes."""
+
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+import torch
+from torch import Tensor
+from torch.nn.functional import one_hot
+
+from fedpersonal.core.examples import Examples
+from fedpersonal.core.head import last_layer
+from fedpersonal.core.learner import Learner, at_targets
+from fedpersonal.core.tensors import Tensors
+from fedpersonal.errors import BadInputError
+from fedpersonal.methods.fedmaml import FedMAML
+from fedpersonal.schema import Task
+from fedpersonal.settings import NonNegative, Positive
+
+# The bias of a class without a prototype.
+NO_PROTOTYPE = -30.0
+
+
+class ProtoMAML(FedMAML):
+    """FedMAML, whose last layer starts from the mean features of each of the user's classes."""
+
+    stacks: ClassVar[bool] = False
+    tuned: ClassVar[tuple[str, ...]] = ("inner_rate", "server_rate", "sharpness")
+
+    adapt: Literal["all", "head"] = "head"
+    inner_rate: NonNegative = 0.05
+    sharpness: Positive = 0.03
+    """The first logits are -sharpness times the squared distances to the prototypes."""
+
+    def inner_start(self, part: Learner, weights: Tensors, support: Examples) -> Tensors:
+        last = LastLayer.on(part, weights, support)
+        counts = last.labels.sum(0)
+        means = last.labels.T @ last.features / counts.clamp(min=1)[:, None]
+        bias = torch.where(counts > 0, -self.sharpness * means.square().sum(1), NO_PROTOTYPE)
+        layer = dict(zip(last.names, (2 * self.sharpness * means, bias), strict=True))
+        # New nodes of the graph, or the first inner step would also go back through the prototypes.
+        apart = {name: weights[name].view_as(weights[name]) for name in part.trainable}
+        return weights | apart | layer
+
+
+@dataclass(frozen=True)
+class LastLayer:
+    """Its weight's and bias's names, and for each target its input, output and one-hot label."""
+
+    names: tuple[str, str]
+    features: Tensor
+    logits: Tensor
+    labels: Tensor
+
+    @classmethod
+    def on(cls, learner: Learner, weights: Tensors, rows: Examples) -> "LastLayer":
+        if learner.task is Task.REGRESSION:
+            raise BadInputError("prototypes are of classes, and regression has none")
+        network = learner.network
+        prefix, *both = last_layer(network.module, lambda: learner(weights, rows.inputs))
+        names = f"{prefix}weight", f"{prefix}bias"
+        if not set(names) <= set(network.trainable) - set(network.aliases.values()):
+            raise BadInputError(
+                "prototypes need a last layer with its own weight and bias to train"
+            )
+        features, logits = (at_targets(part, rows.targets).flatten(0, -2) for part in both)
+        labels = one_hot(rows.targets.flatten(), logits.shape[1]).to(logits)
+        return cls(names, features, logits, labels)

@@ -1,0 +1,105 @@
+"""Building a model from the arguments that settings and saved files hold."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fedpersonal.core.inputs import blank_row, predict
+from fedpersonal.core.network import Network
+from fedpersonal.core.seeding import derive_seed
+from fedpersonal.core.tensors import Tensors, with_prefix
+from fedpersonal.errors import BadInputError, describe
+from fedpersonal.models.forest import Trees
+from fedpersonal.models.neighbours import NearestRows, WithNeighbours
+from fedpersonal.models.ngram import NGramModel, WithCounts
+from fedpersonal.registry import NETWORKS
+from fedpersonal.schema import Schema
+
+# Saved models hold these keys. The first take a network's place, and the second go around one.
+TABLES: dict[str, Callable[..., nn.Module]] = {
+    "ngram": NGramModel,
+    "forest": Trees,
+    "nearest": NearestRows,
+}
+WRAPPERS: dict[str, Callable[..., nn.Module]] = {"memory": WithNeighbours, "counts": WithCounts}
+WRAPPED = "network."
+
+
+def build_network(schema: Schema, seed: int, name: str, **arguments: Any) -> nn.Module:
+    widths = {key: value for key, value in arguments.items() if key not in WRAPPERS}
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        if name in TABLES:
+            module = TABLES[name](schema, **widths)
+        elif name in NETWORKS.built_in:
+            module = NETWORKS.load(name, "model")(schema, **widths)
+        else:
+            module = _imported(name, schema)
+    return _wrapped(module, schema, arguments)
+
+
+def initial_network(
+    schema: Schema,
+    seed: int,
+    arguments: Mapping[str, Any],
+    example: Tensor,
+    head: str | None = None,
+) -> Network:
+    """The same on the server and on every node, so that frozen tensors need not travel."""
+    module = build_network(schema, derive_seed(seed, "initial weights"), **arguments)
+    return Network(module.to(example.device), example, schema.fields, head)
+
+
+def personal_network(network: Network, schema: Schema, architecture: Mapping[str, Any]) -> Network:
+    """What a user's model runs in, by its method's `architecture`. No weight is copied."""
+    device = network.example.device
+    if "name" in architecture:
+        return Network(build_network(schema, 0, **architecture).to(device), network.example)
+    if not architecture:
+        return network
+    module = _wrapped(network.module, schema, architecture).to(device)
+    wrapped = Network(module, network.example, network.fields)
+    return wrapped.with_frozen(with_prefix(WRAPPED, network.frozen))
+
+
+def personal_weights(network: Network, shared: Tensors, personal: Tensors) -> Tensors:
+    """All that such a network takes."""
+    weights = network.weights() | with_prefix(WRAPPED, shared) | shared | personal
+    return {name: weights[name] for name in network.names}
+
+
+def saved_arguments(
+    network: dict[str, Any] | None, architecture: dict[str, Any], personal: bool
+) -> dict[str, Any] | None:
+    """For `build_network`. None for the network of a plug-in, which only its app can build."""
+    if "name" in architecture:
+        return architecture
+    return network and (network | architecture if personal else network)
+
+
+def _wrapped(module: nn.Module, schema: Schema, arguments: Mapping[str, Any]) -> nn.Module:
+    for key, wrap in WRAPPERS.items():
+        if key in arguments:
+            return wrap(schema, module, **arguments[key])
+    return module
+
+
+def _imported(name: str, schema: Schema) -> nn.Module:
+    build = NETWORKS.load(name, "model")
+    shapes = {field.key: field.shape for field in schema.fields} or schema.input_shape
+    try:
+        module: nn.Module = build(shapes, schema.outputs)
+        # No blank row is sure to suit several inputs, such as lengths and masks.
+        width = schema.outputs if schema.fields else predict(module, blank_row(schema)).shape[-1]
+    except Exception as error:
+        raise BadInputError(
+            f"model: `{name}` failed ({describe(error)}); it must take (input_shape, outputs), "
+            f"here ({shapes}, {schema.outputs}), and return an nn.Module"
+        ) from None
+    if width != schema.outputs:
+        raise BadInputError(
+            f"model: `{name}` gives {width} outputs for a row, not {schema.outputs}"
+        )
+    return module

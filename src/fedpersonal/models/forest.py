@@ -1,0 +1,41 @@
+"""Decision trees as tensors, so that a forest is saved and run as any other model is."""
+
+import torch
+from torch import Tensor
+
+from fedpersonal.errors import BadInputError
+from fedpersonal.models.tables import Tables, smoothed_logits
+from fedpersonal.schema import Schema, Task
+
+
+class Trees(Tables):
+    """A row goes to `children_of[node, 1]` if its `feature[node]` is over `threshold[node]`.
+
+    A leaf is its own child, and gives `answers[answer[node]]`: a value, or each class's share.
+    """
+
+    roots: Tensor
+    children_of: Tensor
+    feature: Tensor
+    threshold: Tensor
+    answer: Tensor
+    answers: Tensor
+
+    def __init__(self, schema: Schema) -> None:
+        if schema.task.reads_tokens:
+            raise BadInputError("`forest` cannot read tokens")
+        whole = dict.fromkeys(["roots", "children_of", "feature", "answer"], torch.int32)
+        super().__init__(**whole, threshold=torch.float32, answers=torch.float32)
+        self.outputs, self.classifies = schema.outputs, schema.task is not Task.REGRESSION
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        """The mean over the trees, for classes as logarithms. Without trees, zeros."""
+        inputs = inputs.flatten(1).float()
+        if not len(self.roots):
+            return inputs.new_zeros(len(inputs), self.outputs)
+        nodes, earlier = self.roots.expand(len(inputs), -1), None
+        while earlier is None or not torch.equal(nodes, earlier):
+            over = inputs.gather(1, self.feature[nodes].long()) > self.threshold[nodes]
+            nodes, earlier = self.children_of[nodes, over.long()], nodes
+        mean = self.answers[self.answer[nodes]].mean(1)
+        return smoothed_logits(mean) if self.classifies else mean

@@ -1,0 +1,24 @@
+"""Models that hold what they have seen, and so have no shape until they are loaded."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+# The share of a vote that is spread over all classes, so that none has a logit of minus infinity.
+SMOOTHING = 1e-4
+
+
+class Tables(nn.Module):
+    def __init__(self, **dtypes: torch.dtype) -> None:
+        super().__init__()
+        for name, dtype in dtypes.items():
+            self.register_buffer(name, torch.empty(0, dtype=dtype))
+
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *rest: Any) -> None:
+        for name, buffer in list(self.named_buffers(recurse=False)):
+            setattr(self, name, state_dict[prefix + name].to(buffer.device))
+
+
+def smoothed_logits(shares: Tensor) -> Tensor:
+    return (shares * (1 - SMOOTHING) + SMOOTHING / shares.shape[-1]).log()

@@ -1,0 +1,212 @@
+"""All that the server asks of its nodes, in as few messages as the size limit allows."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import zip_longest
+from logging import getLogger
+from typing import Any
+
+from flwr.app import ConfigRecord, Message
+from flwr.serverapp import Grid
+
+from fedpersonal import protocol
+from fedpersonal.core.tensors import Tensors, packed_bytes
+from fedpersonal.errors import ABSENCES, BadInputError
+from fedpersonal.frozen import Frozen
+from fedpersonal.methods.base import Method
+from fedpersonal.methods.exchange import Call, Result, UserRecord
+from fedpersonal.metrics import metrics_for
+from fedpersonal.schema import Role, Schema, UserInfo
+from fedpersonal.strategies.directory import UserDirectory
+from fedpersonal.strategies.dispatch import Dispatch
+from fedpersonal.strategies.registration import Nodes
+from fedpersonal.strategies.samples import relay
+from fedpersonal.strategies.schedule import Schedule
+
+logger = getLogger("fedpersonal")
+
+# Allowances for what is not a tensor: a message's settings, and a call with its result.
+MESSAGE_BYTES, CALL_BYTES = 2000, 500
+# The tasks that run no network, and so need none of its frozen tensors.
+_WITHOUT_NETWORK = protocol.FETCH, protocol.DELIVER, protocol.FORGET, protocol.BACKUP
+
+
+@dataclass
+class Progress:
+    """What an exchange has moved so far. Checkpoints hold it under these names."""
+
+    sent_bytes: int = 0
+    received_bytes: int = 0
+    accounts: dict[str, UserRecord] = field(default_factory=dict)
+    samples: int = 0
+
+
+class GridFederation:
+    """The Federation of a Flower Grid. `ledger[giver, receiver]` counts the samples that moved.
+
+    `options` go into every request. `stacked` and `stack_error` tell what became of stacks.
+    """
+
+    def __init__(
+        self, grid: Grid, config: ConfigRecord, method: Method, schedule: Schedule
+    ) -> None:
+        self.nodes, self.method, self._schedule = Nodes(grid, config, schedule), method, schedule
+        self.metrics = metrics_for(self.schema.task, schedule.metrics)
+        self.frozen, self.timeout = Frozen(), 3600.0
+        self.options: dict[str, Any] = {}
+        self.progress, self.ledger = Progress(), Counter[tuple[str, str]]()
+        # Told of each lot of samples as soon as it has left its owners.
+        self.on_fetch: Callable[[Counter[tuple[str, str]]], None] = lambda moved: None
+        self.stacked, self.stack_error = False, ""
+
+    @property
+    def directory(self) -> UserDirectory:
+        return self.nodes.directory
+
+    @property
+    def schema(self) -> Schema:
+        return self.directory.schema
+
+    @property
+    def seed(self) -> int:
+        return self._schedule.seed
+
+    @property
+    def training_users(self) -> list[str]:
+        return self.directory.users[Role.TRAINING]
+
+    def info(self, user: str) -> UserInfo:
+        return self.directory.info(user)
+
+    def consents(self, user: str) -> bool:
+        return self.directory.registrations[self.directory.host(user)].shares_samples
+
+    def record(self, user: str) -> UserRecord:
+        return self.progress.accounts.setdefault(user, UserRecord())
+
+    def relay(self, wanted: Mapping[str, Mapping[str, Sequence[int]]]) -> None:
+        def on_fetch(moved: Counter[tuple[str, str]]) -> None:
+            self.ledger += moved
+            self.progress.samples += moved.total()
+            self.on_fetch(moved)
+
+        relay(self, wanted, self.method.max_message_bytes - MESSAGE_BYTES - CALL_BYTES, on_fetch)
+
+    def dispatch(
+        self,
+        task: str,
+        users: Sequence[str],
+        shared: Tensors,
+        config: ConfigRecord,
+        **options: Any,
+    ) -> Dispatch:
+        """For Flower's own loop, which sends the messages and hands the replies to `collect`."""
+        request, calls = self._request(task, options), list(map(Call, users))
+        shares = {n: [calls[at] for at in own] for n, own in self._shares(request, calls).items()}
+        return Dispatch(request, shares, self._sent(request, shared), config, self.directory)
+
+    def collect(self, dispatch: Dispatch, replies: Iterable[Message]) -> dict[str, Result]:
+        results = dispatch.collect(replies)
+        self.stacked |= any(result.stacked for result in results.values())
+        if dispatch.stack_error and not self.stack_error:
+            self.stack_error = dispatch.stack_error
+            logger.warning(
+                "%s: a stack of users failed, so they went one by one: %s",
+                self.method.label,
+                self.stack_error,
+            )
+        return results
+
+    def call(
+        self, task: str, calls: Sequence[Call], shared: Tensors | None = None, **options: Any
+    ) -> list[Result]:
+        """Outside the rounds nobody can stand in, so an absent node is awaited and asked again."""
+        records, users = self.progress.accounts, {call.user for call in calls}
+        waiting = [] if task in _WITHOUT_NETWORK else users & records.keys()
+        parts = {user: records[user].parts for user in sorted(waiting) if records[user].parts}
+        request = self._request(task, options | {"parts": parts})
+        sent = self._sent(request, shared or {})
+        self._check_room(request, packed_bytes(sent))
+        results = self._attempt(request, calls, sent) if calls else {}
+        if again := [at for at, result in results.items() if result.error in ABSENCES]:
+            second = self._attempt(request, [calls[at] for at in again], sent)
+            results |= {again[at]: result for at, result in second.items()}
+        for user in parts:
+            records[user].parts = 0
+        return [results[at] for at in range(len(calls))]
+
+    def _request(self, task: str, options: dict[str, Any]) -> protocol.Request:
+        schedule = self._schedule
+        usual = {
+            "run": schedule.run_id,
+            "method": self.method,
+            "seed": schedule.seed,
+            "aggregator": schedule.aggregator,
+            "metrics": [metric.name for metric in self.metrics],
+            "refit": schedule.refit and task != protocol.TRAIN and not options.get("validating"),
+        }
+        return protocol.Request(task=task, **usual | self.options | options)
+
+    def _sent(self, request: protocol.Request, shared: Tensors) -> Tensors:
+        """Frozen tensors go along only if some node's differ from the server's."""
+        agreed = self.directory.frozen_hashes == {self.frozen.digest} or not self.frozen.tensors
+        needed = request.method.uses_network and request.task not in _WITHOUT_NETWORK
+        return (
+            shared | self.frozen.tensors if needed and not (agreed or request.private) else shared
+        )
+
+    def _shares(self, request: protocol.Request, calls: Sequence[Call]) -> dict[int, list[int]]:
+        at_home = request.method.keeps_state or not request.method.by_epochs
+        return self.directory.by_node([call.user for call in calls], at_home)
+
+    def _attempt(
+        self, request: protocol.Request, calls: Sequence[Call], shared: Tensors
+    ) -> dict[int, Result]:
+        """A node has one message in flight at a time, and none after one that it missed."""
+        directory = self.nodes.await_users([call.user for call in calls])
+        queues = [
+            [(node, chunk) for chunk in self._chunks(request, calls, own, packed_bytes(shared))]
+            for node, own in self._shares(request, calls).items()
+        ]
+        results: dict[int, Result] = {}
+        silent: dict[int, Result] = {}
+        for wave in zip_longest(*queues):
+            chunks = dict(filter(None, wave))
+            shares = {n: [calls[at] for at in own] for n, own in chunks.items() if n not in silent}
+            dispatch = Dispatch(request, shares, shared, self.nodes.config, directory)
+            self.collect(dispatch, self.nodes.send(dispatch.messages, self.timeout))
+            self.progress.sent_bytes += dispatch.sent_bytes
+            self.progress.received_bytes += dispatch.received_bytes
+            silent |= {n: own[0] for n, own in dispatch.results.items() if own[0].error in ABSENCES}
+            for node, chunk in chunks.items():
+                own = dispatch.results.get(node) or [silent[node]] * len(chunk)
+                results.update(zip(chunk, own, strict=True))
+        return dict(sorted(results.items()))
+
+    def _chunks(
+        self, request: protocol.Request, calls: Sequence[Call], positions: list[int], shared: int
+    ) -> list[list[int]]:
+        """The request and its reply are counted together, so each is under the limit."""
+        room = request.method.max_message_bytes - MESSAGE_BYTES - shared
+        chunks: list[list[int]] = []
+        left, inside = 0.0, set[int]()
+        for position in positions:
+            _, payload, reply_bytes, _ = calls[position]
+            alone = reply_bytes + packed_bytes(payload or {})
+            self._check_room(request, shared + alone)
+            size = CALL_BYTES + (reply_bytes if id(payload) in inside else alone)
+            if size > left:
+                chunks.append([])
+                left, inside, size = room, set(), CALL_BYTES + alone
+            chunks[-1].append(position)
+            inside.add(id(payload))
+            left -= size
+        return chunks
+
+    def _check_room(self, request: protocol.Request, size: int) -> None:
+        if (needed := size + MESSAGE_BYTES + CALL_BYTES) > request.method.max_message_bytes:
+            raise BadInputError(
+                f"methods.{self.method.label}.message_bytes: one model or selector needs "
+                f"{needed}; raise it"
+            )
