@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: install demo test quick lint
+.PHONY: install demo test test-all quick lint
 
 install: $(VENV)/installed
 
@@ -23,8 +23,12 @@ lint: install
 	$(BIN)/lint-imports --no-logo
 
 test: lint
+	$(BIN)/pytest -m 'not exhaustive'
+
+# With the long matrices too.
+test-all: lint
 	$(BIN)/pytest
 
 # Without the tests that start Ray, Flower or other processes.
 quick: lint
-	$(BIN)/pytest -m 'not slow'
+	$(BIN)/pytest -m 'not slow and not exhaustive'
