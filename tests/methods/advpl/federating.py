@@ -4,18 +4,15 @@ from dataclasses import replace
 
 import torch
 from flwr.app import ArrayRecord
-from helpers import Federation, examples, network, user
+from helpers import BUILT_IN, Federation, examples, network, strategy_of, user
 
-from fedpersonal import errands, protocol
-from fedpersonal.config.personal import PersonalSettings
-from fedpersonal.config.registry import METHODS
+from fedpersonal import protocol
+from fedpersonal.methods import Call
 from fedpersonal.schema import Schema, Task
 
-PERSONAL = [name for name, m in METHODS.items() if issubclass(m.settings, PersonalSettings)]
-PERSONAL = [
-    name for name in PERSONAL if name not in ("forest", "knn-per", "ngram-mix")
-]  # tested apart
-BORROWING = [name for name in PERSONAL if "budget" in METHODS[name].settings.model_fields]
+TESTED_APART = "forest", "knn-per", "nearest", "ngram-mix"
+PERSONAL = [name for name, m in BUILT_IN.items() if not m.by_epochs and name not in TESTED_APART]
+BORROWING = [name for name in PERSONAL if hasattr(BUILT_IN[name], "budget")]
 SHARING = [name for name in PERSONAL if name != "pl"]
 QUICK = {
     "warm_steps": 2,
@@ -32,9 +29,7 @@ TOKENS = Schema(Task.NEXT_TOKEN, (5,), 6)
 
 
 def quick(method):
-    return {
-        key: value for key, value in QUICK.items() if key in METHODS[method].settings.model_fields
-    }
+    return {key: value for key, value in QUICK.items() if hasattr(BUILT_IN[method], key)}
 
 
 def someone(seed, rows=12):
@@ -61,25 +56,34 @@ class Sharers(Federation):
         return super()._record(message, context, call_next)
 
     def run(self, method, rounds=0, **settings):
-        self.strategy = METHODS[method].load("strategies")(name=method, **quick(method) | settings)
+        self.strategy = strategy_of(method, **quick(method) | settings)
         self.result = self.strategy.start(self.grid, ArrayRecord(self.initial), rounds)
-        self.accounts, self.ledger = self.strategy.accounts, self.strategy.ledger
+        self.server = self.strategy.federation
+        self.records, self.ledger = self.server.progress.accounts, self.server.ledger
+        self.shared = dict(self.result.arrays.to_torch_state_dict())
+        if self.strategy.method.uses_network:
+            self.shared = self.strategy.shared_tensors(self.shared)
         return self
 
     def models(self):
-        users = list(self.accounts)
-        done = zip(users, self.strategy.export(users), strict=True)
-        return {f"{name} {key}": t for name, (_, tensors) in done for key, t in tensors.items()}
+        calls = list(map(Call, self.records))
+        results = self.server.call(protocol.EXPORT, calls, self.shared, epochs=[0])
+        return {
+            f"{call.user} {name}": tensor
+            for call, result in zip(calls, results, strict=True)
+            for name, tensor in result.tensors.items()
+        }
 
-    def exchanges(self, message_type):
-        return [pair for pair in self.traffic if pair[0].metadata.message_type == message_type]
+    def tested(self, *users):
+        """Each user's result on its test rows."""
+        return list(self.strategy.evaluate(users, self.shared, [0]).values())
 
     def samples_sent(self):
         """Each as (owner, its tokens), read from the replies themselves."""
         sent = []
-        for message, reply in self.exchanges(errands.FETCH):
-            asked = protocol.read_body(message.content, errands.Errands).errands
+        for message, reply in self.exchanges(protocol.FETCH):
+            asked = protocol.read_body(message.content, protocol.Request).users
             for at, part in protocol.by_number(protocol.read_tensors(reply.content)).items():
                 rows = torch.cat([part["inputs"], part["targets"]], 1).tolist()
-                sent += [(asked[at].user, tuple(row)) for row in rows]
+                sent += [(asked[at], tuple(row)) for row in rows]
         return sent
