@@ -19,6 +19,7 @@ class DatasetSettings(Settings):
     has_tokens: ClassVar[bool | None] = None
 
     name: str
+    """A built-in data set's name, an entry point's, or `package.module:function`."""
 
     @property
     def identity(self) -> dict[str, Any]:
@@ -45,9 +46,13 @@ class SplitSettings(DatasetSettings):
     """Data whose users and rows we split into roles and parts."""
 
     support: Annotated[float, Field(gt=0, lt=1)] = 0.2
+    """The share of a user's rows that it adapts on: its support set, and the AFML paper's P."""
     validation_share: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """The share of a training user's rows, test rows aside, that is kept for validation."""
     validation_users: Natural
+    """How many users take no part in training, and serve to choose rounds and settings."""
     unseen_users: Natural
+    """How many users take no part in training, and are scored once, at the end."""
 
 
 class SimulatedSettings(SplitSettings):
@@ -56,6 +61,7 @@ class SimulatedSettings(SplitSettings):
     has_tokens: ClassVar[bool | None] = False
 
     training_users: Count
+    """How many users train the shared model."""
 
     @property
     def user_counts(self) -> dict[Role, int]:
@@ -67,7 +73,7 @@ class SimulatedSettings(SplitSettings):
 
 
 class SinusoidSettings(SimulatedSettings):
-    """`shots` are the points that validation and unseen users adapt on."""
+    """MAML's regression task, in which each user is a sine wave."""
 
     networks: ClassVar[tuple[str, ...]] = ("plain", "mlp")
     seeds_redraw_users: ClassVar[bool] = True
@@ -78,12 +84,16 @@ class SinusoidSettings(SimulatedSettings):
     unseen_users: Natural = 2_000
     support: Annotated[float, Field(gt=0, lt=1)] = 0.5
     examples_per_user: Annotated[int, Field(ge=2)] = 20
+    """How many points a training user has."""
     shots: Count = 5
+    """How many points validation and unseen users adapt on."""
 
 
 class PartitionedSettings(SimulatedSettings):
     partition: str
+    """How users differ. Under `sc-non-iid`, some have their own names for the classes."""
     zeta: Share | None = None
+    """For `sc-non-iid`, the share of users whose labels are left as they are; 0.2 by default."""
 
     @model_validator(mode="after")
     def _resolve_zeta(self) -> Self:
@@ -100,18 +110,26 @@ class PartitionedSettings(SimulatedSettings):
 
 
 class ImageSettings(PartitionedSettings):
-    """`max_classes` is the paper's T, `support` its P, `concentration` Dirichlet's alpha."""
+    """Labelled images, which are dealt out to made-up users."""
 
     default_max_classes: ClassVar[int]
     seeds_redraw_users: ClassVar[bool] = True
 
     partition: Literal["sc-non-iid", "iid", "dirichlet"] = "sc-non-iid"
     examples_per_user: Annotated[int, Field(ge=2)] = 100
+    """How many images a user has."""
     seen_test_examples: Count = 25
+    """How many test images a training user gets besides."""
     max_classes: Annotated[int, Field(ge=2)] | None = None
+    """For `sc-non-iid`, a user has from 2 to this many classes: the AFML paper's T. By default it
+    is 5 for `digits` and 10 for `cifar100`."""
     relabel: Literal["compact", "permute"] | None = None
+    """For `sc-non-iid`: `compact`, the default, maps a relabelled user's t classes to 0..t-1, and
+    `permute` permutes all labels."""
     augment: bool | None = None
+    """For `sc-non-iid`, whether relabelled users get a fixed change to images; true by default."""
     concentration: Positive | None = None
+    """For `dirichlet`, the distribution's alpha; 0.5 by default."""
 
     @model_validator(mode="after")
     def _resolve(self) -> Self:
@@ -132,6 +150,8 @@ class ImageSettings(PartitionedSettings):
 
 
 class DigitsSettings(ImageSettings):
+    """The small images of handwritten digits that come with scikit-learn."""
+
     networks: ClassVar[tuple[str, ...]] = ("mlp", "vgg")
     default_max_classes: ClassVar[int] = 5
 
@@ -143,6 +163,8 @@ class DigitsSettings(ImageSettings):
 
 
 class Cifar100Settings(ImageSettings):
+    """CIFAR-100's colour photographs."""
+
     networks: ClassVar[tuple[str, ...]] = ("vgg", "mlp")
     default_max_classes: ClassVar[int] = 10
 
@@ -153,18 +175,25 @@ class Cifar100Settings(ImageSettings):
 
 
 class SequenceSettings(PartitionedSettings):
-    """`labels` says which positions of a window are trained on, and `scored` which are tested."""
+    """Each user's tokens, cut into windows. The task is to predict the next token."""
 
     has_tokens: ClassVar[bool | None] = True
     default_scored: ClassVar[str]
 
     partition: Literal["sc-non-iid", "natural"]
     window: Count
+    """How many input tokens a row has."""
     stride: Count | None = None
+    """The distance from one row's start to the next one's. By default rows do not overlap."""
     labels: Literal["every", "last"] = "every"
+    """Whether training predicts the next token at `every` position of a window, or the `last`."""
     scored: Literal["every", "last"] | None = None
+    """The same for test rows, where `labels` is `every`. By default it is `every` for `shakespeare`
+    and `last` for `schonlau`."""
     split: Literal["in-order", "random"] = "in-order"
+    """How each user's rows are split. `random` needs rows that do not overlap."""
     test_share: Annotated[float, Field(gt=0, lt=1)] = 0.2
+    """The share of a training user's windows that are test rows."""
 
     @model_validator(mode="after")
     def _resolve(self) -> Self:
@@ -187,6 +216,8 @@ class SequenceSettings(PartitionedSettings):
 
 
 class ShakespeareSettings(SequenceSettings):
+    """Shakespeare's plays, with a user for each speaking role."""
+
     networks: ClassVar[tuple[str, ...]] = ("lstm", "recurrent")
     default_scored: ClassVar[str] = "every"
 
@@ -197,10 +228,14 @@ class ShakespeareSettings(SequenceSettings):
     unseen_users: Natural = 52
     window: Count = 80
     max_characters: Count | None = None
+    """Use only this many characters of each role's text. By default all are used."""
     longest_role: Count | None = None
+    """Leave out the roles that say more than this many characters."""
 
 
 class SchonlauSettings(SequenceSettings):
+    """The UNIX commands that 50 people typed."""
+
     networks: ClassVar[tuple[str, ...]] = ("recurrent", "lstm")
     default_scored: ClassVar[str] = "last"
 
@@ -212,3 +247,4 @@ class SchonlauSettings(SequenceSettings):
     window: Count = 29
     validation_share: Annotated[float, Field(ge=0, lt=1)] = 0.15
     drop_masquerades: bool = False
+    """Whether to leave out the commands that someone other than the user typed."""

@@ -61,28 +61,48 @@ SWEEPABLE = ("dataset.", "model.", "methods.", "rounds", "users_per_round", "fai
 
 
 class EvaluationSettings(Settings):
+    """Who is scored, when, and by which metrics."""
+
     every: Count = 20
+    """The rounds between two scorings of the validation data. Each comes with a checkpoint."""
     epochs: Several[Natural] = [0, 1, 5]
+    """The numbers of personalization epochs after which users are scored."""
     populations: Populations = ["unseen", "seen"]
+    """Who is scored on test rows at the end. With `[]` no test row is read, as tuning needs."""
     metrics: MetricNames | None = None
+    """By default `accuracy`, or `mse` for regression. The first chooses rounds and settings."""
     refit: bool = False
+    """Whether final models learn from validation rows too, unless the method stops on them."""
     against: Annotated[list[str], BeforeValidator(listed)] | None = None
+    """The labels of the methods that all others are compared with, user by user. By default it is
+    whichever of the listed floors (`local`, `nearest`, `pl`) is best on validation data."""
 
 
 class RuntimeSettings(Settings):
     """Where a run executes. These change its results by rounding at most."""
 
     engine: Literal["ray", "inline"] = "ray"
+    """`ray` runs the nodes in worker processes, and `inline` in the command's own process."""
     workers: Count | None = None
+    """How many Ray actors work. By default, one for each CPU or GPU, up to `users_per_round`."""
     threads: Count | None = None
+    """Torch's threads in each worker; 1 by default."""
     nodes: Count | None = None
+    """How many Flower nodes the users are spread over. By default there is one for each worker."""
     device: Device = "auto"
+    """Where users train. `auto` takes a GPU if there is one."""
     gpus_per_worker: Annotated[float, Field(gt=0, le=1)] | None = None
+    """A worker's share of a GPU. By default the workers share the GPUs evenly."""
     stack_users: bool = True
+    """Whether to train several users as one tensor program, where that is quicker."""
     address: Annotated[str, Field(min_length=1)] | None = None
+    """The Ray cluster to join, as `HOST:PORT` or `auto`. By default a private Ray is started."""
     timeout: Positive = 3600.0
+    """The seconds to wait for the nodes' answers. The users of a later node are left out."""
     wait: Positive = 600.0
+    """The seconds to wait for a node to connect, or to return."""
     min_nodes: Count | None = None
+    """Begin once this many nodes have answered; others may join later. By default all must."""
 
     @model_validator(mode="after")
     def _check_engine(self) -> Self:
@@ -138,20 +158,36 @@ class Trial:
 
 
 class Experiment(Settings):
+    """The data, the network, the methods to compare, and how they are trained and scored."""
+
     dataset: AnyDataset
+    """The data and its users."""
     model: ModelSettings
+    """The network. By default it is the data set's usual one."""
     methods: Annotated[list[AnyMethod], BeforeValidator(listed), Field(min_length=1)]
+    """The methods to compare."""
     rounds: Count = 100
+    """How many rounds of training each federated method gets."""
     users_per_round: Count = 10
+    """How many training users are sampled in each round."""
     aggregator: AnyAggregator = Aggregator()
+    """How a round's updates become one: their weighted `mean`, or an aggregator of your own."""
     quorum: Share = 0.5
+    """The share of a round's users who must succeed, or else the shared model stays as it was."""
     max_weight_ratio: Annotated[float, Field(ge=1)] | None = 1000.0
+    """A user who weighs over this many times the round's median is left out. `null` is no limit."""
     failure_rate: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """The chance that a sampled user drops out of a round. It is for studying failures."""
     seeds: Several[Natural] = [0]
+    """Every method runs with each. A seed gives the partition, first weights, cohorts and noise."""
     sweep: dict[str, Several[Any]] = {}
+    """Lists of values for dotted keys. Every combination is run."""
     evaluation: EvaluationSettings = EvaluationSettings()
+    """Who is scored, when, and by which metrics."""
     save_personal_models: Populations = []
+    """Whose personal models the run folder keeps: those of `unseen` users, `seen` users or both."""
     runtime: RuntimeSettings = RuntimeSettings()
+    """Where the run executes."""
 
     @model_validator(mode="before")
     @classmethod

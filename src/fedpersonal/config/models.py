@@ -27,21 +27,30 @@ FITTING = {0: "recurrent", 1: "mlp", 3: "vgg"}
 
 
 class ModelSettings(Settings):
-    """`size` gives the widths that are not set. A `shallow` network has no `hidden` layers.
-
-    A `name` such as `package.module:function` is a network of the user's own.
-    """
+    """The network that the methods train: a built-in one with its widths, or one of your own."""
 
     name: str
+    """`vgg` for images, `mlp` or `plain` for any numbers, `lstm` or `recurrent` for tokens, or
+    `auto` to suit your own data. A network of your own is `package.module:function`, or an entry
+    point."""
     size: Literal["small", "full"] = "small"
+    """It gives the widths that are not set. `small` trains on two cores, and `full` wants a GPU."""
     shallow: bool = False
+    """For `vgg` and `mlp`: leave out the hidden dense layers, so that the head is one layer."""
     latent: Count | None = None
+    """The width of the encoder's output."""
     hidden: Count | None = None
+    """The width of the hidden layers or, for `recurrent`, of the embedding."""
     channels: Annotated[list[Count], Field(min_length=1)] | None = None
+    """For `vgg`, the channels of each block."""
     convolutions: Count | None = None
+    """For `vgg`, how many convolutions a block has."""
     layers: Count | None = None
+    """For `recurrent`, how many LSTM layers it has."""
     context: Count | None = None
+    """For `recurrent`, how many of the latest tokens it reads. By default it reads all."""
     head: str | None = None
+    """The name of the submodule that is the head. By default it is the largest that can be one."""
 
     @model_validator(mode="after")
     def _resolve(self) -> Self:
