@@ -15,7 +15,7 @@ FEATURES, CLASSES, USERS_PER_NODE = 8, 4, 5
 
 
 class Network(nn.Module):
-    """AFML and AdvPL find the two parts by these names."""
+    """AFML and AdvPL find its head, `classifier`, by running it."""
 
     def __init__(self) -> None:
         super().__init__()
