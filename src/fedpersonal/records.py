@@ -3,8 +3,9 @@
 import csv
 import json
 import uuid
+from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
@@ -35,12 +36,19 @@ _FIRST_METRICS = {
 Status = Literal["running", "finished", "failed", "interrupted"]
 
 
-class RoundRecord(BaseModel):
-    """A line of history.jsonl."""
-
+class OfTrial(BaseModel):
     method: str
     seed: int
     sweep: dict[str, Any]
+
+    @property
+    def key(self) -> tuple[str, int, str]:
+        return self.method, self.seed, sweep_text(self.sweep)
+
+
+class RoundRecord(OfTrial):
+    """A line of history.jsonl."""
+
     round: int
     personal: bool = False
     train_loss: float | None = None
@@ -67,17 +75,14 @@ class Sharing(BaseModel):
     noted: int
 
 
-class TrialRecord(BaseModel):
-    """A finished trial. Its lines and rows follow those of the trial before it.
+class TrialRecord(OfTrial):
+    """A finished trial. Its rows in users.csv follow those of the trial before it.
 
     `after` is the number of the trial whose shared model it started from. `metric` is the first of
     `metrics`. With `retry`, the `error` may pass, and the next command runs the trial again.
     """
 
     number: int
-    method: str
-    seed: int
-    sweep: dict[str, Any]
     metric: str
     metrics: list[MetricInfo]
     after: int | None = None
@@ -126,9 +131,8 @@ class Manifest(BaseModel):
 
     @property
     def trials(self) -> dict[int, TrialRecord]:
-        """By number, in the order in which they ended. Of one that ran twice, the later record."""
-        latest = {record.number: record for record in self.cells}
-        return {r.number: r for r in self.cells if r is latest[r.number]}
+        """By number and in its order, whereas `cells` are in the order in which they ended."""
+        return dict(sorted((record.number, record) for record in self.cells))
 
 
 def sweep_text(value: Any) -> str:
@@ -146,23 +150,28 @@ def read_manifest(folder: Path) -> Manifest:
         return Manifest.model_validate(keys)
 
 
-def read_history(folder: Path, lines: int) -> list[RoundRecord]:
-    """The first `lines`. Any after them belong to rounds that no checkpoint holds."""
-    path = folder / HISTORY
-    with reading(path), path.open("rb") as file:
-        return _exactly(lines, [RoundRecord.model_validate_json(x) for x in islice(file, lines)])
+def read_history(folder: Path, manifest: Manifest) -> dict[tuple[str, int, str], list[RoundRecord]]:
+    """By trial, up to any line that a crash cut short. Only unfinished trials may lack lines."""
+    path, history = folder / HISTORY, defaultdict(list)
+    with reading(path):
+        with suppress(FileNotFoundError, ValidationError), path.open("rb") as file:
+            for line in map(RoundRecord.model_validate_json, file):
+                history[line.key].append(line)
+        for trial in manifest.cells:
+            exactly(trial.history_lines, history[trial.key])
+    return history
 
 
 def read_users(folder: Path, rows: int) -> list[dict[str, str]]:
     path = folder / USERS
     with reading(path):
-        found = _exactly(rows, list(islice(read_table(path), rows)))
+        found = exactly(rows, list(islice(read_table(path), rows)))
         for row in found:
             _ = int(row["epochs"] or 0), float(row["value"]), row["population"], row["metric"]
         return found
 
 
-def _exactly(count: int, found: list[Any]) -> list[Any]:
+def exactly(count: int, found: list[Any]) -> list[Any]:
     if len(found) != count:
         raise ValueError(f"it has {len(found)} of its {count} records")
     return found

@@ -7,14 +7,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime
 from importlib import metadata
-from itertools import count
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from fedpersonal import records
-from fedpersonal.config.experiment import Experiment
+from fedpersonal.config.experiment import Experiment, Trial
 from fedpersonal.config.files import read_experiment
 from fedpersonal.config.keys import first_difference
 from fedpersonal.errors import BadInputError, RunFailedError
@@ -82,9 +82,10 @@ class RunFolder:
 
     @contextmanager
     def running(self, layout: dict[str, Any]) -> Iterator[None]:
-        """Keeps the status true, however the block ends."""
+        """Keeps the status true, however the block ends. Trials to retry become pending again."""
         self.manifest.layout = layout
         self.manifest.packages = {name: _version(name) for name in PACKAGES}
+        self.manifest.cells = [trial for trial in self.manifest.cells if not trial.retry]
         self._user_rows: list[dict[str, Any]] = []
         if rows := sum(trial.user_rows for trial in self.manifest.cells):
             self._user_rows += records.read_users(self.path, rows)
@@ -112,17 +113,13 @@ class RunFolder:
     def save_manifest(self) -> None:
         replace_file(self.path / records.MANIFEST, self.manifest.model_dump_json(indent=2) + "\n")
 
-    def rewind_history(self, number: int, own_lines: int) -> None:
-        """Leave, after the recorded trials' lines, those that this trial's checkpoint holds."""
-        recorded, earlier = 0, None
-        for trial in self.manifest.cells:
-            if trial.number == number and own_lines <= trial.history_lines:
-                earlier = recorded  # it failed, and goes on from that attempt's rounds
-            recorded += trial.history_lines
-        count = recorded + own_lines * (earlier is None)
-        kept = records.read_history(self.path, count) if count else []
-        kept += [] if earlier is None else kept[earlier : earlier + own_lines]
-        replace_file(self.path / records.HISTORY, "".join(map(_line, kept)))
+    def rewind_history(self, trial: Trial, lines: int) -> None:
+        """Of this trial's lines, keep those that its checkpoint holds."""
+        history = records.read_history(self.path, self.manifest)
+        own = history[trial.method.label, trial.seed, records.sweep_text(trial.point)]
+        with records.reading(self.path / records.HISTORY):
+            own[:] = records.exactly(lines, own[:lines])
+        replace_file(self.path / records.HISTORY, "".join(map(_line, chain(*history.values()))))
 
     def log_round(self, record: RoundRecord, *, durably: bool) -> None:
         with (self.path / records.HISTORY).open("a", encoding="utf-8") as file:

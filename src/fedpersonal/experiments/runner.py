@@ -44,24 +44,22 @@ def run_experiment(experiment: Experiment, folder: RunFolder, grid: Grid) -> Non
 
 
 def run_trials(experiment: Experiment, folder: RunFolder, grid: Grid) -> None:
-    """Those that the folder does not hold yet or, if it holds all, those that may yet succeed."""
+    """Those that the folder does not hold yet."""
     trials, recorded = experiment.trials, folder.manifest.trials
     pending = [trial for trial in trials if trial.number not in recorded]
-    pending = pending or [trials[number] for number, record in recorded.items() if record.retry]
     total, left = (sum(_rounds_work(t) + _scoring_work(t) for t in ts) for ts in (trials, pending))
     with progress(total=total, done=total - left) as advance:
         for trial in pending:
             advance(0, f"{_title(trial)}: starting")
             before = experiment.predecessor(trial)
             if before and (failed := folder.manifest.trials[before.number]).error:
-                folder.rewind_history(trial.number, 0)
                 folder.finish_trial(_without_predecessor(trial, failed), [])
                 continue
             evaluation = open_trial(experiment, trial, folder.path, folder.manifest.id, grid)
             if experiment.has_first_data(trial):
                 folder.check_data(evaluation.rounds.federation.directory.data_hash)
-            if trial is pending[0] or trial.number in recorded:
-                folder.rewind_history(trial.number, evaluation.rounds.done)
+            if not folder.is_new:
+                folder.rewind_history(trial, evaluation.rounds.done)
                 advance(evaluation.rounds.done, _title(trial), earlier=True)
             _run_trial(evaluation, folder, advance)
 

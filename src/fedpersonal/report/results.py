@@ -125,7 +125,7 @@ def read_results(folder: Path) -> Results:
     manifest = records.read_manifest(folder)
     if not (trials := manifest.cells):
         return Results(folder, manifest, [])
-    lines = iter(records.read_history(folder, sum(trial.history_lines for trial in trials)))
+    history = records.read_history(folder, manifest)
     users = iter(records.read_users(folder, sum(trial.user_rows for trial in trials)))
     found: dict[int, TrialResult] = {}
     for trial in trials:
@@ -134,10 +134,9 @@ def read_results(folder: Path) -> Results:
             key = user["population"], int(user["epochs"]) if user["epochs"] else None
             scores[user["metric"]].setdefault(key, {})[user["user"]] = float(user["value"])
         predecessor = None if trial.after is None else found[trial.after]
-        history = list(islice(lines, trial.history_lines))
-        found[trial.number] = TrialResult(trial, history, dict(scores), predecessor)
+        found[trial.number] = TrialResult(trial, history[trial.key], dict(scores), predecessor)
     rows: dict[tuple[str, str], Row] = {}
-    for result in (result for result in found.values() if result.record.error is None):
+    for result in (found[number] for number, trial in manifest.trials.items() if not trial.error):
         method, point = result.record.method, result.record.sweep
         empty = Row(method, point, [], manifest.seeds_redraw_users)
         rows.setdefault((method, sweep_text(point)), empty).trials.append(result)
