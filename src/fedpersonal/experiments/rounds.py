@@ -13,6 +13,7 @@ from flwr.serverapp import Grid
 from fedpersonal import protocol
 from fedpersonal.config.experiment import Trial
 from fedpersonal.core.tensors import Tensors, under_prefix, upcast, with_prefix
+from fedpersonal.errors import MethodFailedError, all_failed
 from fedpersonal.experiments.backups import Backups
 from fedpersonal.experiments.folder import RunFolder
 from fedpersonal.frozen import Frozen
@@ -20,7 +21,7 @@ from fedpersonal.models.factory import initial_network
 from fedpersonal.records import CHECKPOINTS, MODELS, RoundRecord
 from fedpersonal.storage import load_tensors
 from fedpersonal.strategies.strategy import PersonalizedStrategy
-from fedpersonal.strategies.validation import failures, skipped
+from fedpersonal.strategies.validation import MIN_CONCLUSIVE_FAULTS, failures, skipped
 
 CHECKPOINT_SECONDS = 30
 AFRESH = "delete it to train that method afresh"
@@ -120,6 +121,7 @@ class Rounds:
             replies = federation.nodes.send(messages, federation.timeout)
             counts = strategy.aggregate_evaluate(server_round, replies) is not None
             note_users()
+            self._check_validation(server_round)
             scores = strategy.mean_scores(federation.metrics[0].name) if counts else {}
             found["validation_by_epochs"] = scores
             found["validation"] = fmean(scores.values()) if scores else None
@@ -134,6 +136,14 @@ class Rounds:
             seconds=round(self._lap - started, 5),
             **found,
         )
+
+    def _check_validation(self, server_round: int) -> None:
+        """Rounds that a faulty method cannot score could not be chosen from once it is mended."""
+        failed = failures(self.strategy.results)
+        if len(failed) == len(self.strategy.results) >= MIN_CONCLUSIVE_FAULTS:
+            error = all_failed(f"{self.trial.method.label}, round {server_round}", failed)
+            if isinstance(error, MethodFailedError):
+                raise error
 
     def _consider(self, server_round: int, score: float | None) -> None:
         """Without validation users, the latest round is chosen."""
