@@ -5,9 +5,10 @@ import tarfile
 import numpy as np
 import pytest
 
-from fedpersonal.config.registry import parse_dataset
-from fedpersonal.datasets import cifar100, load_dataset
+from fedpersonal.config.experiment import parse_dataset
+from fedpersonal.datasets import cifar100
 from fedpersonal.datasets.files import data_folder as real_data_folder
+from fedpersonal.datasets.loader import load_dataset
 from fedpersonal.errors import BadInputError
 
 

@@ -4,9 +4,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedpersonal.config.registry import parse_dataset
-from fedpersonal.datasets import digits, load_dataset
+from fedpersonal.config.experiment import parse_dataset
+from fedpersonal.datasets import digits
 from fedpersonal.datasets.images import ImageDataset, ImageSet
+from fedpersonal.datasets.loader import load_dataset
 from fedpersonal.datasets.partitions import spread_evenly
 from fedpersonal.errors import BadInputError
 from fedpersonal.schema import Role

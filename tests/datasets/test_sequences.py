@@ -8,9 +8,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedpersonal.config.registry import parse_dataset
-from fedpersonal.datasets.loader import load_dataset, schonlau
+from fedpersonal.config.experiment import parse_dataset
+from fedpersonal.datasets import schonlau
 from fedpersonal.datasets.files import data_folder as real_data_folder
+from fedpersonal.datasets.loader import load_dataset
 from fedpersonal.datasets.sequences import SequenceDataset, fewest_tokens
 from fedpersonal.errors import BadInputError
 

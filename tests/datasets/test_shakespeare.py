@@ -1,9 +1,10 @@
 import pytest
 import torch
 
-from fedpersonal.config.registry import parse_dataset
-from fedpersonal.datasets.loader import load_dataset, shakespeare
+from fedpersonal.config.experiment import parse_dataset
+from fedpersonal.datasets import shakespeare
 from fedpersonal.datasets.files import data_folder as real_data_folder
+from fedpersonal.datasets.loader import load_dataset
 from fedpersonal.datasets.plays import ALPHABET, speeches_by_role
 from fedpersonal.errors import BadInputError
 from fedpersonal.schema import Role

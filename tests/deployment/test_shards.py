@@ -6,25 +6,23 @@ import subprocess
 from unittest.mock import patch
 
 import pytest
-import torch
-from advpl.test_through_the_runner import methods
 from cryptography import x509
 from cryptography.x509.verification import PolicyBuilder, Store
+from experiments.running import MINE, accuracy, beside_fedprox, methods, on_data, outside
 from flwr.common.config import parse_config_args
 from helpers import TINY, assert_same, manifest, plays, run, saved_tensors, snapshot, user_rows
 
 import fedpersonal
 from fedpersonal.client_app import app
 from fedpersonal.config.files import read_experiment
-from fedpersonal.core.learner import score
 from fedpersonal.datasets.loader import load_dataset
 from fedpersonal.datasets.shards import Shard
 from fedpersonal.deployment.machines import equip
 from fedpersonal.deployment.shards import SHARD, write_shards
-from fedpersonal.errors import BadInputError
+from fedpersonal.errors import BadInputError, RunFailedError
+from fedpersonal.experiments.evaluation import Evaluation
 from fedpersonal.experiments.folder import RunFolder
 from fedpersonal.experiments.runner import run_experiment
-from fedpersonal.experiments.scoring import RoundsScoring
 from fedpersonal.runtime.inline import InlineGrid
 from fedpersonal.storage import load_tensors
 
@@ -103,9 +101,8 @@ def test_real_nodes_agree_with_the_simulation_and_keep_their_users_models(tmp_pa
         for at, someone in enumerate(shard.users):
             rows = shard.load(at).held_out
             for method in ("afml", "advpl"):
-                with torch.no_grad():
-                    outputs = fedpersonal.load_model(folder, someone.id, method=method)(rows.inputs)
-                value = score(shard.schema.task, outputs, rows.targets)
+                model = fedpersonal.load_model(folder, someone.id, method=method)
+                value = accuracy(model, shard.schema, rows)
                 assert value == logged.get((method, someone.id), value)
         notes = [load_tensors(path, "")[1] for path in folder.glob("*/*/*.safetensors")]
         assert {note["run"] for note in notes} == {
@@ -121,6 +118,43 @@ def test_real_nodes_agree_with_the_simulation_and_keep_their_users_models(tmp_pa
         fedpersonal.load_model(folders[0], "training-001", method="afml")
 
 
+@pytest.mark.parametrize("data", ["blobs", "blobs_in_parts"])
+def test_an_outside_data_set_is_sharded_and_no_node_needs_its_loader(data, tmp_path, monkeypatch):
+    network = "InParts" if data == "blobs_in_parts" else "partly_frozen"
+    settings = on_data(data, network)
+    simulated = run(tmp_path / "simulated", *settings, "runtime.nodes=2")
+    folders = write_shards(tiny(*settings), 2, tmp_path / "federation")
+    monkeypatch.delattr(f"experiments.outside.{data}")
+    out = on_real_nodes(folders, tmp_path / "real", tiny(*settings), imports=outside(network))
+    assert user_rows(out) == user_rows(simulated) != []
+    assert_same(saved_tensors(out), saved_tensors(simulated), 1e-6)
+    shard, logged = Shard(folders[0] / SHARD), {r["user"]: r["value"] for r in user_rows(out)}
+    model = fedpersonal.load_model(folders[0], "user 0")
+    rows = shard.load(0).held_out
+    parts = rows.inputs.float().split([1, 2] if shard.schema.fields else 3, 1)
+    assert accuracy(lambda _: model(*parts), shard.schema, rows) == float(logged["user 0"])
+
+
+@pytest.mark.parametrize(
+    ("override", "name"),
+    [
+        (f"methods=[{MINE}]", "mine:FedProx"),
+        (f"evaluation.metrics={outside('ERROR_RATE')}", outside("ERROR_RATE")),
+        (f"aggregator={outside('Halving')}", outside("Halving")),
+    ],
+    ids=["method", "metric", "aggregator"],
+)
+def test_a_node_runs_outside_code_only_once_its_config_allows_it(override, name, tmp_path):
+    with beside_fedprox(tmp_path):
+        experiment, out = tiny("methods=[fedavg-ft]", "rounds=1", override), tmp_path / "real"
+        folders = write_shards(experiment, 2, tmp_path / "federation")
+        with pytest.raises((BadInputError, RunFailedError), match=f"with imports={name}"):
+            on_real_nodes(folders, out, experiment, imports="other:Thing")
+        assert list(tmp_path.rglob("models/*/*")) == []
+        on_real_nodes(folders, out, experiment, imports=f"other:Thing, {name}")
+    assert len({row["user"] for row in user_rows(out)}) == 17
+
+
 def test_a_node_that_allows_it_exports(tmp_path):
     experiment = tiny("methods=[local]", "save_personal_models=[unseen]")
     folders = write_shards(experiment, 2, tmp_path / "federation")
@@ -134,8 +168,8 @@ def test_a_node_that_allows_it_exports(tmp_path):
         ("rounds=1", {"shard": ""}, "a real node needs `shard`"),
         ("rounds=1", {"shard": "/no/such/file"}, "missing, damaged or not ours"),
         ("dataset.zeta=0.9", {}, "of other data: dataset.zeta is 0.2 there and 0.9 here"),
-        ("model={name: 'this:s'}", {}, "imports no network at the server's word"),
-        ("model={name: 'this:s'}", {"network": "that:s"}, "with network=this:s"),
+        ("model={name: 'this:s'}", {}, "imports no code at the server's word"),
+        ("model={name: 'this:s'}", {"network": "that:s"}, "with imports=this:s"),
     ],
 )
 def test_a_real_node_reads_and_imports_only_what_its_config_names(
@@ -188,7 +222,7 @@ def test_users_state_survives_a_resume_on_another_device(tmp_path):
     folders = write_shards(tiny(*keys), 2, tmp_path / "federation")
     unbroken = on_real_nodes(folders, tmp_path / "unbroken", tiny(*keys))
     with (
-        patch.object(RoundsScoring, "run", side_effect=KeyboardInterrupt),
+        patch.object(Evaluation, "run", side_effect=KeyboardInterrupt),
         pytest.raises(KeyboardInterrupt),
     ):
         on_real_nodes(folders, tmp_path / "run", tiny(*keys))

@@ -51,6 +51,7 @@ def cluster(processes):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_both_machines_work_get_the_data_and_stay_up(cluster, data_folder, tmp_path):
     address, home, environment = cluster
     text = data_folder / "shakespeare/pg100.txt"

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import joblib
 import pytest
+from experiments.running import WITH_MINE, beside_fedprox
 from helpers import (
     TINY,
     as_flags,
@@ -51,8 +52,14 @@ def finish(process):
     return process.returncode, output, errors
 
 
-def test_a_run_on_ray_is_quiet_tidy_and_agrees_with_inline(command, processes, tmp_path):
-    status, output, errors = finish(command("run", *as_flags([*TINY, ON_RAY])))
+@pytest.fixture
+def mine(tmp_path):
+    with beside_fedprox(tmp_path):
+        yield
+
+
+def test_a_run_on_ray_is_quiet_tidy_and_agrees_with_inline(command, processes, mine, tmp_path):
+    status, output, errors = finish(command("run", *as_flags([*TINY, WITH_MINE, ON_RAY])))
     assert (status, errors) == (0, "")
     assert processes.alive() == []
     (folder,) = (tmp_path / "runs").iterdir()
@@ -60,15 +67,16 @@ def test_a_run_on_ray_is_quiet_tidy_and_agrees_with_inline(command, processes, t
     assert f"{WORKERS} Ray worker" in output and "Pers.1" in output
     assert not any(noise in output for noise in ("INFO", "WARNING", "pid="))
 
-    same_layout = run(tmp_path / "three nodes", "runtime.nodes=3")
+    same_layout = run(tmp_path / "three nodes", WITH_MINE, "runtime.nodes=3")
     assert user_rows(folder) == user_rows(same_layout)
     assert_same(saved_tensors(folder), saved_tensors(same_layout))
-    assert_same(saved_tensors(folder), saved_tensors(run(tmp_path / "one node")), 1e-4)
+    assert_same(saved_tensors(folder), saved_tensors(run(tmp_path / "one node", WITH_MINE)), 1e-4)
 
     (folder / "report.html").unlink()
+    (tmp_path / "mine.py").unlink()
     status, again, _ = finish(command("report", folder))
     assert status == 0 and output.endswith(again)
-    assert (folder / "report.html").exists()
+    assert "mine:FedProx" in (folder / "report.html").read_text()
 
 
 LONG = ["methods=[{name: afml, loss_after_epochs: 1}]", "rounds=100", "evaluation.every=10"]
@@ -84,8 +92,8 @@ def wait_for(condition, process):
     ("stop", "status"),
     [
         (lambda pid: os.killpg(pid, signal.SIGINT), 130),
-        (lambda pid: os.kill(pid, signal.SIGTERM), 130),
-        (lambda pid: os.kill(pid, signal.SIGKILL), -9),
+        pytest.param(lambda pid: os.kill(pid, signal.SIGTERM), 130, marks=pytest.mark.exhaustive),
+        pytest.param(lambda pid: os.kill(pid, signal.SIGKILL), -9, marks=pytest.mark.exhaustive),
     ],
     ids=["ctrl-c", "terminate", "kill"],
 )
@@ -109,6 +117,7 @@ def test_a_stopped_run_leaves_no_process_and_resumes(stop, status, command, proc
     assert (user_rows(folder), history(folder)) == (user_rows(unbroken), history(unbroken))
 
 
+@pytest.mark.exhaustive
 def test_ctrl_c_while_ray_starts_leaves_no_process(command, processes):
     process = command("run", *as_flags([*TINY, *LONG, ON_RAY]))
     wait_for(lambda: len(processes.alive()) > 2, process)
@@ -122,9 +131,17 @@ def test_ctrl_c_while_ray_starts_leaves_no_process(command, processes):
     ("arguments", "message"),
     [
         (["run", "--set", "ronds=3"], "did you mean `rounds`"),
-        (["run", "--set", "dataset.zeta=2"], "dataset.zeta: must be"),
-        (["run", "--set", "dataset.examples_per_user=999"], "its pool has"),
-        (["run", "none.yaml"], "cannot read none.yaml"),
+        pytest.param(
+            ["run", "--set", "dataset.zeta=2"],
+            "dataset.zeta: must be",
+            marks=pytest.mark.exhaustive,
+        ),
+        pytest.param(
+            ["run", "--set", "dataset.examples_per_user=999"],
+            "its pool has",
+            marks=pytest.mark.exhaustive,
+        ),
+        pytest.param(["run", "none.yaml"], "cannot read none.yaml", marks=pytest.mark.exhaustive),
         (["run", "--set", "dataset=shakespeare"], "pg100.txt is damaged"),
         (["report", "data"], "not a run folder"),
     ],

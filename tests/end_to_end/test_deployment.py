@@ -1,12 +1,13 @@
-"""A real SuperLink and three SuperNodes, with TLS and node authentication."""
+"""A real SuperLink and SuperNodes, with TLS and node authentication."""
 
 import re
 import shutil
+import subprocess
 import time
 
 import pytest
-from advpl.test_through_the_runner import methods
-from helpers import TINY, assert_same, history, manifest, run, saved_tensors, user_rows
+from experiments.running import MINE, beside_fedprox, methods
+from helpers import TINY, as_flags, assert_same, history, manifest, run, saved_tensors, user_rows
 
 import fedpersonal
 from fedpersonal.config.files import read_experiment
@@ -26,6 +27,8 @@ SETTINGS = [
     "users_per_round=6",
     "runtime.timeout=240",
 ]
+# A real node takes seconds for each message.
+SHORTEST = [*SETTINGS, f"methods=[{MINE}]", "rounds=1"]
 
 
 def until(condition, seconds=600):
@@ -43,10 +46,53 @@ def federation(tmp_path_factory):
         yield rehearsal
 
 
+@pytest.fixture(scope="class")
+def small_federation(tmp_path_factory):
+    with beside_fedprox(tmp_path_factory.mktemp("mine")) as folder:
+        rehearsal = Rehearsal(read_experiment(None, [*TINY, *SHORTEST]), 2, folder / "federation")
+        with rehearsal.running():
+            yield rehearsal
+
+
 def log(folder):
     return (folder / LOG).read_text()
 
 
+class TestTwoNodes:
+    def test_a_method_of_ones_own_agrees_with_the_simulation(self, small_federation, tmp_path):
+        server, out = small_federation.server, tmp_path / "real"
+        assert small_federation.start(server / RUN, [out]).wait() == 0, log(server)
+        simulated = run(tmp_path / "simulated", *SHORTEST, "runtime.nodes=2")
+        assert [(line["users"], line["failed"]) for line in history(out)] == [(6, {})]
+        assert_same(saved_tensors(out), saved_tensors(simulated), 1e-5)
+        assert user_rows(out) == user_rows(simulated)
+        assert list(server.rglob("*.safetensors")) == []
+        for node in small_federation.nodes:
+            assert all(fedpersonal.load_model(node, own.id) for own in Shard(node / SHARD).users)
+
+    def test_an_unregistered_node_is_refused(self, small_federation, tmp_path):
+        stranger = tmp_path / "stranger"
+        stranger.mkdir()
+        shutil.copy(small_federation.nodes[0] / "ca.crt", stranger)
+        script = (small_federation.nodes[0] / START).read_text()
+        (stranger / START).write_text(re.sub(r"--port \d+", f"--port {free_ports(1)[0]}", script))
+        write_private(stranger / "node.key", node_keys()[0])
+        small_federation.start(stranger / START)
+        until(lambda: "on attempt 1" in log(stranger), 120)
+        small_federation.stop(stranger / START)
+        assert "305" in log(stranger) and "SuperNode ID" not in log(stranger)
+
+
+@pytest.mark.exhaustive
+def test_the_rehearse_command_lets_its_nodes_import_a_method(processes, tmp_path):
+    command = ["fedpersonal", "rehearse", "--nodes", "1", *as_flags([*TINY, *SHORTEST])]
+    with beside_fedprox(tmp_path):
+        subprocess.run([*command, "--out", "federation"], env=processes.environment, check=True)
+    assert "mine:FedProx" in (tmp_path / "federation/server/runs/first/report.html").read_text()
+    assert processes.alive() == []
+
+
+@pytest.mark.exhaustive
 def test_afml_and_advpl_agree_with_the_simulation(federation, tmp_path):
     out = tmp_path / "real"
     assert federation.start(federation.server / RUN, [out]).wait() == 0, log(federation.server)
@@ -62,19 +108,7 @@ def test_afml_and_advpl_agree_with_the_simulation(federation, tmp_path):
                 assert fedpersonal.load_model(node, someone.id, method=method)
 
 
-def test_an_unregistered_node_is_refused(federation, tmp_path):
-    stranger = tmp_path / "stranger"
-    stranger.mkdir()
-    shutil.copy(federation.nodes[0] / "ca.crt", stranger)
-    script = (federation.nodes[0] / START).read_text()
-    (stranger / START).write_text(re.sub(r"--port \d+", f"--port {free_ports(1)[0]}", script))
-    write_private(stranger / "node.key", node_keys()[0])
-    federation.start(stranger / START)
-    until(lambda: "on attempt 1" in log(stranger), 120)
-    federation.stop(stranger / START)
-    assert "305" in log(stranger) and "SuperNode ID" not in log(stranger)
-
-
+@pytest.mark.exhaustive
 def test_a_run_outlives_a_killed_node_which_then_returns(federation, tmp_path):
     out, victim = tmp_path / "real", federation.nodes[2]
     shutil.rmtree(victim / "models", ignore_errors=True)

@@ -1,6 +1,7 @@
 """The app under `flwr run`, on a real SuperLink and Flower's own simulation."""
 
 import re
+import shutil
 import socket
 import subprocess
 import time
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from experiments.running import FEDPROX, WITH_MINE, beside_fedprox
 from helpers import TINY, assert_same, history, manifest, run, saved_tensors, user_rows
 
 from fedpersonal.runtime.local_ray import end_processes
@@ -23,6 +25,7 @@ ONE_CPU_EACH = "--federation-config", "num-supernodes=2 client-resources-num-cpu
 def flwr(processes, tmp_path_factory):
     home = tmp_path_factory.mktemp("home")
     (home / "ray_bootstrap_config.yaml").write_text("{}")
+    shutil.copy(FEDPROX, home / "mine.py")
     (home / "data/shakespeare").mkdir(parents=True)
     (home / "data/shakespeare/pg100.txt").write_text("cut sho")
     with socket.create_server(("127.0.0.1", 0)) as free:
@@ -60,20 +63,23 @@ def flwr_run(flwr):
     return start
 
 
-@pytest.mark.parametrize("nodes", [2, 24])
+@pytest.mark.parametrize("nodes", [2, pytest.param(24, marks=pytest.mark.exhaustive)])
 def test_any_number_of_supernodes_gives_the_inline_result(flwr_run, tmp_path, nodes):
     size = f"num-supernodes={nodes} client-resources-num-cpus=1"  # 24 is more than the users
-    output = flwr_run(tmp_path / "flower", TINY, *(["--federation-config", size] * (nodes != 2)))
+    flags = ["--federation-config", size] * (nodes != 2)
+    output = flwr_run(tmp_path / "flower", [*TINY, WITH_MINE], *flags)
     about = manifest(tmp_path / "flower")
     assert (about["status"], about["layout"]["nodes"]) == ("finished", nodes), output
-    assert "Pers.1" in output
-    inline = run(tmp_path / "inline")
+    assert "Pers.1" in output and "mine:FedProx" in output
+    with beside_fedprox(tmp_path):
+        inline = run(tmp_path / "inline", WITH_MINE)
     assert_same(saved_tensors(tmp_path / "flower"), saved_tensors(inline), 1e-4)
     assert [row["user"] for row in user_rows(tmp_path / "flower")] == [
         row["user"] for row in user_rows(inline)
     ]
 
 
+@pytest.mark.exhaustive
 def test_a_killed_server_resumes(flwr, flwr_run, processes, tmp_path):
     settings = [*TINY, "methods=[afml]", "rounds=40"]
     flwr(".", run_config(tmp_path / "flower", settings), *ONE_CPU_EACH)
@@ -100,24 +106,28 @@ def test_a_killed_server_resumes(flwr, flwr_run, processes, tmp_path):
         ("ordinary", "noise=0.05", 0.9, 1),
     ],
 )
+@pytest.mark.exhaustive
 def test_the_stand_alone_apps_learn(flwr, app, config, lowest, highest):
     output = flwr(f"strategies/{app}", config, "--stream", *ONE_CPU_EACH)
     assert (found := re.search(r"Mean test \w+: ([\d.]+)", output)), output
     assert lowest <= float(found[1]) <= highest
 
 
+@pytest.mark.exhaustive
 def test_a_failed_run_shows_in_its_folder_although_flower_exits_0(flwr_run, tmp_path):
     flwr_run(tmp_path, [], experiment="experiments/shakespeare-quick.yaml")
     assert manifest(tmp_path)["status"] == "failed"
     assert "pg100.txt is damaged" in (tmp_path / "error.txt").read_text()
 
 
+@pytest.mark.exhaustive
 def test_so_does_a_run_that_never_began(flwr_run, tmp_path):
     flwr_run(tmp_path, ["ronds=3"])
     assert "did you mean `rounds`" in (tmp_path / "error.txt").read_text()
     assert manifest(run(tmp_path, "methods=[local]"))["status"] == "finished"
 
 
+@pytest.mark.exhaustive
 def test_advpl_with_one_user_on_each_supernode(flwr_run, tmp_path):
     settings = [
         *TINY,

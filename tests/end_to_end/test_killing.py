@@ -7,9 +7,10 @@ import signal
 from pathlib import Path
 
 import pytest
-from advpl.federating import quick
 from end_to_end.dying import run_until_killed
-from helpers import assert_same, history, manifest, run, saved_tensors, user_rows
+from experiments.running import assert_same_run
+from helpers import run
+from methods.advpl.federating import quick
 
 from fedpersonal import storage
 
@@ -32,23 +33,13 @@ SETTINGS = [
 ]
 
 
-def assert_same_run(folder, unbroken):
-    assert manifest(folder)["status"] == "finished"
-    assert (user_rows(folder), history(folder)) == (user_rows(unbroken), history(unbroken))
-    for part in ("models", "checkpoints"):
-        assert_same(saved_tensors(folder, part), saved_tensors(unbroken, part))
-    for path in [*unbroken.glob("sharing/*/users.csv"), *unbroken.glob("validation/*")]:
-        assert (folder / path.relative_to(unbroken)).read_text() == path.read_text()
-    assert list(folder.rglob(f"*{storage.PARTIAL}")) == []
-
-
 @pytest.fixture(scope="module")
 def unbroken(tmp_path_factory):
     return run(tmp_path_factory.mktemp("unbroken"), *SETTINGS)
 
 
 @pytest.mark.skipif(not Path("/proc/self/fd").exists(), reason="needs /proc")
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.exhaustive)])
 def test_killed_again_and_again_it_ends_as_an_unbroken_run(seed, tmp_path, unbroken):
     points, kills = random.Random(seed), 0
     # Processes that have done their imports already.

@@ -6,7 +6,6 @@ import pytest
 from helpers import history, plays
 
 from fedpersonal.config.files import read_experiment
-from fedpersonal.config.personal import PersonalSettings
 from fedpersonal.datasets.files import data_folder as real_data_folder
 from fedpersonal.experiments.launch import launch
 from fedpersonal.experiments.runner import run_trials
@@ -26,6 +25,7 @@ def test_it_is_valid(path):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "path", sorted(FOLDER.glob("paper-size/*.yaml")), ids=lambda path: path.name
 )
@@ -49,10 +49,7 @@ def test_a_full_size_runs(path, tmp_path, request):
         "runtime.engine=inline",
     ]
     for method in whole.methods:
-        if isinstance(method, PersonalSettings):
-            overrides += [
-                f"methods.{method.label}.{key}=3" for key in STEPS if hasattr(method, key)
-            ]
+        overrides += [f"methods.{method.label}.{key}=3" for key in STEPS if hasattr(method, key)]
     lines = history(launch(read_experiment(path, overrides), tmp_path / "run", work=run_trials))
     assert [(line["users"] > 0, line["failed"]) for line in lines] == [(True, {})] * len(
         whole.methods

@@ -8,6 +8,7 @@ from unittest.mock import Mock
 
 import pytest
 import yaml
+from experiments.running import stopped_in_round
 from helpers import (
     OF_THE_PAPER,
     assert_same,
@@ -175,7 +176,10 @@ class Killed(BaseException):
     pass
 
 
-@pytest.mark.parametrize("writes", range(0, 26, 2))
+@pytest.mark.parametrize(
+    "writes",
+    [pytest.param(n, marks=[pytest.mark.exhaustive] * (n % 4 > 0)) for n in range(0, 26, 2)],
+)
 def test_a_run_stopped_at_any_write_ends_as_an_unbroken_one(
     writes, tmp_path, monkeypatch, unbroken
 ):
@@ -239,13 +243,19 @@ def test_a_failure_shows_in_the_folder_and_the_run_resumes(tmp_path, monkeypatch
     fail_in_round_4(tmp_path, monkeypatch, Mock(side_effect=OSError("the disk is away")))
     assert manifest(tmp_path)["status"] == "failed"
     assert "disk is away" in manifest(tmp_path)["error"] in (tmp_path / "error.txt").read_text()
-    assert "0 of 2 trials" in write_report(read_results(tmp_path)).read_text()
+    assert "because it failed: afml, round 4" in write_report(read_results(tmp_path)).read_text()
     kept = saved_tensors(tmp_path, "checkpoints")
     assert distance(kept, saved_tensors(unbroken, "checkpoints")) > 0
 
     run(tmp_path, *STATEFUL)
     assert user_rows(tmp_path) == user_rows(unbroken)
     assert not (tmp_path / "error.txt").exists()
+
+
+def test_the_report_of_an_unfinished_run_says_so(tmp_path):
+    with stopped_in_round(3):
+        run(tmp_path, *STATEFUL)
+    assert "0 of 2 trials" in write_report(read_results(tmp_path)).read_text()
 
 
 def test_a_finished_folder_is_only_shown_whatever_the_runtime(finished):
@@ -313,11 +323,11 @@ def test_only_a_model_loads_as_one(finished):
 
 def test_a_diverging_trial_is_named_and_bars_no_other(tmp_path):
     sweep = "methods=[fedavg-ft]", "sweep.methods.fedavg-ft.local_rate=[0.1, 1e30, 0.2]"
-    for _ in range(2):
+    for again in (False, True):
         with pytest.raises(
             RunFailedError, match=r"\(local_rate 1e\+30\), round 1: .* other trials"
         ):
-            run(tmp_path, *sweep, report=True)
+            run(tmp_path, *sweep, report=again)
     assert manifest(tmp_path)["status"] == "failed"
     assert {row["methods.fedavg-ft.local_rate"] for row in user_rows(tmp_path)} == {"0.1", "0.2"}
     assert "because it diverged" in (tmp_path / "report.html").read_text()

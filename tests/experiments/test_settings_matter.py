@@ -4,11 +4,15 @@ from functools import cache
 from pathlib import Path
 
 import pytest
-from helpers import FEDERATED, history, run, saved_tensors, user_rows
+from helpers import BUILT_IN, FEDERATED, history, run, saved_tensors, user_rows
 
-from fedpersonal.config.experiment import EvaluationSettings, Experiment, RuntimeSettings
+from fedpersonal.config.experiment import (
+    DATASET_SETTINGS,
+    EvaluationSettings,
+    Experiment,
+    RuntimeSettings,
+)
 from fedpersonal.config.models import ModelSettings
-from fedpersonal.config.registry import DATASETS, METHODS
 
 META = {
     "batch_size": 2,
@@ -91,6 +95,7 @@ OF_THE_REST = {
     "seeds": 1,
     "evaluation.every": 1,
     "evaluation.epochs": 3,
+    "evaluation.metrics": "log-loss",
     "evaluation.populations": ["seen"],
     "save_personal_models": ["unseen"],
 }
@@ -114,6 +119,7 @@ CHANGES = [
         for key, value in changes.items()
     ),
     *(("fedavg-ft", key, value) for key, value in OF_THE_REST.items()),
+    ("fedper", "model.head", "classifier.2"),
 ]
 
 
@@ -131,7 +137,15 @@ def outcome(tmp_path_factory):
     return of
 
 
-@pytest.mark.parametrize(("method", "key", "value"), CHANGES, ids=[key for _, key, _ in CHANGES])
+def cases():
+    """A setting that several methods have is exhaustive for all but the first."""
+    names = [key.replace(f".{method}.", ".") for method, key, _ in CHANGES]
+    for at, change in enumerate(CHANGES):
+        marks = [pytest.mark.exhaustive] * (names[at] in names[:at])
+        yield pytest.param(*change, id=change[1], marks=marks)
+
+
+@pytest.mark.parametrize(("method", "key", "value"), list(cases()))
 def test_a_setting_changes_the_result(outcome, method, key, value):
     base = [f"methods=[{{name: {method}}}]", *filter(None, [NEEDS.get(key)])]
     assert outcome(*base, f"{key}={value}") != outcome(*base)
@@ -139,14 +153,14 @@ def test_a_setting_changes_the_result(outcome, method, key, value):
 
 def test_no_setting_is_left_out_above():
     for name in [*FEDERATED, "local"]:
-        assert {*OF_METHODS[name], "name", "label"} == set(METHODS[name].settings.model_fields)
+        assert {*OF_METHODS[name], "name", "label"} == set(type(BUILT_IN[name]).model_fields)
     sections = {
-        "dataset": DATASETS["digits"],
+        "dataset": DATASET_SETTINGS["digits"],
         "model": ModelSettings,
         "evaluation": EvaluationSettings,
     }
     keys = {f"{section}.{key}" for section, kind in sections.items() for key in kind.model_fields}
-    assert keys - set(OF_THE_REST) == {
+    assert keys - {key for _, key, _ in CHANGES} == {
         "dataset.name",
         "model.layers",
         "model.context",
@@ -156,6 +170,12 @@ def test_no_setting_is_left_out_above():
 
 def test_every_setting_is_documented():
     page = (Path(__file__).parents[2] / "docs/settings.md").read_text()
-    kinds = [Experiment, EvaluationSettings, RuntimeSettings, ModelSettings, *DATASETS.values()]
-    kinds += [method.settings for method in METHODS.values()]
+    kinds = [
+        Experiment,
+        EvaluationSettings,
+        RuntimeSettings,
+        ModelSettings,
+        *DATASET_SETTINGS.values(),
+    ]
+    kinds += map(type, BUILT_IN.values())
     assert [key for kind in kinds for key in kind.model_fields if f"`{key}`" not in page] == []

@@ -12,6 +12,7 @@ from scipy.stats import sem, t
 from fedpersonal.config.files import read_experiment
 from fedpersonal.errors import BadInputError
 from fedpersonal.experiments import tuning
+from fedpersonal.metrics import metrics_for
 from fedpersonal.report import measures, write_report
 from fedpersonal.report.costs import target_table, training_table
 from fedpersonal.report.layout import FILE_NAME, plots
@@ -20,6 +21,7 @@ from fedpersonal.report.results import read_results
 from fedpersonal.report.table import Table
 from fedpersonal.report.tables import all_tables
 from fedpersonal.report.tensorboard import write_events
+from fedpersonal.schema import Task
 from fedpersonal.storage import read_table
 
 
@@ -152,8 +154,9 @@ def test_costs_are_counted_until_the_target(swept):
 
 
 def test_a_lower_error_is_better():
-    assert (measures.worst(range(20), "mse"), measures.worst(range(20), "accuracy")) == (18.5, 0.5)
-    assert [measures.worse_off([1, 2, 0, -1], metric) for metric in ("mse", "accuracy")] == [2, 1]
+    both = [*metrics_for(Task.REGRESSION, None), *metrics_for(Task.CLASSIFICATION, None)]
+    assert [measures.worst(range(20), metric) for metric in both] == [18.5, 0.5]
+    assert [measures.worse_off([1, 2, 0, -1], metric) for metric in both] == [2, 1]
 
 
 def test_text_stays_text_in_markdown_and_latex():

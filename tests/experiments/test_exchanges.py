@@ -1,27 +1,25 @@
-"""AdvPL through the runner."""
+"""Whole runs of AdvPL and its baselines."""
 
 import csv
 from collections import Counter
 from statistics import fmean
 
 import pytest
-import torch
-from advpl.federating import PERSONAL, quick
-from helpers import history, manifest, plays, run, user_rows
+from experiments.running import accuracy, methods
+from helpers import history, manifest, run, user_rows
 from scipy.stats import ttest_rel
 
 import fedpersonal
+from fedpersonal import protocol
 from fedpersonal.config.files import read_experiment
-from fedpersonal.core.learner import score
 from fedpersonal.datasets.loader import load_dataset
 from fedpersonal.errors import BadInputError
+from fedpersonal.registry import METHODS
 from fedpersonal.report import measures, write_report
 from fedpersonal.report.results import read_results
-from fedpersonal.strategies.personal import PersonalStrategy
+from fedpersonal.strategies.federation import GridFederation
 
-
-def methods(*names, **settings):
-    return f"methods={[{'name': name, **quick(name), **settings} for name in names]}"
+OF_THE_PAPER = [name for name, path in METHODS.built_in.items() if ".advpl." in path] + ["ngram"]
 
 
 def table(path):
@@ -38,9 +36,7 @@ def assert_saved_models_give_their_scores(folder):
     for row in rows:
         (path,) = trials[row["method"]].glob(f"unseen/*{row['user'][-3:].lower()}.safetensors")
         tests = people.load(places[row["user"]]).held_out
-        with torch.no_grad():
-            outputs = fedpersonal.load_model(path)(tests.inputs)
-        assert score(people.schema.task, outputs, tests.targets) == float(row["value"])
+        assert accuracy(fedpersonal.load_model(path), people.schema, tests) == float(row["value"])
 
 
 def test_on_digits_with_a_ledger_and_a_paired_comparison(tmp_path):
@@ -64,22 +60,11 @@ def test_on_digits_with_a_ledger_and_a_paired_comparison(tmp_path):
     assert "Against pl, on seen users" in write_report(read_results(folder)).read_text()
 
 
-@pytest.fixture
-def text(data_folder):
-    (data_folder / "shakespeare").mkdir(parents=True)
-    (data_folder / "shakespeare/pg100.txt").write_text(plays())
-    users = "training_users: 3, validation_users: 0, unseen_users: 1, validation_share: 0.2"
-    return [
-        f"dataset={{name: shakespeare, partition: natural, {users}, window: 4, stride: 2}}",
-        "users_per_round=2",
-    ]
-
-
 @pytest.mark.parametrize("labels", ["last", "every"])
 def test_every_method_on_sequences(tmp_path, text, labels):
     more = f"dataset.labels={labels}", "model.name=recurrent", "save_personal_models=[unseen]"
-    folder = run(tmp_path / "run", *text, *more, methods(*PERSONAL))
-    assert len(user_rows(folder)) == 4 * len(PERSONAL)
+    folder = run(tmp_path / "run", *text, *more, methods(*OF_THE_PAPER))
+    assert len(user_rows(folder)) == 4 * len(OF_THE_PAPER)
     assert all(line["validation"] is not None and not line["failed"] for line in history(folder))
     assert_saved_models_give_their_scores(folder)
 
@@ -119,12 +104,16 @@ def test_what_cannot_work_is_refused(overrides, message):
 
 
 def test_the_ledger_has_samples_before_delivery_and_keeps_them_over_a_resume(tmp_path, monkeypatch):
-    def stop(*_):
-        raise KeyboardInterrupt
+    call = GridFederation.call
+
+    def stop_at_delivery(federation, task, *arguments, **options):
+        if task == protocol.DELIVER:
+            raise KeyboardInterrupt
+        return call(federation, task, *arguments, **options)
 
     settings = "dataset.zeta=1", "evaluation.populations=[]", methods("pl-rand")
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(PersonalStrategy, "_deliver", stop)
+        patch.setattr(GridFederation, "call", stop_at_delivery)
         run(tmp_path, *settings)
     moved = Counter()
     for row in table(run(tmp_path, *settings) / "sharing/000-pl-rand/ledger.csv"):
