@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 
 .PHONY: install demo test test-all quick lint
 
@@ -23,12 +24,12 @@ lint: install
 	$(BIN)/lint-imports --no-logo
 
 test: lint
-	$(BIN)/pytest -m 'not exhaustive'
+	$(PYTEST) -m 'not exhaustive'
 
 # With the long matrices too.
 test-all: lint
-	$(BIN)/pytest
+	$(PYTEST)
 
 # Without the tests that start Ray, Flower or other processes.
 quick: lint
-	$(BIN)/pytest -m 'not slow and not exhaustive'
+	$(PYTEST) -m 'not slow and not exhaustive'
