@@ -162,8 +162,8 @@ def read_history(folder: Path, manifest: Manifest) -> dict[tuple[str, int, str],
     return history
 
 
-def read_users(folder: Path, rows: int) -> list[dict[str, str]]:
-    path = folder / USERS
+def read_users(folder: Path, manifest: Manifest) -> list[dict[str, str]]:
+    path, rows = folder / USERS, sum(trial.user_rows for trial in manifest.cells)
     with reading(path):
         found = exactly(rows, list(islice(read_table(path), rows)))
         for row in found:

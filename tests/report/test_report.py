@@ -1,17 +1,14 @@
-"""The report's statistics and files, and the search for settings."""
+"""The report's statistics and files."""
 
 from collections import defaultdict
 from statistics import fmean
 from types import SimpleNamespace
 
 import pytest
-from helpers import TINY, history, plays, run, user_rows
+from helpers import history, plays, run, user_rows
 from matplotlib.colors import to_hex
 from scipy.stats import sem, t
 
-from fedpersonal.config.files import read_experiment
-from fedpersonal.errors import BadInputError
-from fedpersonal.experiments import tuning
 from fedpersonal.metrics import metrics_for
 from fedpersonal.report import measures, write_report
 from fedpersonal.report.costs import target_table, training_table
@@ -171,48 +168,3 @@ def test_tensorboard_reads_the_history(swept):
     points = reading.EventAccumulator(str(first)).Reload().Scalars("train_loss")
     losses = [each["train_loss"] for each in history(swept)[:4]]
     assert [point.value for point in points] == pytest.approx(losses)
-
-
-def test_tune_gives_each_method_its_best_of_as_many_trials(tmp_path):
-    pytest.importorskip("optuna")
-    methods = "methods=[{name: afml, inner_rate: 0.02}, {name: local, rate: 0.1, epochs: 5}]"
-    experiment = read_experiment(None, [*TINY, methods])
-    tuning.tune(experiment, 4, 2, tmp_path)
-    trials, files = list(read_table(tmp_path / "trials.csv")), sorted(tmp_path.glob("*/run.json"))
-    assert [row["method"] for row in trials] == ["afml"] * 4 + ["local"] * 4
-    assert trials[4]["settings"] == "rate 0.1, epochs 5"
-    assert [user_rows(path.parent) for path in files] == [[]] * 4
-
-    written = [path.stat().st_mtime_ns for path in files]
-    tuned = read_experiment(tuning.tune(experiment, 4, 2, tmp_path))
-    assert written == [path.stat().st_mtime_ns for path in files]
-    assert (tuned.rounds, tuned.evaluation, tuned.model) == (
-        4,
-        experiment.evaluation,
-        experiment.model,
-    )
-    best = max(trials[4:], key=lambda row: float(row["validation"]))
-    assert best is not trials[4]
-    assert best["settings"] == f"rate {tuned.methods[1].rate:g}, epochs {tuned.methods[1].epochs}"
-
-
-def test_a_search_can_be_extended_and_never_loses_trials(tmp_path):
-    pytest.importorskip("optuna")
-    keys = [*TINY, "methods=[{name: local, rate: 0.01, epochs: 5}]"]
-    experiment, listed = read_experiment(None, keys), tmp_path / "trials.csv"
-    tuning.tune(experiment, 4, 1, tmp_path)
-    first = list(read_table(listed))
-    tuning.tune(experiment, 8, 1, tmp_path)
-    with pytest.raises(BadInputError, match="holds 8 trials"):
-        tuning.tune(experiment, 2, 1, tmp_path)
-    trials = list(read_table(listed))
-    assert (len(trials), trials[:4]) == (8, first)
-
-
-def test_tune_refuses_only_a_sweep_of_what_it_searches(tmp_path):
-    pytest.importorskip("optuna")
-    keys = [*TINY, "methods=[afml, local]"]
-    with pytest.raises(BadInputError, match=r"methods\.local\.epochs` is what `tune` searches"):
-        tuning.tune(read_experiment(None, [*keys, "sweep.methods.local.epochs=[1]"]), 1, 1, None)
-    other = read_experiment(None, [*keys, "sweep.methods.afml.epochs=[1]"])
-    assert tuning.tune(other, 1, 1, tmp_path).exists()

@@ -86,9 +86,7 @@ class RunFolder:
         self.manifest.layout = layout
         self.manifest.packages = {name: _version(name) for name in PACKAGES}
         self.manifest.cells = [trial for trial in self.manifest.cells if not trial.retry]
-        self._user_rows: list[dict[str, Any]] = []
-        if rows := sum(trial.user_rows for trial in self.manifest.cells):
-            self._user_rows += records.read_users(self.path, rows)
+        self._user_rows: list[dict[str, Any]] = records.read_users(self.path, self.manifest)
         settings = yaml.safe_dump(self._experiment.resolved(), sort_keys=False, allow_unicode=True)
         replace_file(self.path / records.CONFIG, settings)
         self._set_status("running")

@@ -38,7 +38,7 @@ def run_experiment(experiment: Experiment, folder: RunFolder, grid: Grid) -> Non
         folder.manifest.baselines = results.best_of(experiment.floors)
         folder.save_manifest()
     report = write_report(read_results(folder.path))
-    if errors := [trial.error for trial in folder.manifest.trials.values() if trial.error]:
+    if errors := [trial.error for trial in folder.manifest.cells if trial.error]:
         others = f". The other trials are done: see {report}"
         raise RunFailedError("; ".join(errors) + others * (len(errors) < len(experiment.trials)))
 

@@ -1,17 +1,19 @@
 """Searching each method's settings with Optuna. No trial reads a test row."""
 
 import math
+from contextlib import suppress
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import yaml
+from flwr.serverapp import Grid
 
 from fedpersonal import records
 from fedpersonal.config.experiment import Experiment
 from fedpersonal.config.files import parse_experiment
 from fedpersonal.errors import BadInputError, RunFailedError
-from fedpersonal.experiments.folder import locked, new_folder
+from fedpersonal.experiments.folder import RunFolder, locked, new_folder
 from fedpersonal.experiments.launch import launch
 from fedpersonal.experiments.runner import run_trials
 from fedpersonal.experiments.terminal import show_table
@@ -46,12 +48,16 @@ class Search:
         self._values: dict[str, Any] = {}
         for key, value in self._given.items():
             limits = type(self.method).model_fields[key].metadata
-            high = min([value * REACH, *(limit.le for limit in limits if hasattr(limit, "le"))])
+            bounds = (getattr(limit, kind, math.inf) for limit in limits for kind in ("le", "lt"))
+            high = min([value * REACH, *bounds])
             if isinstance(value, int):
-                self._values[key] = trial.suggest_int(key, math.ceil(value / REACH), high, log=True)
-            else:
-                drawn = trial.suggest_float(key, value / REACH, high, log=True)
-                self._values[key] = drawn if drawn == value else float(f"{drawn:.2g}")
+                drawn = trial.suggest_int(key, math.ceil(value / REACH), high, log=True)
+            elif (drawn := trial.suggest_float(key, value / REACH, high, log=True)) != value:
+                drawn = float(f"{drawn:.2g}")
+            self._values[key] = value
+            with suppress(BadInputError):  # the method may have other limits than those
+                self.method.parse(self.method.model_dump() | self._values | {key: drawn})
+                self._values[key] = drawn
         return self._values
 
     def tell(self, score: float | None, metric: MetricInfo) -> None:
@@ -61,15 +67,12 @@ class Search:
         self.tried.append((self._values, score))
 
     def best(self, metric: MetricInfo) -> tuple[dict[str, Any], float]:
-        found = None
-        for values, score in self.tried:
-            if score is not None and (found is None or metric.is_better(score, found[1])):
-                found = values, score
-        if found is None:
+        scored = [(values, score) for values, score in self.tried if score is not None]
+        if not scored:
             raise RunFailedError(
                 f"{self.method.label}: every trial diverged or failed; see their run.json"
             )
-        return found
+        return min(scored, key=lambda each: metric.as_loss(each[1]))
 
 
 def tune(experiment: Experiment, trials: int, rounds: int | None, out: Path | None) -> Path:
@@ -93,7 +96,8 @@ def tune(experiment: Experiment, trials: int, rounds: int | None, out: Path | No
             keys = _with_values(experiment, [search.ask() for search in searches])
             keys["evaluation"] = keys.get("evaluation", {}) | {"populations": []}
             keys |= {"save_personal_models": [], "rounds": rounds or experiment.rounds}
-            run = launch(parse_experiment(keys), folder / f"trial-{number:03}", work=run_trials)
+            work = _run_as_given if number == 1 else run_trials
+            run = launch(parse_experiment(keys), folder / f"trial-{number:03}", work=work)
             results = read_results(run)
             for search in searches:
                 search.tell(_score(results, search.method.label), results.metric)
@@ -109,6 +113,13 @@ def tune(experiment: Experiment, trials: int, rounds: int | None, out: Path | No
     return folder / TUNED
 
 
+def _run_as_given(experiment: Experiment, folder: RunFolder, grid: Grid) -> None:
+    """A faulty method stops the search before anything is drawn from its failure."""
+    run_trials(experiment, folder, grid)
+    if errors := [str(trial.error) for trial in folder.manifest.cells if trial.retry]:
+        raise RunFailedError("; ".join(errors))
+
+
 def _with_values(experiment: Experiment, values: list[dict[str, Any]]) -> dict[str, Any]:
     keys = experiment.model_dump(exclude_unset=True)
     return keys | {
@@ -118,7 +129,7 @@ def _with_values(experiment: Experiment, values: list[dict[str, Any]]) -> dict[s
 
 def _score(results: Results, label: str) -> float | None:
     """The mean over seeds and sweep points."""
-    if any(trial.error for trial in results.manifest.trials.values() if trial.method == label):
+    if any(trial.error for trial in results.manifest.cells if trial.method == label):
         return None
     scores = [
         trial.validation for row in results.rows if row.method == label for trial in row.trials

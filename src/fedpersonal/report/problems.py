@@ -8,16 +8,16 @@ from fedpersonal.report.results import Results
 def problems(results: Results) -> list[str]:
     manifest, notes = results.manifest, []
     told = [NO_ROWS] if (results.folder / UNDERSTOOD).exists() else []
-    if len(manifest.trials) < manifest.planned_cells:
+    if len(manifest.cells) < manifest.planned_cells:
         notes.append(
-            f"This run is not complete: {len(manifest.trials)} of {manifest.planned_cells} trials "
+            f"This run is not complete: {len(manifest.cells)} of {manifest.planned_cells} trials "
             f"are done. {manifest.error or ''}".strip()
         )
     notes += [
         f"Left out, because it {'failed' if trial.retry else 'diverged'}: {trial.error}"
         if trial.stacking != NOT_RUN
         else f"Left out: {trial.error}"
-        for trial in manifest.trials.values()
+        for trial in manifest.cells
         if trial.error
     ]
     for row in results.rows:

@@ -123,12 +123,10 @@ class Results:
 
 def read_results(folder: Path) -> Results:
     manifest = records.read_manifest(folder)
-    if not (trials := manifest.cells):
-        return Results(folder, manifest, [])
     history = records.read_history(folder, manifest)
-    users = iter(records.read_users(folder, sum(trial.user_rows for trial in trials)))
+    users = iter(records.read_users(folder, manifest))
     found: dict[int, TrialResult] = {}
-    for trial in trials:
+    for trial in manifest.cells:
         scores: dict[str, Scores] = defaultdict(dict)
         for user in islice(users, trial.user_rows):
             key = user["population"], int(user["epochs"]) if user["epochs"] else None
