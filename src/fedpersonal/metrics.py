@@ -37,8 +37,8 @@ class Metric:
 
 
 def _predicted(outputs: Tensor) -> Tensor:
-    """The argmax of NaNs is class 0, which a diverged model must not get credit for."""
-    return outputs.argmax(1).where(outputs.isfinite().all(1), -1)
+    """The argmax of NaNs is class 0, so a diverged model answers with a class that none has."""
+    return outputs.argmax(1).where(outputs.isfinite().all(1), outputs.shape[1])
 
 
 def _accuracy(targets: Tensor, outputs: Tensor) -> float:

@@ -76,27 +76,28 @@ def for_each_user(
 ) -> None:
     """A stack that fails is taken apart, so that one user's fault costs the others nothing."""
 
-    def attempt(group: Group) -> None:
+    def succeeds(group: Group) -> bool:
         try:
             step(group)
         except Exception as error:
             on_error(group, error)
-            for name, user in group.users.items() if isinstance(group, Stack) else ():
-                attempt(Group(learner, {name: user}))
+            return False
+        return True
 
     stacked = StackedLearner(learner.network, learner.task)
     for loaded in _in_parts(users, ROWS_AT_ONCE if stacking.max_users > 1 else 0):
         for positions in stacking.groups([len(user.train.all) for _, user in loaded]):
             own = dict(loaded[at] for at in positions)
-            attempt(Stack(stacked, own) if len(own) > 1 else Group(learner, own))
+            if len(own) == 1 or not succeeds(Stack(stacked, own)):
+                for name, user in own.items():
+                    succeeds(Group(learner, {name: user}))
 
 
 def _in_parts(users: Iterable[tuple[str, User]], size: int) -> Iterator[list[tuple[str, User]]]:
     part, rows = [], 0
     for name, user in users:
         part.append((name, user))
-        rows += len(user.train.all) + len(user.held_out)
-        if rows >= size:
+        if not size or (rows := rows + len(user.train.all) + len(user.held_out)) >= size:
             yield part
             part, rows = [], 0
     yield part

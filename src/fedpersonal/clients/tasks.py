@@ -84,19 +84,18 @@ class Tasks:
         self, step: Callable[[Group], None], why_skip: Callable[[User], str] = lambda user: ""
     ) -> None:
         def loaded() -> Iterator[tuple[str, User]]:
-            for name in self.request.users:
+            for name in (name for name in self.request.users if name not in self._by_user):
                 try:
-                    if name in self._by_user:
-                        continue
                     user = self.node.load_user(name)
+                    if self.request.validating and user.validation is not None:
+                        user = replace(user, held_out=user.validation)
+                    elif self.request.refit:
+                        user = user.with_validation_rows_to_train()
+                    reason = why_skip(user)
                 except Exception as error:
                     self._by_user[name] = Result(error=describe(error))
                     continue
-                if self.request.validating and user.validation is not None:
-                    user = replace(user, held_out=user.validation)
-                elif self.request.refit:
-                    user = user.with_validation_rows_to_train()
-                if reason := why_skip(user):
+                if reason:
                     self._by_user[name] = Result(note=reason)
                 else:
                     yield name, user

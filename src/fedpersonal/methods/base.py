@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from inspect import isfunction
 from itertools import repeat
 from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
@@ -98,13 +99,19 @@ class Method(Component):
     def __init_subclass__(cls, **keywords: Any) -> None:
         """What was true of a parent's step is not assumed of the step that replaces it."""
         super().__init_subclass__(**keywords)
-        own = vars(cls).keys()
-        if own & {"client_update", "personalize"} and "stacks" not in own:
+        if cls._replaced_since("stacks") - _STACK_SAFE:
             cls.stacks = False
-        if "server_update" in own and "only_averages" not in own:
+        if "server_update" in cls._replaced_since("only_averages"):
             cls.only_averages = False
-        if "personal" in own and "keeps_state" not in own:
+        if "personal" in cls._replaced_since("keeps_state"):
             cls.keeps_state = True
+
+    @classmethod
+    def _replaced_since(cls, flag: str) -> set[str]:
+        """The functions of the class that set `flag`, for which this one has others."""
+        setter = next(kind for kind in cls.__mro__ if flag in vars(kind))
+        functions = {name: f for kind in setter.__mro__[::-1] for name, f in vars(kind).items()}
+        return {n for n, f in functions.items() if isfunction(f) and getattr(cls, n) is not f}
 
     def init(self, weights: Tensors, server: Server) -> Tensors:
         """Tensors to share beside the network's first weights, or in place of some of them."""
@@ -224,6 +231,10 @@ class Method(Component):
         usual = self.name if _is_label(self.name) else type(self).__name__.lstrip("_")
         self.__dict__["label"] = self.label or usual
         return self
+
+
+# The functions that never see a stack's tensors.
+_STACK_SAFE = {*vars(Method), "regularizer"} - {"client_update", "personalize", "personal_model"}
 
 
 def _is_label(text: str) -> bool:

@@ -100,17 +100,17 @@ class PersonalizedStrategy(Strategy):
         return weights | self._extras
 
     def _learn_frozen(self, arrays: Tensors) -> None:
-        federation, self._frozen_known = self.federation, True
-        if frozen := {
-            name: arrays[name] for name in self.directory.network.frozen if name in arrays
-        }:
-            federation.frozen = Frozen(frozen)
-        hashes = self.directory.frozen_hashes
+        federation, hashes = self.federation, self.directory.frozen_hashes
+        frozen = Frozen({n: arrays[n] for n in self.directory.network.frozen if n in arrays})
+        is_new = frozen.tensors and frozen.digest != federation.frozen.digest
+        if is_new:
+            federation.frozen = frozen
         if not federation.frozen.tensors and len(hashes) > 1:
             raise BadInputError(
                 "the nodes' frozen weights differ; put the right ones in the arrays"
             )
-        if federation.frozen.tensors and hashes != {federation.frozen.digest} and not self.private:
+        self._frozen_known = True
+        if is_new and hashes != {frozen.digest} and not self.private:
             logger.warning(
                 "The nodes' frozen weights differ from the server's, so each message carries them. "
                 "To save that, build the network from the same seed or file everywhere."

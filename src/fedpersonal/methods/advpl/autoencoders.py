@@ -208,6 +208,6 @@ def build_autoencoder(
     if not schema.task.reads_tokens:
         return VectorAutoEncoder(schema, code, width, with_label=snippet is not None)
     if snippet:
-        length = min(snippet, schema.input_shape[0] + 1)
-        return SnippetAutoEncoder(schema.outputs, length, code, width)
+        shape = schema.fields[0].shape if schema.fields else schema.input_shape
+        return SnippetAutoEncoder(schema.outputs, min(snippet, shape[0] + 1), code, width)
     return SequenceAutoEncoder(schema.outputs, width, code, layers or 1)

@@ -145,7 +145,7 @@ class Borrowing(PL):
         if len(own) < MIN_SELECTOR_ROWS:
             raise Skip("too few rows to learn a selector from")
         selector = self.new_selector(client.schema).to(own.inputs.device)
-        selector.fit(own)
+        selector.fit(_compared(client.schema, own))
         sent = with_prefix(SELECTOR, selector.shared_tensors())
         if self.sends_model:
             sent |= with_prefix(MODEL, next(self.personalize(client)))
@@ -265,11 +265,18 @@ class Borrowing(PL):
         return band
 
 
+def _compared(schema: Schema, rows: Examples) -> Examples:
+    """Of tokens with further inputs, such as a mask, a selector reads the tokens alone."""
+    if not (schema.task.reads_tokens and schema.fields):
+        return rows
+    return rows.with_inputs(rows.inputs[:, : schema.fields[0].shape[0]].long())
+
+
 def _scores(selector: Selector, client: Client, sent: Tensors, rows: Examples) -> torch.Tensor:
     if not rows:
         return torch.empty(0, 2)
     with torch.no_grad():
-        scores: torch.Tensor = selector.eval()(rows).float()
+        scores: torch.Tensor = selector.eval()(_compared(client.schema, rows)).float()
     model = under_prefix(MODEL, sent)
     return usefulness(scores, client.learner, model, rows) if model else scores
 
