@@ -28,3 +28,10 @@ def pytest_collection_modifyitems(items):
 def data_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("FEDPERSONAL_DATA", str(tmp_path / "data"))
     return tmp_path / "data"
+
+
+@pytest.fixture
+def made_up_flops(monkeypatch):
+    """Counting a new network's FLOPs takes far longer than a few tiny rounds."""
+    probe = "fedpersonal.clients.flops.UpdateCost._probe"
+    monkeypatch.setattr(probe, lambda self, rows, support, query: support + 3 * query)

@@ -7,6 +7,7 @@ from contextlib import nullcontext
 from dataclasses import replace
 from unittest.mock import patch
 
+import pytest
 import torch
 from flwr.app import ArrayRecord
 from flwr.clientapp import ClientApp
@@ -48,6 +49,13 @@ VARIANTS = [
     ("fedper-meta", {"order": "first-order"}),
 ]
 
+DEVICES = [
+    "cpu",
+    pytest.param(
+        "cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+    ),
+]
+
 SCHEMAS = {
     "mlp": Schema(Task.CLASSIFICATION, (4,), 3),
     "vgg": Schema(Task.CLASSIFICATION, (1, 4, 4), 3),
@@ -66,6 +74,12 @@ TINY = [
     "evaluation={every: 2, epochs: [0, 1, 2]}",
     "runtime={engine: inline}",
 ]
+
+
+def matrix(cases, usual):
+    """Parameters, of which those that are not `usual` run only under `make test-all`."""
+    rows = [case if isinstance(case, tuple) else (case,) for case in cases]
+    return [pytest.param(*row, marks=[] if usual(*row) else pytest.mark.exhaustive) for row in rows]
 
 
 def network(kind="mlp", dtype=torch.float64):
@@ -96,6 +110,18 @@ def examples(count, seed=0, kind="mlp", dtype=torch.float64):
 
 def user(seed, rows=12, support=5, **kind):
     return User(TrainRows(examples(rows, seed, **kind), support), examples(8, 1000 + seed, **kind))
+
+
+def unequal_users(kind="mlp"):
+    shapes = [(7, 2), (13, 7), (8, 3), (14, 2), (10, 9)]
+    return {
+        f"{role}{seed}": replace(
+            user(seed + 10 * (role == "v"), rows, support, kind=kind),
+            held_out=examples(rows - 3, 50 + seed, kind),
+        )
+        for role in "tv"
+        for seed, (rows, support) in enumerate(shapes)
+    }
 
 
 def with_other_held_out_rows(someone):

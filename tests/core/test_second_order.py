@@ -1,12 +1,17 @@
 """Recurrent layers give torch's own values and first two derivatives, by whichever path."""
 
 from contextlib import nullcontext
+from unittest.mock import Mock
 
 import pytest
 import torch
+from helpers import DEVICES, examples, learner_of, network
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
-from fedpersonal.core.second_order import TwiceDifferentiable
+from fedpersonal.core import second_order
+from fedpersonal.core.second_order import twice_differentiable
+from fedpersonal.core.sgd import SGD
 
 
 def derivatives(layer, inputs, state, mode):
@@ -25,15 +30,7 @@ def uses_our_kernel(node):
     return node is not None
 
 
-@pytest.mark.parametrize(
-    "device",
-    [
-        "cpu",
-        pytest.param(
-            "cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
-        ),
-    ],
-)
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(
     ("kind", "options", "shape", "given_state", "ours"),
     [
@@ -54,6 +51,32 @@ def test_against_torch(kind, options, shape, given_state, ours, device):
     state = tuple(torch.randn(2, 1, 2, 4, dtype=torch.float64)) if given_state else None
     _, expected = derivatives(layer, inputs, state, nullcontext())
     state = state and tuple(part.to(device) for part in state)
-    outputs, found = derivatives(layer.to(device), inputs.to(device), state, TwiceDifferentiable())
+    outputs, found = derivatives(
+        layer.to(device), inputs.to(device), state, twice_differentiable(True)
+    )
     torch.testing.assert_close(found, expected, rtol=1e-10, atol=1e-10)
     assert uses_our_kernel(outputs.grad_fn) == ours
+
+
+@pytest.mark.parametrize(("order", "ours"), [("exact", 1), ("first-order", 0), ("plain", 0)])
+def test_our_lstm_runs_only_where_a_step_is_differentiated(order, ours, monkeypatch):
+    calls = Mock(wraps=second_order.lstm)
+    monkeypatch.setattr(second_order, "lstm", calls)
+    learner = learner_of(network("lstm"), "lstm")
+    weights = learner.working_copy(learner.network.weights())
+    SGD(0.1, 4, order).step(learner, weights, examples(4, kind="lstm"))
+    assert calls.call_count == ours
+
+
+def test_other_recurrent_layers_are_kept_off_cudnn():
+    seen = []
+
+    class Below(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            seen.extend([torch.backends.cudnn.enabled] * (function is torch.gru))
+            return function(*args, **kwargs or {})
+
+    layer = nn.GRU(2, 2)
+    with Below(), twice_differentiable(True):
+        layer(torch.zeros(1, 2))
+    assert seen == [False] and torch.backends.cudnn.enabled

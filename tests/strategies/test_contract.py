@@ -10,6 +10,7 @@ import torch
 from flwr.app import ArrayRecord, ConfigRecord
 from flwr.serverapp.strategy import Result, Strategy
 from helpers import (
+    BUILT_IN,
     FEDERATED,
     OF_THE_PAPER,
     SCHEMAS,
@@ -18,7 +19,10 @@ from helpers import (
     assert_same,
     distance,
     examples,
+    matrix,
     network,
+    run,
+    saved_tensors,
     split_network,
     user,
     with_other_held_out_rows,
@@ -26,30 +30,29 @@ from helpers import (
 from torch import nn
 
 from fedpersonal import protocol, strategies
-from fedpersonal.config.registry import METHODS, parse_method
 from fedpersonal.core.examples import Examples, TrainRows
-from fedpersonal.core.flops import count_flops
-from fedpersonal.core.learner import Learner
 from fedpersonal.datasets.users import User
 from fedpersonal.errors import BadInputError, RunFailedError
-from fedpersonal.models.networks import build_network
+from fedpersonal.models.factory import build_network
+from fedpersonal.report.results import read_results
 
-every_variant = pytest.mark.parametrize(("method", "variant"), VARIANTS, ids=str)
-every_method = pytest.mark.parametrize("method", FEDERATED)
+pytestmark = pytest.mark.usefixtures("made_up_flops")
 
-
-def training_traffic(federation):
-    return [pair for pair in federation.traffic if pair[0].metadata.message_type == protocol.TRAIN]
-
-
-def exported(federation, weights, name, epochs=2):
-    strategy = federation.strategy
-    shared = strategy.shared_tensors(weights)
-    return strategy.ask(protocol.EXPORT, 1, [name], shared, 60, epochs=[epochs])[1][name]
+every_variant = pytest.mark.parametrize(
+    ("method", "variant"), matrix(VARIANTS, lambda method, variant: not variant), ids=str
+)
+some_variants = pytest.mark.parametrize(
+    ("method", "variant"),
+    matrix(VARIANTS, lambda method, variant: method in ("afml", "ditto")),
+    ids=str,
+)
+every_method = pytest.mark.parametrize(
+    "method", matrix(FEDERATED, lambda name: name in ("fedavg-ft", "afml", "fedper", "ditto"))
+)
 
 
 def test_the_public_strategies_are_flowers():
-    assert len(strategies.__all__) == len([*OF_THE_PAPER, "advpl"])
+    assert len(strategies.__all__) == len([*OF_THE_PAPER, "advpl", "any method"])
     assert all(issubclass(getattr(strategies, name), Strategy) for name in strategies.__all__)
 
 
@@ -58,7 +61,7 @@ def test_a_misspelt_argument_is_refused():
         strategies.FedMAML(iner_rate=0.1)
 
 
-@every_variant
+@pytest.mark.parametrize(("method", "variant"), VARIANTS, ids=str)
 def test_flowers_own_loop_returns_the_models_state_dict(method, variant):
     federation = Federation()
     trained = federation.start(method, rounds=2, evaluate_every=2, **variant)
@@ -70,7 +73,7 @@ def test_flowers_own_loop_returns_the_models_state_dict(method, variant):
     assert_same(dict(federation.model.state_dict()), federation.initial)
 
 
-@every_variant
+@some_variants
 def test_one_seed_gives_the_same_bits_whatever_the_order_of_replies(method, variant):
     def trained(seed, reverse):
         model = split_network(nn.Dropout(0.3)).float()
@@ -87,7 +90,7 @@ def test_one_seed_gives_the_same_bits_whatever_the_order_of_replies(method, vari
     assert distance(trained(0, reverse=False), trained(1, reverse=False)) > 0
 
 
-@every_variant
+@some_variants
 def test_layouts_agree_to_rounding(method, variant):
     users = {f"t{n}": user(n, rows=8 + n) for n in range(6)}
     settings = {"rounds": 3, "users_per_round": 4, "batch_size": 3, **variant}
@@ -100,22 +103,26 @@ def test_all_methods_see_the_same_cohorts():
     def cohorts(method):
         federation = Federation({f"t{n}": user(n) for n in range(9)}, nodes=1)
         federation.start(method, rounds=3, users_per_round=3)
-        requests = (message.content for message, _ in training_traffic(federation))
+        requests = (message.content for message, _ in federation.exchanges(protocol.TRAIN))
         return tuple(tuple(protocol.read_body(r, protocol.Request).users) for r in requests)
 
     (shared,) = set(map(cohorts, FEDERATED))
     assert len(set(shared)) == 3
 
 
-@pytest.mark.parametrize(("method", "variant"), [*VARIANTS, ("local", {})], ids=str)
+@pytest.mark.parametrize(
+    ("method", "variant"),
+    matrix([*VARIANTS, ("local", {})], lambda method, variant: not variant),
+    ids=str,
+)
 def test_test_rows_change_no_weight_and_a_new_user_is_served(method, variant):
     users = {"t0": user(0), "t1": user(1), "unseen": user(2)}
     changed = {name: with_other_held_out_rows(someone) for name, someone in users.items()}
     outcomes = []
     for federation in (Federation(users), Federation(changed)):
         shared = federation.start(method, 2 * (method != "local"), **variant) or federation.initial
-        federation.strategy.greet(federation.grid, ConfigRecord())
-        outcomes.append((shared, exported(federation, shared, "unseen")))
+        federation.strategy.connect(federation.grid, ConfigRecord())
+        outcomes.append((shared, federation.exported(shared, "unseen")))
     (shared, personal), (other_shared, other_personal) = outcomes
     assert_same(shared, other_shared)
     assert_same(personal, other_personal)
@@ -129,7 +136,7 @@ def test_test_rows_change_no_weight_and_a_new_user_is_served(method, variant):
 def test_head_only_methods_move_the_encoder_by_gamma_alone(method, variant, encoder_moves):
     federation = Federation()
     shared = federation.start(method, **variant)
-    early, late = (exported(federation, shared, "v0", epochs) for epochs in (4, 5))
+    early, late = (federation.exported(shared, "v0", epochs) for epochs in (4, 5))
     encoder = {name: w for name, w in late.items() if name.startswith("encoder.")}
     assert (distance(encoder, shared) > 0) == encoder_moves
     assert distance(encoder, early) == 0
@@ -142,8 +149,8 @@ def test_a_users_work_does_not_reach_the_next_user(method):
         users = {"t": user(0), "v0": first, "v1": user(2)}
         federation = Federation(users, split_network(nn.BatchNorm1d(5)), nodes=1)
         shared = federation.start(method)
-        exported(federation, shared, "v0")
-        return exported(federation, shared, "v1")
+        federation.exported(shared, "v0")
+        return federation.exported(shared, "v1")
 
     assert_same(score_of_second(user(1)), score_of_second(user(7)))
 
@@ -152,17 +159,21 @@ def test_a_users_work_does_not_reach_the_next_user(method):
 def test_buffers_are_averaged_and_no_optimizer_touches_them(method, variant):
     model = split_network(nn.BatchNorm1d(5))
     model.register_buffer("flag", torch.tensor([True, False]))
-    model.classifier.bias.requires_grad_(False)
+    # Prototypes take the place of the last layer, which therefore cannot be frozen.
+    frozen = "encoder.0.bias" if method.startswith("proto") else "classifier.bias"
+    model.get_parameter(frozen).requires_grad_(False)
     federation = Federation({"t0": user(0), "t1": user(1)}, model)
-    rates = {"server_rate": 5.0} if "server_rate" in METHODS[method].settings.model_fields else {}
+    rates = {"server_rate": 5.0} if "server_rate" in type(BUILT_IN[method]).model_fields else {}
     trained = federation.start(method, **rates, **variant)
 
-    first, second = (protocol.read_tensors(r.content) for _, r in training_traffic(federation))
+    first, second = (
+        protocol.read_tensors(r.content) for _, r in federation.exchanges(protocol.TRAIN)
+    )
     for name in ("encoder.1.running_mean", "encoder.1.running_var"):
         assert not torch.equal(first[name], second[name])
         torch.testing.assert_close(trained[name], (first[name] + second[name]) / 2)
     assert trained["encoder.1.num_batches_tracked"] == first["encoder.1.num_batches_tracked"] > 0
-    for name in ("flag", "classifier.bias"):
+    for name in ("flag", frozen):
         torch.testing.assert_close(trained[name], federation.initial[name], rtol=0, atol=1e-15)
     for name, before in federation.initial.items():
         assert (trained[name].shape, trained[name].dtype) == (before.shape, before.dtype)
@@ -175,7 +186,7 @@ def test_bytes_equal_the_payloads_and_only_shared_tensors_travel(method, variant
     metrics = federation.result.train_metrics_clientapp[1]
     shared = federation.strategy.shared_tensors(trained)
     for side, messages in zip(
-        ("down", "up"), zip(*training_traffic(federation), strict=True), strict=True
+        ("down", "up"), zip(*federation.exchanges(protocol.TRAIN), strict=True), strict=True
     ):
         payloads = [protocol.read_tensors(message.content) for message in messages]
         encoder_alone = method in ("fedper", "fedrep", "fedbabu")
@@ -188,50 +199,6 @@ def test_bytes_equal_the_payloads_and_only_shared_tensors_travel(method, variant
         assert sum(isinstance(record, ArrayRecord) and len(record) for record in records) == 4
 
 
-def flops_of(method, kind="mlp", model=None, **settings):
-    users = {"t0": user(0, kind=kind)}
-    federation = Federation(users, model or network(kind), schema=SCHEMAS[kind])
-    federation.start(method, **settings)
-    return federation, federation.result.train_metrics_clientapp[1]["flops"]
-
-
-def test_flops_match_a_hand_count():
-    # One dense layer of 4 x 3: each product costs 2 * 4 * 3 a row. Support 5 rows, query 7.
-    def count(method, **settings):
-        return flops_of(method, model=nn.Linear(4, 3).double(), **settings)[1] / 24
-
-    forward_and_back = 2
-    assert count("fedavg-ft", local_epochs=3) == 3 * 12 * forward_and_back
-    assert count("fedmaml", loss_after_epochs=1, order="first-order") == 12 * forward_and_back
-    # Going back through the inner step takes both of its products again.
-    assert count("fedmaml", loss_after_epochs=1) == (12 + 5) * forward_and_back
-    assert count("fedper-meta", local_steps=1) == (5 + 7 + 2 * 5) * forward_and_back
-
-
-def test_an_lstm_does_not_count_as_zero_flops():
-    model = network("lstm", torch.float32)
-    users = {"t0": user(0, kind="lstm")}
-    federation = Federation(users, model, schema=SCHEMAS["lstm"])
-    federation.start("fedavg-ft", local_epochs=1)
-    gates = 4 * 7
-    products = 5 * 5 + gates * (5 + 7) + gates * (7 + 7) + 7 * 7 + 7 * 6
-    # Forward, and back to both operands, but for the constant first state of each layer.
-    per_window = 2 * (3 * 5 * products - 2 * gates * 7)
-    assert federation.result.train_metrics_clientapp[1]["flops"] == 12 * per_window
-
-
-@every_variant
-@pytest.mark.parametrize("kind", SCHEMAS)
-def test_flops_equal_a_count_of_the_real_update(method, variant, kind):
-    federation, flops = flops_of(method, kind, batch_size=4, **variant)
-    learner = Learner(federation.model, SCHEMAS[kind].task)
-    settings = parse_method({"name": method, "batch_size": 4, **variant})
-    client = METHODS[method].load("clients")(settings, learner, 1)
-    weights = learner.working_copy(federation.strategy.shared_tensors(federation.initial))
-    rows = federation.users["t0"].train
-    assert flops == count_flops(lambda: client.update(weights, rows, torch.Generator()))
-
-
 EMPTY = User(TrainRows(examples(0), 0), examples(4))
 
 
@@ -240,8 +207,8 @@ def test_an_empty_user_is_skipped_and_counted(method):
     federation = Federation({"t0": user(0), "t1": EMPTY})
     assert_same(federation.start(method), Federation({"t0": user(0)}).start(method))
     assert federation.result.train_metrics_clientapp[1]["users"] == 1
-    report = protocol.read_body(training_traffic(federation)[1][1].content, protocol.Report)
-    assert report.skipped == {"t1": "too few train rows"}
+    reply = protocol.read_body(federation.exchanges(protocol.TRAIN)[1][1].content, protocol.Reply)
+    assert [(each.note, each.error) for each in reply.results] == [("too few train rows", "")]
 
 
 @every_method
@@ -249,9 +216,8 @@ def test_an_empty_round_changes_nothing_and_says_why(method, caplog):
     federation = Federation({"t0": EMPTY, "v0": EMPTY})
     assert federation.start(method) == {}
     assert "Round 1 changes nothing: no sampled user has rows" in caplog.text
-    (shared_score,) = Learner(federation.model, SCHEMAS["mlp"].task).scores(
-        federation.initial, EMPTY.held_out
-    )
+    rows = EMPTY.held_out
+    shared_score = (federation.model(rows.inputs).argmax(1) == rows.targets).double().mean().item()
     assert set(federation.result.evaluate_metrics_clientapp[1].values()) == {shared_score}
 
 
@@ -298,7 +264,9 @@ def live(kind):
     return sum(issubclass(type(thing), kind) for thing in gc.get_objects())
 
 
-@pytest.mark.parametrize("method", [*OF_THE_PAPER, "proto-prior"])
+@pytest.mark.parametrize(
+    "method", matrix([*OF_THE_PAPER, "proto-prior"], lambda name: name == "fedavg-ft")
+)
 def test_memory_does_not_climb_and_models_do_not_follow_users(method):
     model = build_network(SCHEMAS["mlp"], 0, "mlp", latent=32, hidden=2000).double()
     federation = Federation({f"t{n}": user(n) for n in range(100)}, model)
@@ -318,7 +286,7 @@ def test_memory_does_not_climb_and_models_do_not_follow_users(method):
     assert measured[200][1:] == measured[20][1:]
 
 
-@every_variant
+@pytest.mark.parametrize(("method", "variant"), VARIANTS, ids=str)
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 def test_an_lstm_trains_on_cuda_as_on_the_cpu(method, variant):
     users = {name: user(n, kind="lstm") for n, name in enumerate(["t0", "t1", "v0"])}
@@ -329,3 +297,27 @@ def test_an_lstm_trains_on_cuda_as_on_the_cpu(method, variant):
         for device in ("cpu", "cuda")
     )
     assert_same(on_cpu, on_cuda, 1e-6)
+
+
+def test_a_round_leaves_no_tensor_for_the_garbage_collector():
+    """It runs seldom, and knows nothing of how much memory a tensor holds."""
+    federation = Federation(stack="cpu", nodes=1)
+    federation.start("fedavg-ft")
+    before = live(torch.Tensor)
+    gc.disable()
+    try:
+        federation.start("fedavg-ft", 3)
+        after = sum(issubclass(type(thing), torch.Tensor) for thing in gc.get_objects())
+    finally:
+        gc.enable()
+    assert after == before
+
+
+@pytest.mark.parametrize("method", matrix(["fedper", "ditto"], lambda name: name == "fedper"))
+def test_seen_users_are_scored_with_their_state_of_the_chosen_round(method, tmp_path):
+    keys = f"methods=[{{name: {method}, local_rate: 0.7}}]", "evaluation.every=1", "runtime.nodes=2"
+    long = run(tmp_path / "long", *keys, "rounds=12", "save_personal_models=[seen]")
+    chosen = read_results(long).manifest.cells[0].chosen_round
+    short = run(tmp_path / "short", *keys, f"rounds={chosen}", "save_personal_models=[seen]")
+    assert chosen < 12
+    assert_same(saved_tensors(long), saved_tensors(short))

@@ -1,20 +1,34 @@
 """Nodes that raise, vanish, return or talk nonsense."""
 
 import json
+from itertools import product
 
 import pytest
 import torch
-from advpl.federating import Sharers, people
 from flwr.app import Array, ArrayRecord, ConfigRecord, Error, Message, RecordDict
 from flwr.common.constant import ErrorCode
-from helpers import FEDERATED, Federation, assert_same, history, run, user, user_rows
+from helpers import (
+    FEDERATED,
+    Federation,
+    assert_same,
+    history,
+    matrix,
+    run,
+    task_of,
+    user,
+    user_rows,
+)
+from methods.advpl.federating import Sharers, people
 
-from fedpersonal import errands, protocol
-from fedpersonal.errors import BadInputError, RunFailedError
-from fedpersonal.protocol import Report, Training
+from fedpersonal import protocol
+from fedpersonal.errors import LOST, BadInputError, RunFailedError
+from fedpersonal.methods.exchange import Result
+from fedpersonal.protocol import Reply
 from fedpersonal.report.problems import problems
 from fedpersonal.report.results import read_results
-from fedpersonal.strategies.aggregator import MAX_MISSED_ROUNDS
+from fedpersonal.strategies.validation import MAX_MISSED_ROUNDS
+
+pytestmark = pytest.mark.usefixtures("made_up_flops")
 
 BAD_NODE = 4  # of t2
 
@@ -23,16 +37,13 @@ def three():
     return Federation({f"t{n}": user(n) for n in range(3)}, nodes=3)
 
 
-def tamper(federation, change, message_type=protocol.TRAIN, node=BAD_NODE):
+def tamper(federation, change, task=protocol.TRAIN, node=BAD_NODE):
     send = federation.grid.send_and_receive
 
     def tampered(messages, timeout=None):
         replies = []
         for message, reply in zip(messages, send(messages), strict=True):
-            if (message.metadata.message_type, message.metadata.dst_node_id) == (
-                message_type,
-                node,
-            ):
+            if (task_of(message), message.metadata.dst_node_id) == (task, node):
                 content = change(reply.content)
                 reply = None if content is None else Message(content, reply_to=message)
             replies.append(reply)
@@ -54,13 +65,13 @@ def each(change):
     return tensors(lambda own: {name: change(tensor) for name, tensor in own.items()})
 
 
-def saying(**outcomes):
-    return lambda content: protocol.write(Report(**outcomes), content["arrays"])
+def saying(*results):
+    return lambda content: protocol.write(Reply(results=results), content["arrays"])
 
 
-def raw(body):
+def raw(result):
     def changed(content):
-        content["config"] = ConfigRecord({"fedpersonal.Report": json.dumps(body)})
+        content["config"] = ConfigRecord({"fedpersonal.Reply": json.dumps({"results": [result]})})
         return content
 
     return changed
@@ -84,11 +95,13 @@ SPOILERS = {
     "torch.float16": each(torch.Tensor.half),
     "lacks tensor": tensors(lambda own: dict(list(own.items())[1:])),
     "unknown tensor": tensors(lambda own: own | {"more": torch.ones(1)}),
-    "claims a weight of 1e+12": saying(trained={"t2": Training(weight=1e12)}),
-    "not asked for": saying(trained={"t2": Training(weight=1)}, failed={"t0": "so I say"}),
-    "leaves out": saying(),
-    "greater than 0": raw({"trained": {"t2": {"weight": -1}}}),
-    "trained.t2.loss": raw({"trained": {"t2": {"weight": 1, "loss": 1e308}}}),
+    "claims a weight of 1e+12": saying(Result(weight=1e12)),
+    "not asked for": saying(Result(weight=1, error="so I say")),
+    "does not match the users": saying(Result(weight=1), Result(error="so I say of another")),
+    "does not match": saying(),
+    "leaves out": saying(Result()),
+    "greater than 0": raw({"weight": -1}),
+    "results.0.loss": raw({"weight": 1, "loss": 1e308}),
     "malformed (KeyError": lambda content: RecordDict(),
     "malformed (Safetensor": blob(b"junk", "safetensors"),
     "malformed (TypeError": blob(b"\x80\x04N.", "pickle"),
@@ -96,8 +109,13 @@ SPOILERS = {
 }
 
 
-@pytest.mark.parametrize("reason", SPOILERS)
-@pytest.mark.parametrize("method", ["fedavg-ft", "afml"])
+@pytest.mark.parametrize(
+    ("method", "reason"),
+    matrix(
+        product(["fedavg-ft", "afml"], SPOILERS),
+        lambda method, reason: method == "fedavg-ft" or reason in ("not finite", "absurdly long"),
+    ),
+)
 def test_a_bad_reply_is_left_out_named_and_counted(method, reason, caplog):
     federation = tamper(three(), SPOILERS[reason])
     without = Federation({"t0": user(0), "t1": user(1)}).start(method, 2)
@@ -117,12 +135,12 @@ def test_a_reply_over_the_size_limit_is_left_out(monkeypatch, caplog):
 
 def test_a_node_that_lies_about_its_rows_from_the_start_is_left_out(caplog):
     def boast(content):
-        greeting = protocol.read_body(content, protocol.Greeting).model_dump()
-        greeting["users"][0]["train_rows"] = 10**12
-        return protocol.write(protocol.Greeting(**greeting))
+        registration = protocol.read_body(content, protocol.Registration).model_dump()
+        registration["users"][0]["train_rows"] = 10**12
+        return protocol.write(protocol.Registration(**registration))
 
-    federation = tamper(three(), saying(trained={"t2": Training(weight=1e12)}))
-    tamper(federation, boast, protocol.GREET).start("fedavg-ft")
+    federation = tamper(three(), saying(Result(weight=1e12)))
+    tamper(federation, boast, protocol.REGISTER).start("fedavg-ft")
     assert "left out t2: its weight is over `max_weight_ratio`" in caplog.text
 
 
@@ -132,7 +150,7 @@ def test_a_lone_absurd_reply_does_not_vouch_for_itself():
         federation.start("fedavg-ft")
 
 
-@pytest.mark.parametrize("method", FEDERATED)
+@pytest.mark.parametrize("method", matrix(FEDERATED, lambda name: name == "fedmaml"))
 def test_a_round_without_a_quorum_changes_nothing_and_many_end_the_run(method):
     federation = tamper(three(), lambda content: None)
     assert federation.start(method, 2, quorum=0.9) == {}
@@ -156,7 +174,7 @@ def test_the_superlinks_answer_for_a_lost_node_is_matched_to_it(caplog):
 
     federation.grid.send_and_receive = from_the_superlink
     federation.start("fedavg-ft")
-    assert f"left out t2: {protocol.LOST}" in caplog.text
+    assert f"left out t2: {LOST}" in caplog.text
 
 
 def users_by_round(federation, online, **settings):
@@ -192,14 +210,14 @@ def test_a_node_that_returns_under_a_new_id_takes_its_old_place():
 
 def test_a_newcomer_that_does_not_fit_is_turned_away(caplog):
     def other_data(content):
-        greeting = protocol.read_body(content, protocol.Greeting)
-        return protocol.write(greeting.model_copy(update={"data_hash": "other"}))
+        registration = protocol.read_body(content, protocol.Registration)
+        return protocol.write(registration.model_copy(update={"data_hash": "other"}))
 
-    federation = tamper(three(), other_data, protocol.GREET)
+    federation = tamper(three(), other_data, protocol.REGISTER)
     assert users_by_round(federation, [[2, 3], [2, 3, 4]], min_nodes=2) == [(2, 0)] * 2
     assert "Node 4 cannot join: partitions 0 and 2 have different copies" in caplog.text
     with pytest.raises(BadInputError, match="different copies"):
-        tamper(three(), other_data, protocol.GREET).start("fedavg-ft")
+        tamper(three(), other_data, protocol.REGISTER).start("fedavg-ft")
 
 
 def test_a_node_that_is_lost_once_outside_the_rounds_is_asked_again():
@@ -213,28 +231,28 @@ def test_a_node_that_is_lost_once_outside_the_rounds_is_asked_again():
     ]
 
 
-@pytest.mark.parametrize("phase", [errands.DESCRIBE, errands.FETCH, errands.DELIVER])
-def test_so_is_one_that_is_lost_in_a_phase_of_advpl(phase):
+@pytest.mark.parametrize("task", ["selector", protocol.FETCH, protocol.DELIVER])
+def test_so_is_one_that_is_lost_in_a_phase_of_advpl(task):
     lost = iter([True])
-    federation = tamper(Sharers(people(3), 3), lambda c: None if next(lost, False) else c, phase)
+    federation = tamper(Sharers(people(3), 3), lambda c: None if next(lost, False) else c, task)
     assert_same(federation.run("advpl").models(), Sharers(people(3), 3).run("advpl").models())
 
 
 @pytest.mark.parametrize(
-    ("phase", "change", "note"),
+    ("task", "change", "note"),
     [
-        (errands.SCORE, each(lambda scores: scores[1:]), "scores do not fit"),
-        (errands.SCORE, each(lambda scores: scores * torch.nan), "scores do not fit"),
-        (errands.FETCH, each(lambda rows: rows + 99), "samples do not fit"),
-        (errands.FETCH, each(lambda rows: rows.repeat(9, 1)), "samples do not fit"),
-        (errands.FETCH, tensors(lambda own: {"x": torch.ones(1)}), "malformed"),
-        (errands.FETCH, lambda c: protocol.write(errands.Receipts(receipts=[])), "not match"),
+        ("scores", each(lambda scores: scores[1:]), "`scores` has the shape"),
+        ("scores", each(lambda scores: scores * torch.nan), "not finite"),
+        (protocol.FETCH, each(lambda rows: rows + 99), "samples do not fit"),
+        (protocol.FETCH, each(lambda rows: rows.repeat(9, 1)), "samples do not fit"),
+        (protocol.FETCH, tensors(lambda own: {"x": torch.ones(1)}), "malformed"),
+        (protocol.FETCH, lambda c: protocol.write(Reply(results=[])), "not match"),
     ],
 )
-def test_a_bad_neighbour_spoils_nobodys_model(phase, change, note):
-    federation = tamper(Sharers(people(3), 3), change, phase).run("advpl")
-    assert note in " ".join(federation.accounts["t0"].notes)
-    assert [account.error for account in federation.accounts.values()] == [""] * 3
+def test_a_bad_neighbour_spoils_nobodys_model(task, change, note):
+    federation = tamper(Sharers(people(3), 3), change, task).run("advpl")
+    assert note in " ".join(federation.records["t0"].notes)
+    assert [record.error for record in federation.records.values()] == [""] * 3
     assert "t2" not in {giver for giver, _ in federation.ledger}
 
 

@@ -12,7 +12,7 @@ from fedpersonal.schema import Schema, Task
 
 TESTED_APART = "forest", "knn-per", "nearest", "ngram-mix"
 PERSONAL = [name for name, m in BUILT_IN.items() if not m.by_epochs and name not in TESTED_APART]
-BORROWING = [name for name in PERSONAL if "budget" in BUILT_IN[name].model_fields]
+BORROWING = [name for name in PERSONAL if "budget" in type(BUILT_IN[name]).model_fields]
 SHARING = [name for name in PERSONAL if name != "pl"]
 QUICK = {
     "warm_steps": 2,
@@ -29,7 +29,9 @@ TOKENS = Schema(Task.NEXT_TOKEN, (5,), 6)
 
 
 def quick(method):
-    return {key: value for key, value in QUICK.items() if key in BUILT_IN[method].model_fields}
+    return {
+        key: value for key, value in QUICK.items() if key in type(BUILT_IN[method]).model_fields
+    }
 
 
 def someone(seed, rows=12):

@@ -5,19 +5,23 @@ from dataclasses import replace
 
 import pytest
 import torch
-from advpl.federating import BORROWING, PERSONAL, SHARING, Sharers, people, quick, someone
 from flwr.app import ArrayRecord
-from helpers import Federation, assert_same, distance, examples, split_network
+from helpers import Federation, assert_same, distance, examples, matrix, split_network, task_of
+from methods.advpl.federating import BORROWING, PERSONAL, SHARING, Sharers, people, quick, someone
 
-from fedpersonal import errands, protocol
+from fedpersonal import protocol
 from fedpersonal.core.examples import Examples, TrainRows
 from fedpersonal.datasets.users import User
 from fedpersonal.errors import BadInputError
 from fedpersonal.schema import Schema, Task
 from fedpersonal.strategies import AdvPL
 
+pytestmark = pytest.mark.usefixtures("made_up_flops")
 
-@pytest.mark.parametrize("method", PERSONAL)
+ONE_OF_A_KIND = "advpl", "global-ft", "ngram"
+
+
+@pytest.mark.parametrize("method", matrix(PERSONAL, lambda name: name in ONE_OF_A_KIND))
 def test_no_test_row_is_scored_sent_or_trained_on(method):
     """Reading one raises, and so would fail that user."""
 
@@ -33,15 +37,15 @@ def test_no_test_row_is_scored_sent_or_trained_on(method):
     users = people() | {"u0": someone(8), "v0": someone(9)}
     guarded = {name: replace(own, held_out=Unreadable(None, None)) for name, own in users.items()}
     free, watched = Sharers(users).run(method), Sharers(guarded).run(method)
-    assert [account.error for account in watched.accounts.values()] == [""] * 4
+    assert [record.error for record in watched.records.values()] == [""] * 4
     assert watched.ledger == free.ledger
     assert_same(watched.models(), free.models())
-    assert {receipt.error for receipt in watched.strategy.test(["t0"])} == {
+    assert {result.error for result in watched.tested("t0")} == {
         "AssertionError: a test row was read"
     }
 
 
-@pytest.mark.parametrize("method", SHARING)
+@pytest.mark.parametrize("method", matrix(SHARING, lambda name: name in ONE_OF_A_KIND))
 def test_only_training_users_train_rows_leave_and_the_ledger_counts_them(method):
     users = people() | {"u0": someone(8), "v0": someone(9)}
     federation = Sharers(users).run(method)
@@ -60,27 +64,29 @@ def test_only_training_users_train_rows_leave_and_the_ledger_counts_them(method)
 
 def test_a_node_refuses_to_offer_a_new_users_rows_even_if_asked():
     federation = Sharers(people() | {"u0": someone(8)}).run("pl-rand")
-    federation.strategy.relay({"t0": {"u0": [0, 1]}})
+    federation.server.relay({"t0": {"u0": [0, 1]}})
     assert ("u0", "t0") not in federation.ledger
-    assert "only training users offer rows" in federation.accounts["t0"].notes[0]
+    assert "only training users offer rows" in federation.records["t0"].notes[0]
 
 
 def test_neighbours_answer_with_scores_alone_and_models_stay_home():
     federation = Sharers().run("advpl")
-    for _, reply in federation.exchanges(errands.SCORE):
+    for _, reply in federation.exchanges("scores"):
         assert {t.shape for t in protocol.read_tensors(reply.content).values()} == {(12, 2)}
-    for _, reply in federation.exchanges(errands.DESCRIBE):
+    for _, reply in federation.exchanges("selector"):
         names = list(protocol.read_tensors(reply.content))
-        assert any("judge" in name for name in names) and any("encoder" in name for name in names)
-        assert not any("decoder" in name or "naming" in name for name in names)
-    for _, reply in federation.exchanges(errands.PERSONALIZE):
+        assert any("discriminator" in name for name in names) and any(
+            "encoder" in name for name in names
+        )
+        assert not any("decoder" in name or ".output." in name for name in names)
+    for _, reply in federation.exchanges(protocol.PERSONALIZE):
         assert protocol.read_tensors(reply.content) == {}
-    messages = Counter(message.metadata.message_type for message, _ in federation.traffic)
-    assert messages.pop(errands.DESCRIBE) == 4  # the first finds out a selector's size
-    assert set(messages.values()) == {2}
+    tasks = "selector", "scores", protocol.FETCH, protocol.DELIVER, protocol.PERSONALIZE
+    messages = Counter(task_of(message) for message, _ in federation.traffic)
+    assert messages == dict.fromkeys([protocol.REGISTER, *tasks], 2)  # one for each node
 
 
-@pytest.mark.parametrize("method", PERSONAL)
+@pytest.mark.parametrize("method", matrix(PERSONAL, lambda name: name in ONE_OF_A_KIND))
 def test_layouts_and_message_limits_change_nothing(method):
     users = {f"t{seed}": someone(seed, rows=150) for seed in range(3)}
     limit = 2**15 if method != "ngram" else 2**19
@@ -108,10 +114,9 @@ def test_neighbours_bound_who_is_asked(neighbours, each):
     for name, own in givers.items():
         assert len(own) == each if each else own == {"t1", "t2"} - {name}
     asked = [
-        protocol.read_body(m.content, errands.Errands)
-        for m, _ in federation.exchanges(errands.SCORE)
+        protocol.read_body(m.content, protocol.Request) for m, _ in federation.exchanges("scores")
     ]
-    assert sum(len(body.errands) for body in asked) == len(federation.ledger)
+    assert sum(len(body.users) for body in asked) == len(federation.ledger)
 
 
 def test_an_unknown_neighbour_is_refused():
@@ -119,16 +124,16 @@ def test_an_unknown_neighbour_is_refused():
         Sharers().run("pl-rand", neighbours=["t7"])
 
 
-def test_threshold_and_band_bound_the_likeness():
+def test_threshold_and_band_bound_the_similarity():
     users = people()
 
-    def likeness(rows, to):
+    def similarity(rows, to):
         def counts(part):
             return torch.nn.functional.one_hot(part.inputs, 6).float().mean(1)
 
         return (1 + torch.cosine_similarity(counts(rows), counts(to).mean(0, keepdim=True))) / 2
 
-    found = likeness(users["t1"].train.all, users["t0"].train.all)
+    found = similarity(users["t1"].train.all, users["t0"].train.all)
     for settings, expected in [
         ({"threshold": 0.88}, found > 0.88),
         ({"band": [0.8, 0.88]}, (found >= 0.8) & (found <= 0.88)),
@@ -147,29 +152,29 @@ def test_threshold_and_band_bound_the_likeness():
 def test_a_user_who_borrows_nothing_gets_pls_model_and_a_note(rows, settings, note):
     users = people(3) | {"t9": someone(9, rows)}
     federation = Sharers(users).run("advpl", **settings)
-    account = federation.accounts["t9"]
-    assert (account.notes, account.received, account.error) == ([note], 0, "")
+    record = federation.records["t9"]
+    assert (record.notes, record.received, record.error) == ([note], 0, "")
     ours, alone = (
         {key: t for key, t in each.models().items() if key.startswith("t9")}
         for each in (federation, Sharers(users).run("pl"))
     )
     assert_same(ours, alone)
-    assert federation.strategy.test(["t9"])[0].score is not None
+    assert federation.tested("t9")[0].scores
 
 
-@pytest.mark.parametrize("method", PERSONAL)
+@pytest.mark.parametrize("method", matrix(PERSONAL, lambda name: name in ONE_OF_A_KIND))
 def test_a_user_without_rows_keeps_what_it_was_sent(method):
     federation = Sharers(people(3) | {"t9": someone(9, 0)}).run(method)
-    assert "it has no train rows" in federation.accounts["t9"].notes[-1]
-    assert federation.strategy.test(["t9"])[0].score is not None
+    assert "it has no train rows" in federation.records["t9"].notes[-1]
+    assert federation.tested("t9")[0].scores
 
 
 def test_a_faulty_neighbour_is_named_and_costs_the_rest_nothing():
     broken = someone(9)
     broken = replace(broken, train=broken.train.with_inputs(broken.train.all.inputs + 99))
     federation = Sharers(people(3) | {"t9": broken}).run("advpl")
-    assert federation.accounts["t9"].error.startswith("IndexError")
-    assert "1 neighbours offered nothing: IndexError" in federation.accounts["t0"].notes[0]
+    assert federation.records["t9"].error.startswith("IndexError")
+    assert "1 neighbours offered nothing: IndexError" in federation.records["t0"].notes[0]
     assert federation.result.evaluate_metrics_clientapp[1]["users"] == 3
 
 
@@ -232,7 +237,10 @@ CHANGES = {
 
 @pytest.mark.parametrize(
     ("method", "key", "value"),
-    [(method, *change) for method, changes in CHANGES.items() for change in changes.items()],
+    matrix(
+        [(method, *change) for method, changes in CHANGES.items() for change in changes.items()],
+        lambda method, key, value: method != "advpl" or key in ("usefulness", "adversary"),
+    ),
 )
 def test_a_setting_changes_the_models(method, key, value):
     # Without validation rows, so that no phase is undone by stopping early.

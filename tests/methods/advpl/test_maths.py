@@ -1,45 +1,18 @@
-import copy
+"""AdvPL's selectors, picking and joint training, each against its definition."""
+
 import math
 
 import pytest
 import torch
-from helpers import SCHEMAS, examples, split_network
-from sklearn.metrics import roc_auc_score
+from helpers import SCHEMAS, assert_same, client_of, examples, learner_of, split_network
 
 from fedpersonal.core.examples import Examples
-from fedpersonal.core.ngram import NGram
-from fedpersonal.core.personal import Adversary, PersonalTrainer, Recipe, _Game
-from fedpersonal.core.picking import area_under_curve, pick
-from fedpersonal.models.autoencoders import SnippetAutoEncoder, VectorAutoEncoder
-from fedpersonal.models.selectors import Discriminating, NearTheMean, Useful
+from fedpersonal.core.tensors import descend
+from fedpersonal.methods.advpl.baselines import MeanSelector
+from fedpersonal.methods.advpl.selectors import GANSelector, pick, usefulness
+from fedpersonal.methods.advpl.trainer import Adversary, Trainer
+from fedpersonal.metrics import area_under_curve
 from fedpersonal.schema import Schema, Task
-
-
-def test_ngram_against_a_hand_count():
-    # 0 is followed by 1 twice and by 2 once; 1 is followed by 0 once.
-    model = NGram(vocabulary=3, order=2, smoothing=1, last_only=False)
-    model.count(Examples(torch.tensor([[0, 1], [0, 0]]), torch.tensor([[1, 0], [1, 2]])))
-    unigram = (torch.tensor([1, 2, 1]) + 3 / 3) / (4 + 3)
-    after_0 = (torch.tensor([0, 2, 1]) + 2 * unigram) / (3 + 2)
-    after_1 = (torch.tensor([1, 0, 0]) + unigram) / (1 + 1)
-    found = model(torch.tensor([[0, 1, 2]])).exp()
-    torch.testing.assert_close(found[0], torch.stack([after_0, after_1, unigram]))
-
-
-def test_ngram_counts_add_with_their_weights_and_keep_contexts_apart():
-    model = NGram(vocabulary=3, order=3, smoothing=1e-6, last_only=True)
-    model.count(Examples(torch.tensor([[0, 1], [1, 0]]), torch.tensor([2, 0])))
-    model.count(Examples(torch.tensor([[0, 1]]), torch.tensor([1])), weight=3)
-    found = model(torch.tensor([[0, 1], [1, 0]])).exp()
-    torch.testing.assert_close(found, torch.tensor([[0, 0.75, 0.25], [1, 0, 0]]))
-
-
-def test_auc_is_scikit_learns():
-    own, others = (
-        torch.randint(5, (n,), generator=torch.Generator().manual_seed(n)) for n in (9, 30)
-    )
-    expected = roc_auc_score([1] * 9 + [0] * 30, torch.cat([own, others]))
-    assert area_under_curve(own, others) == pytest.approx(expected)
 
 
 def picked(scores, budget, rule, seed=0, eligible=None):
@@ -66,7 +39,7 @@ def test_the_papers_distances():
     schema = Schema(Task.LAST_TOKEN, (2,), 3)
     own, other = (Examples(torch.tensor([row]), torch.zeros(1).long()) for row in ([0, 1], [1, 2]))
     for measure, expected in [("euclidean", 1 / (1 + math.sqrt(0.5))), ("cosine", 0.75)]:
-        selector = NearTheMean(schema, measure)
+        selector = MeanSelector(schema, cosine=measure == "cosine")
         selector.fit(own)
         assert selector(other)[0].tolist() == pytest.approx([expected] * 2)
 
@@ -82,17 +55,13 @@ def blobs(label, rows=60):
 
 
 @pytest.mark.parametrize(
-    ("rows", "autoencoder"),
-    [
-        (counting, lambda: SnippetAutoEncoder(9, 3, 16, 32)),
-        (blobs, lambda: VectorAutoEncoder(SCHEMAS["vgg"], 16, 32, with_label=True)),
-    ],
+    ("rows", "schema"), [(counting, Schema(Task.LAST_TOKEN, (6,), 9)), (blobs, SCHEMAS["vgg"])]
 )
-def test_d1_knows_its_users_rows_and_its_profile_is_all_that_it_needs(rows, autoencoder):
+def test_d1_knows_its_users_rows_and_its_shared_tensors_are_all_that_it_needs(rows, schema):
     torch.manual_seed(0)
-    fitted, neighbours = (Discriminating(autoencoder(), 16, 150, corrupt=True) for _ in range(2))
+    fitted, neighbours = (GANSelector(schema, 16, 32, 3, None, 150, paper=False) for _ in range(2))
     fitted.fit(rows(1))
-    neighbours.load_profile(fitted.profile())
+    neighbours.load_state_dict(fitted.shared_tensors(), strict=False)
     own, others = rows(1), rows(2)
     with torch.no_grad():
         assert torch.equal(fitted(own), neighbours(own))
@@ -102,29 +71,37 @@ def test_d1_knows_its_users_rows_and_its_profile_is_all_that_it_needs(rows, auto
 def test_usefulness_discounts_what_the_user_already_knows():
     sure = torch.nn.Linear(4, 3)
     sure.weight.data.zero_(), sure.bias.data.copy_(torch.tensor([99.0, 0, 0]))
-    selector = Useful(NearTheMean(SCHEMAS["mlp"], "euclidean"), sure, Task.CLASSIFICATION)
-    scores = selector(Examples(torch.zeros(2, 4), torch.tensor([0, 1])))
+    rows = Examples(torch.zeros(2, 4), torch.tensor([0, 1]))
+    similar = MeanSelector(SCHEMAS["mlp"], cosine=False)(rows)
+    scores = usefulness(similar, learner_of(sure), sure.state_dict(), rows)
     torch.testing.assert_close(scores, torch.tensor([[1, 0.2], [1, 1]]))
 
 
-def jointly(steps=3, borrowed=None, validation=0, **options):
+def trainer_of(network, validation):
+    client = client_of(learner_of(network), network.state_dict(), None, validation=validation)
+    return Trainer(client, batch_size=8, dropout=0)
+
+
+def jointly(steps=3, borrowed=None, **options):
+    """The change in the weights."""
     network = split_network()
-    before = copy.deepcopy(network.state_dict())
-    trainer = PersonalTrainer(network, SCHEMAS["mlp"], Recipe(8, 0), examples(validation, 7))
+    trainer = trainer_of(network, None)
     trainer.train_jointly(
         examples(20), borrowed or examples(20, 1), steps, 0.05, own_share=0.5, **options
     )
-    return {name: tensor - before[name] for name, tensor in network.state_dict().items()}
+    return descend(trainer.weights, network.state_dict(), 1)
 
 
-def test_in_the_papers_form_only_the_adversary_moves_the_extractor():
-    idle, playing = (jointly(adversary=Adversary(weight, "paper", 0)) for weight in (0, 1))
+def test_in_the_papers_form_only_the_adversary_moves_the_encoder():
+    idle, active = (jointly(adversary=Adversary(weight, 0, paper=True)) for weight in (0, 1))
     assert not idle["encoder.0.weight"].any() and idle["classifier.weight"].any()
-    assert playing["encoder.0.weight"].any()
+    assert active["encoder.0.weight"].any()
 
 
 def test_the_adversarys_loss_never_reaches_the_classifier():
-    weak, strong = (jointly(1, adversary=Adversary(weight, "ours", 0)) for weight in (0.01, 100))
+    weak, strong = (
+        jointly(1, adversary=Adversary(weight, 0, paper=False)) for weight in (0.01, 100)
+    )
     assert torch.equal(weak["classifier.weight"], strong["classifier.weight"])
     assert not torch.equal(weak["encoder.0.weight"], strong["encoder.0.weight"])
 
@@ -141,20 +118,20 @@ def test_importance_weights_approach_the_ratio_of_densities():
     # Own rows are 3 to 1 at the two points and borrowed ones 1 to 3: ratios 3 and 1/3.
     torch.manual_seed(0)
     own, borrowed = (torch.tensor(x)[:, None] for x in ([1.0, 1, 1, -1], [1.0, -1, -1, -1]))
-    game = _Game(Adversary(0, "ours", importance=1), SCHEMAS["mlp"], 0.003)
+    adversary = Adversary(0, importance=1, paper=False)
     batches = tuple(Examples(part, torch.zeros(4).long()) for part in (own, borrowed))
     for _ in range(200):
-        _, weights = game.play((own, borrowed), batches, 1)
+        _, weights = adversary.step((own, borrowed), batches, SCHEMAS["mlp"], 0.003, 1)
     assert weights.tolist() == pytest.approx([3, 1 / 3, 1 / 3, 1 / 3], rel=0.03)
 
 
 def test_a_phase_that_only_harms_validation_is_undone():
     network, rows = split_network(), examples(20)
-    before = copy.deepcopy(network.state_dict())
     right = Examples(rows.inputs, network(rows.inputs).argmax(1))
     wrong = Examples(rows.inputs, network(rows.inputs).argmin(1))
-    PersonalTrainer(network, SCHEMAS["mlp"], Recipe(8, 0), right).train(wrong, 40, 0.05)
-    torch.testing.assert_close(network.state_dict(), before, rtol=0, atol=0)
+    trainer = trainer_of(network, right)
+    trainer.train(wrong, 40, 0.05)
+    assert_same(trainer.weights, dict(split_network().state_dict()))
 
 
 def test_the_papers_stage_is_never_undone_and_divergence_is_not_hidden():
@@ -162,11 +139,10 @@ def test_the_papers_stage_is_never_undone_and_divergence_is_not_hidden():
     right, wrong = (
         Examples(rows.inputs, f(network(rows.inputs), 1)) for f in (torch.argmax, torch.argmin)
     )
-    trainer, before = (
-        PersonalTrainer(network, SCHEMAS["mlp"], Recipe(8, 0), right),
-        network.classifier.weight.clone(),
+    trainer = trainer_of(network, right)
+    trainer.train_jointly(
+        wrong, wrong, 40, 0.05, own_share=0.5, adversary=Adversary(1, 0, paper=True)
     )
-    trainer.train_jointly(wrong, wrong, 40, 0.05, own_share=0.5, adversary=Adversary(1, "paper", 0))
-    assert not torch.equal(network.classifier.weight, before)
+    assert not torch.equal(trainer.weights["classifier.weight"], network.classifier.weight)
     with pytest.raises(FloatingPointError):
         trainer.train(rows.with_inputs(rows.inputs * torch.nan), 2, 0.05)
