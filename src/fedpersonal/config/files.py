@@ -20,8 +20,8 @@ def read_experiment(file: Path | None, overrides: Sequence[str] = ()) -> Experim
     settings = overridden(_read_file(file or DEMO), overrides)
     dataset = settings.get("dataset")
     if file is None and (dataset.get("name") if isinstance(dataset, dict) else dataset) != "digits":
-        demo = _read_file(DEMO)  # whose rates suit digits alone
-        names = [method["name"] for method in demo["methods"]]
+        demo = _read_file(DEMO)  # whose rates suit digits alone, and `nearest` reads no tokens
+        names = [method["name"] for method in demo["methods"] if method["name"] != "nearest"]
         settings = overridden(demo | {"methods": names}, overrides)
     return parse_experiment(settings, file)
 
