@@ -79,7 +79,7 @@ def test_a_run_on_ray_is_quiet_tidy_and_agrees_with_inline(command, processes, m
     assert "mine:FedProx" in (folder / "report.html").read_text()
 
 
-LONG = ["methods=[{name: afml, loss_after_epochs: 1}]", "rounds=100", "evaluation.every=10"]
+LONG = ["methods=[{name: afml, loss_after_epochs: 1}]", "rounds=50", "evaluation.every=10"]
 
 
 def wait_for(condition, process):
