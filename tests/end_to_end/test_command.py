@@ -158,6 +158,7 @@ def test_bad_input_gets_one_line_and_status_2_and_writes_nothing(
     assert snapshot(tmp_path) == before and not (tmp_path / "runs").exists()
 
 
+@pytest.mark.exhaustive
 def test_a_failed_run_exits_with_1(command):
     diverging = ["methods=[{name: fedavg-ft, local_rate: 1e30}]"]
     status, _, errors = finish(command("run", *as_flags([*TINY, *diverging])))

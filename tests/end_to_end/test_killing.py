@@ -39,7 +39,8 @@ def unbroken(tmp_path_factory):
 
 
 @pytest.mark.skipif(not Path("/proc/self/fd").exists(), reason="needs /proc")
-@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.exhaustive
 def test_killed_again_and_again_it_ends_as_an_unbroken_run(seed, tmp_path, unbroken):
     points, kills = random.Random(seed), 0
     # Processes that have done their imports already.

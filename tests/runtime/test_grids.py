@@ -75,6 +75,7 @@ def test_a_dead_worker_is_replaced_and_its_work_redone(ray_grid, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_message_that_kills_every_worker_costs_its_neighbours_nothing(ray_grid, monkeypatch):
     monkeypatch.setattr("fedpersonal.runtime.ray_grid.MAX_DEATHS", 2)
     replies = ray_grid.send_and_receive([order(2, {"die": True}), order(4)])
@@ -92,6 +93,7 @@ def test_prompt_polling_gets_every_reply_and_gives_up_in_time(monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_worker_that_cannot_start_is_named(ray_grid):
     from fedpersonal.runtime.ray_grid import RayGrid
 
