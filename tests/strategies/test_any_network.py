@@ -252,19 +252,22 @@ def test_a_layer_in_eval_stays_there_and_its_statistics_do_not_move(method, tmp_
     assert modes == {False} and trial.model[0].training
     for name in ("1.running_mean", "1.running_var", "1.num_batches_tracked"):
         assert name not in trial.names_sent()
-        for state in (trial.weights, trial.loaded(tmp_path, "0").state_dict()):
+        model = trial.loaded(tmp_path, "0")
+        for state in (trial.weights, getattr(model, "network", model).state_dict()):
             assert torch.equal(state[name], trial.initial[name])
 
 
 FROZEN = {"lora": lambda: nets.plain(nets.LoRA(16)), "encoder": nets.frozen_encoder}
 
 
-@pytest.mark.parametrize(("network", "method"), rotation(FROZEN, ON_VECTORS, ("fedavg-ft", "afml")))
+@pytest.mark.parametrize(
+    ("network", "method"), rotation(FROZEN, ON_VECTORS, ("fedavg-ft", "fedper"))
+)
 def test_frozen_weights_are_never_sent_and_are_saved_once(network, method, tmp_path, caplog):
     trial = Trial(FROZEN[network], method, state_dir=tmp_path)
     own = dict(trial.model.named_parameters())
     frozen = {name: own.pop(name).detach() for name in list(own) if not own[name].requires_grad}
-    assert not [sent for sent in trial.names_sent() if sent.endswith(tuple(frozen))]
+    assert not [sent for sent in trial.names_sent() if sent.rpartition("/")[2] in frozen]
     assert_same({name: trial.weights[name] for name in frozen}, frozen)
     if method in ("fedavg-ft", "fedmaml", "fedper-meta", "ditto"):
         metrics = trial.result.train_metrics_clientapp[1]

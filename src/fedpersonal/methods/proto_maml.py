@@ -39,7 +39,8 @@ class ProtoMAML(FedMAML):
         layer = dict(zip(last.names, (2 * self.sharpness * means, bias), strict=True))
         # New nodes of the graph, or the first inner step would also go back through the prototypes.
         apart = {name: weights[name].view_as(weights[name]) for name in part.trainable}
-        return weights | apart | layer
+        # The zeros keep the layer differentiable under a frozen encoder.
+        return weights | apart | {name: own + 0 * weights[name] for name, own in layer.items()}
 
 
 @dataclass(frozen=True)

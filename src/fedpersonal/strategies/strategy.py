@@ -185,9 +185,11 @@ class PersonalizedStrategy(Strategy):
                 server_round, updates, results, self._uploaded, origin, self.clipping, conclusive
             )
         trained, size = [r for r in results.values() if r.weight], tensor_bytes(self._uploaded)
+        # Under a frozen encoder, users who keep their heads have nothing to send.
+        applied = bool(mean if self._uploaded else trained)
         metrics = MetricRecord(
             {
-                **self.head_count(applied=bool(mean)),
+                **self.head_count(applied),
                 "stacked": sum(result.stacked for result in trained),
                 "flops": sum(result.flops for result in trained),
                 # As if each user had a device of its own, so that layouts compare. What is
@@ -200,7 +202,7 @@ class PersonalizedStrategy(Strategy):
         )
         if losses := [result.loss for result in trained if result.loss is not None]:
             metrics["train_loss"] = fmean(losses)
-        return ArrayRecord(self._step(server_round, mean)) if mean else None, metrics
+        return ArrayRecord(self._step(server_round, mean)) if applied else None, metrics
 
     def _step(self, server_round: int, mean: Tensors) -> Tensors:
         """Buffers take the users' mean as it is. Only trained tensors reach the method."""
