@@ -9,7 +9,7 @@ import torch
 from helpers import Federation, assert_same, distance, split_network, unequal_users, user
 from methods.references import stepped
 
-from fedpersonal.methods import Call, ExchangeMethod, Skip, task
+from fedpersonal.methods import Call, ClientUpdate, ExchangeMethod, Method, Skip, task
 
 pytestmark = pytest.mark.usefixtures("made_up_flops")
 
@@ -48,6 +48,27 @@ def test_fedprox_stacks_users_of_unequal_size_and_without_mu_is_fedavg(fedprox):
         plain = trained("fedavg-ft", stack)
         assert_same(trained(fedprox, stack, mu=0), plain)
         assert distance(plain, pulled) > 1e-3
+
+
+class InPlace(Method):
+    stacks = True
+
+    def client_update(self, client):
+        loss = client.learner.loss(client.weights, client.rows.all)
+        loss.sum().backward()
+        with torch.no_grad():
+            for tensor in client.weights.values():
+                tensor -= 0.3 * tensor.grad
+        return ClientUpdate(client.weights, loss.detach())
+
+
+@pytest.mark.parametrize("stack", [None, "cpu"])
+def test_a_step_in_place_leaves_other_users_weights_alone(stack):
+    users = {f"t{seed}": user(seed) for seed in range(3)}
+    federation = Federation(users, split_network(), nodes=1, stack=stack)
+    each = [stepped(federation.initial, own.train.all, 0.3) for own in users.values()]
+    expected = {name: sum(own[name] for own in each) / 3 for name in federation.initial}
+    assert_same(federation.start(f"{__name__}:InPlace"), expected, 1e-12)
 
 
 class Priors(ExchangeMethod):

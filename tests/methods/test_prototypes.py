@@ -3,6 +3,7 @@
 import pytest
 import torch
 from helpers import (
+    Federation,
     examples,
     learner_of,
     network,
@@ -72,7 +73,29 @@ def test_the_shared_layer_is_used_under_the_users_own_names_for_the_classes(name
 
 def test_a_network_must_end_in_a_dense_layer_that_trains():
     softmax, frozen = nn.Sequential(nn.Linear(4, 3), nn.Softmax(1)).double(), split_network()
-    frozen.classifier.bias.requires_grad_(False)
+    frozen.classifier.weight.requires_grad_(False)
     for learner in map(learner_of, (softmax, frozen)):
         with pytest.raises(BadInputError, match="last layer"):
             LastLayer.on(learner, learner.network.weights(), examples(1))
+
+
+def test_without_a_bias_prototypes_classify_by_their_angle():
+    model, rows, others = split_network(), examples(30), examples(50, 1)
+    model.classifier.bias = None
+    learner = learner_of(model)
+    weights = learner.network.weights()
+    answers = learner(ProtoMAML().inner_start(learner, weights, rows), others.inputs).argmax(1)
+    own, new = (learner.encoder(weights, each.inputs) for each in (rows, others))
+    means = torch.stack([own[rows.targets == k].mean(0) for k in range(3)])
+    assert answers.tolist() == torch.cosine_similarity(new[:, None], means, 2).argmax(1).tolist()
+
+
+@pytest.mark.usefixtures("made_up_flops")
+@pytest.mark.parametrize("method", ["proto-maml", "proto-prior"])
+def test_a_frozen_bias_stays_while_the_rest_trains(method):
+    model = split_network()
+    model.classifier.bias.requires_grad_(False)
+    federation = Federation(model=model)
+    trained = federation.start(method)
+    moved = {name for name, first in federation.initial.items() if not first.equal(trained[name])}
+    assert "encoder.0.weight" in moved and "classifier.bias" not in moved

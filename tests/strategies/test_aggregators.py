@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import Federation, assert_same, unequal_users
+from helpers import Federation, assert_same, split_network, unequal_users
 
 from fedpersonal import Aggregator
 from fedpersonal.core.tensors import descend, norm, scaled
@@ -80,6 +80,16 @@ def test_the_server_may_take_a_median_of_the_nodes(method):
 def test_a_node_may_change_what_it_sends(method, stack):
     expected = scaled(change(method), 0.5)
     assert_same(change(method, stack=stack, aggregator=Halved()), expected, 1e-12)
+
+
+@pytest.mark.parametrize("aggregator", [Clipped(limit=0.01), Halved(), Median()], ids=repr)
+def test_counters_pass_it_by(aggregator):
+    def steps(**schedule):
+        federation = Federation(USERS, split_network(torch.nn.BatchNorm1d(5)), nodes=5)
+        trained = federation.start("fedavg-ft", batch_size=4, **schedule)
+        return trained["encoder.1.num_batches_tracked"].item()
+
+    assert steps(aggregator=aggregator) == steps() > 1
 
 
 def test_a_fault_in_it_is_the_methods_failure():

@@ -18,10 +18,8 @@ from torch.utils.data import StackDataset, TensorDataset
 from fedpersonal import BadInputError, load_model, protocol
 from fedpersonal.clients import UserData
 from fedpersonal.core.inputs import call
-from fedpersonal.core.network import Network
 from fedpersonal.core.tensors import all_finite, tensor_bytes
 from fedpersonal.errors import MethodFailedError
-from fedpersonal.models.factory import personal_network
 from fedpersonal.storage import load_tensors
 from fedpersonal.strategies import PersonalizedStrategy
 
@@ -80,11 +78,8 @@ class Trial:
 
     def loaded(self, folder, name):
         # Built from another seed, so that every tensor must come from the files.
-        network = Network(seeded(self.build, 7), torch.empty(0))
-        schema, architecture = self.strategy.directory.schema, self.strategy.method.architecture
-        return load_model(
-            folder, name, network=personal_network(network, schema, architecture).module
-        )
+        replaced = not self.strategy.method.uses_network
+        return load_model(folder, name, network=None if replaced else seeded(self.build, 7))
 
     def check_saved_models(self, folder, tolerance=1e-5):
         for name, score in self.scores.items():
@@ -174,7 +169,7 @@ def test_a_tied_tensor_gets_the_sum_of_its_gradients_and_travels_once(build):
 def test_a_language_models_head_may_be_tied_to_its_embedding(method, tmp_path):
     run = partial(Trial, partial(nets.LanguageModel, tie=True), method, kind="lstm")
     if method.startswith("proto"):
-        with pytest.raises(MethodFailedError, match="a last layer with its own weight"):
+        with pytest.raises(MethodFailedError, match="a last layer with a weight of its own"):
             run()
         return
     trial = run(state_dir=tmp_path)

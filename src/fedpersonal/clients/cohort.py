@@ -37,7 +37,7 @@ class Group:
         return user.held_out.to(self.device)
 
     def weights(self, shared: Tensors) -> Tensors:
-        return self.learner.working_copy(shared)
+        return shared
 
     def by_user(self, tensors: Tensors) -> Tensors:
         """With a first axis for users."""
@@ -58,7 +58,7 @@ class Stack(Group):
         return StackedExamples.of([user.held_out for user in self.users.values()]).to(self.device)
 
     def weights(self, shared: Tensors) -> Tensors:
-        return self.learner.working_copy(stack_weights(shared, len(self.users)))
+        return stack_weights(shared, len(self.users))
 
     def by_user(self, tensors: Tensors) -> Tensors:
         return {name: tensor.detach() for name, tensor in tensors.items()}

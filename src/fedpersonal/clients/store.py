@@ -77,6 +77,7 @@ class Store:
         if node.folder:
             notes = self._notes(user) | {
                 "network": saved_arguments(node.network_arguments, architecture, user is not None),
+                "architecture": {} if user is None else architecture,
                 "schema": node.schema.as_json(),
                 "epochs": epochs,
             }

@@ -17,7 +17,7 @@ from fedpersonal.core.learner import Learner
 from fedpersonal.core.seeding import chance, derive_seed
 from fedpersonal.core.sgd import after_epochs
 from fedpersonal.core.stacking import Stacking
-from fedpersonal.core.tensors import Tensors, all_finite, cloned, under_prefix, upcast
+from fedpersonal.core.tensors import Tensors, all_finite, cloned, floating, under_prefix, upcast
 from fedpersonal.datasets.users import User
 from fedpersonal.errors import DROPPED, NO_ROWS, describe
 from fedpersonal.methods.base import Client
@@ -113,23 +113,27 @@ class Tasks:
         if self.method.keeps_state:
             (user,) = group.users
             weights = weights | self.store.state_after(user, state_round)
-        rows, schema = group.train_rows(), self.node.schema
-        return Client(
-            group.learner, group.weights(weights), rows, generator, schema, self.request.round
-        )
+        rows = group.train_rows()
+        weights = self._working_copy(group.learner, group.weights(weights))
+        return Client(group.learner, weights, rows, generator, self.node.schema, self.request.round)
+
+    def _working_copy(self, learner: Learner, weights: Tensors) -> Tensors:
+        """Our methods change no weight in place, which saves a copy. Another's may."""
+        ours = type(self.method).__module__.startswith("fedpersonal.")
+        return learner.working_copy(weights if ours else cloned(weights))
 
     def _train(self) -> None:
         node, request, method, mean = self.node, self.request, self.method, WeightedMean()
         personal = method.personal(node.network.info)
         uploaded = {name: tensor for name, tensor in self.shared.items() if name not in personal}
-        origin = method.origin(uploaded, node.network.buffers)
+        origin = floating(method.origin(uploaded, node.network.buffers))
         per_user = partial(request.aggregator.per_user, origin=origin)
         for name in request.users if node.failure_rate else ():
             if chance(request.seed, "failure", request.round, name) < node.failure_rate:
                 self._by_user[name] = Result(error=DROPPED)
 
         def probe(rows: TrainRows) -> Client:
-            weights, generator = self.learner.working_copy(self.shared), torch.Generator()
+            weights, generator = self._working_copy(self.learner, self.shared), torch.Generator()
             rows = rows.to(node.device)
             return Client(self.learner, weights, rows, generator, node.schema, request.round)
 
@@ -155,7 +159,7 @@ class Tasks:
                 for (name, user), w, own in each
             }
             update = {name: tensor.detach() for name, tensor in tensors.items() if name in uploaded}
-            update = group.by_user(group.learner.per_user(per_user)(update))
+            update = group.by_user(update | group.learner.per_user(per_user)(floating(update)))
             if method.keeps_state:
                 (name,) = group.users
                 self.store.keep_state(name, {n: t for n, t in tensors.items() if n not in uploaded})
@@ -164,7 +168,8 @@ class Tasks:
 
         self._for_each_user(step, too_few_rows)
         if mean.weight:
-            self.update = request.aggregator.per_node(mean.result(), mean.weight, origin)
+            self.update = mean.result()
+            self.update |= request.aggregator.per_node(floating(self.update), mean.weight, origin)
 
     def _personalized(self, group: Group, epochs: Collection[int]) -> Iterator[tuple[int, Tensors]]:
         """The users' models after each of these numbers of epochs. It sees train rows alone."""
@@ -278,7 +283,7 @@ class Tasks:
         parts = [Examples(**self.store.get(each, name)) for each in deliveries]
         client = Client(
             self.learner,
-            self.learner.working_copy(self.shared),
+            self._working_copy(self.learner, self.shared),
             user.train,
             torch.default_generator,
             node.schema,

@@ -69,6 +69,11 @@ def upcast(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.dtype in LOW_PRECISION else tensor
 
 
+def floating(tensors: Tensors) -> Tensors:
+    """Without counters, such as BatchNorm's."""
+    return {name: tensor for name, tensor in tensors.items() if tensor.is_floating_point()}
+
+
 def cloned(tensors: Tensors) -> Tensors:
     return {name: tensor.detach().clone() for name, tensor in tensors.items()}
 

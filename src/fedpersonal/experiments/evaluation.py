@@ -117,6 +117,7 @@ class Evaluation:
         method, personal = self._method, user is not None
         notes = {
             "network": saved_arguments(self.rounds.arguments, method.architecture, personal),
+            "architecture": method.architecture if personal else {},
             "schema": self._federation.schema.as_json(),
             "method": method.model_dump(),
             "round": self.rounds.chosen_round,
@@ -249,6 +250,8 @@ class Evaluation:
         self.sharing = Sharing(
             samples=progress.samples, auc=fmean(aucs) if aucs else None, noted=noted
         )
+        # Where nothing is shared, the messages hold only what an experiment measures.
+        sends = self._method.uses_network or self._method.shares_samples
         validation = [score for _, score in self.findings.validation.values()]
         self.last_line = RoundRecord(
             method=trial.method.label,
@@ -258,8 +261,8 @@ class Evaluation:
             personal=True,
             validation=fmean(validation) if validation else None,
             users=len(records) - len(failed),
-            bytes_down=progress.sent_bytes,
-            bytes_up=progress.received_bytes,
+            bytes_down=progress.sent_bytes * sends,
+            bytes_up=progress.received_bytes * sends,
             message_bytes_down=progress.sent_bytes,
             message_bytes_up=progress.received_bytes,
             seconds=round(seconds, 5),

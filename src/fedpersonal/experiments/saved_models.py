@@ -8,7 +8,7 @@ from torch import nn
 from fedpersonal.core.tensors import with_prefix
 from fedpersonal.errors import BadInputError
 from fedpersonal.frozen import Frozen
-from fedpersonal.models.factory import WRAPPED, build_network
+from fedpersonal.models.factory import WRAPPED, build_network, wrapped
 from fedpersonal.records import MODELS, SELECTED
 from fedpersonal.schema import Schema
 from fedpersonal.storage import load_tensors, model_file, open_tensors
@@ -39,6 +39,8 @@ def load_model(
         if notes["network"] is None:
             raise BadInputError(f"{file} is of an app's own network; give one as `network`")
         network = build_network(Schema(**notes["schema"]), 0, **notes["network"])
+    else:
+        network = wrapped(network, Schema(**notes["schema"]), notes.get("architecture", {}))
     frozen = Frozen.of(file, notes).tensors
     tensors = frozen | with_prefix(WRAPPED, frozen) | tensors
     # A tied tensor is saved under one of its names.

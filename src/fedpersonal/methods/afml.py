@@ -37,6 +37,7 @@ SCALE_WEIGHT, SCALE_BIAS = "scale/weight", "scale/bias"
 class AFML(InnerLoop):
     """Learns a distribution over encoders, and a head that adapts on their noisy output."""
 
+    needs_head: ClassVar[bool] = True
     stacks: ClassVar[bool] = True
 
     latent_kl_weight: NonNegative = 0.05
@@ -53,10 +54,6 @@ class AFML(InnerLoop):
     """The first standard deviation of the noise on the encoder's weights."""
     initial_latent_scale: Positive = 0.05
     """The first standard deviation of the noise on the features."""
-
-    @property
-    def needs_head(self) -> bool:
-        return True
 
     def init(self, weights: Tensors, server: Server) -> Tensors:
         network, width = server.network, server.network.latent_width or 0

@@ -78,6 +78,10 @@ class Method(Component):
     sends_weights: ClassVar[bool] = True
     # Whether a user needs both a support set and a query set in order to train.
     needs_query: ClassVar[bool] = False
+    # Whether it runs the network's encoder and head apart.
+    needs_head: ClassVar[bool] = False
+    # Whether rows leave their owners, which needs the consent of each real node.
+    shares_samples: ClassVar[bool] = False
     # Whether a user keeps what `client_update` returns for its personal tensors.
     keeps_state: ClassVar[bool] = False
     # Whether `client_update` and `personalize` are right for a stack of users as well as for one.
@@ -152,16 +156,6 @@ class Method(Component):
     @property
     def can_stack(self) -> bool:
         return self.stacks and not (self.keeps_state or self.architecture)
-
-    @property
-    def needs_head(self) -> bool:
-        """Whether it runs the network's encoder and head apart."""
-        return False
-
-    @property
-    def shares_samples(self) -> bool:
-        """Whether rows leave their owners, which needs the consent of each real node."""
-        return False
 
     @property
     def max_message_bytes(self) -> float:

@@ -80,7 +80,7 @@ class FedMAML(InnerLoop):
     """Meta-SGD: learn an inner rate for each weight."""
 
     @property
-    def needs_head(self) -> bool:
+    def needs_head(self) -> bool:  # type: ignore[override]
         return self.adapt == "head"
 
     def init(self, weights: Tensors, server: Server) -> Tensors:

@@ -19,12 +19,10 @@ from fedpersonal.settings import Count
 class FedPer(Averaging):
     """Arivazhagan et al. 2019: the encoder trains together with each user's own head."""
 
+    needs_head: ClassVar[bool] = True
+
     adapt: Literal["all", "head"] = "head"
     """Which weights personalizing trains."""
-
-    @property
-    def needs_head(self) -> bool:
-        return True
 
     def personal(self, network: NetworkInfo) -> Collection[str]:
         return network.head

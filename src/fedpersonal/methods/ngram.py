@@ -36,7 +36,7 @@ class NGram(Pooling):
         return {"name": "ngram", "order": self.order, "smoothing": self.smoothing}
 
     @property
-    def shares_samples(self) -> bool:
+    def shares_samples(self) -> bool:  # type: ignore[override]
         return self.pooled_weight > 0
 
     def prepare(self, federation: Federation, shared: Tensors) -> Tensors:

@@ -1,5 +1,7 @@
 """Baselines that pool all train rows, through the same messages and consent as any borrowing."""
 
+from typing import ClassVar
+
 from fedpersonal.core.examples import Examples
 from fedpersonal.core.tensors import Tensors, check_like
 from fedpersonal.errors import ABSENCES, MethodFailedError, RunFailedError
@@ -10,9 +12,7 @@ from fedpersonal.methods.exchange import Call, ExchangeMethod, Federation, Skip,
 class Pooling(ExchangeMethod):
     """The first training user with consent receives the pool, and trains the model for all."""
 
-    @property
-    def shares_samples(self) -> bool:
-        return True
+    shares_samples: ClassVar[bool] = True
 
     def train_pooled(self, client: Client, rows: Examples) -> Tensors:
         raise NotImplementedError

@@ -5,7 +5,7 @@ from typing import ClassVar, Literal
 
 import torch
 from torch import Tensor
-from torch.nn.functional import one_hot
+from torch.nn.functional import normalize, one_hot
 
 from fedpersonal.core.examples import Examples
 from fedpersonal.core.head import last_layer
@@ -36,7 +36,9 @@ class ProtoMAML(FedMAML):
         counts = last.labels.sum(0)
         means = last.labels.T @ last.features / counts.clamp(min=1)[:, None]
         bias = torch.where(counts > 0, -self.sharpness * means.square().sum(1), NO_PROTOTYPE)
-        layer = dict(zip(last.names, (2 * self.sharpness * means, bias), strict=True))
+        if len(last.names) == 1:  # prototypes of one length need no bias
+            means = normalize(means, dim=1) * means.norm(dim=1).sum() / counts.count_nonzero()
+        layer = dict(zip(last.names, (2 * self.sharpness * means, bias), strict=False))
         # New nodes of the graph, or the first inner step would also go back through the prototypes.
         apart = {name: weights[name].view_as(weights[name]) for name in part.trainable}
         # The zeros keep the layer differentiable under a frozen encoder.
@@ -45,9 +47,9 @@ class ProtoMAML(FedMAML):
 
 @dataclass(frozen=True)
 class LastLayer:
-    """Its weight's and bias's names, and for each target its input, output and one-hot label."""
+    """The names of its weight and any trained bias, and each target's input, output and label."""
 
-    names: tuple[str, str]
+    names: tuple[str, ...]
     features: Tensor
     logits: Tensor
     labels: Tensor
@@ -58,11 +60,10 @@ class LastLayer:
             raise BadInputError("prototypes are of classes, and regression has none")
         network = learner.network
         prefix, *both = last_layer(network.module, lambda: learner(weights, rows.inputs))
-        names = f"{prefix}weight", f"{prefix}bias"
-        if not set(names) <= set(network.trainable) - set(network.aliases.values()):
-            raise BadInputError(
-                "prototypes need a last layer with its own weight and bias to train"
-            )
+        own = set(network.trainable) - set(network.aliases.values())
+        names = tuple(name for name in (f"{prefix}weight", f"{prefix}bias") if name in own)
+        if f"{prefix}weight" not in own:
+            raise BadInputError("prototypes need a last layer with a weight of its own to train")
         features, logits = (at_targets(part, rows.targets).flatten(0, -2) for part in both)
         labels = one_hot(rows.targets.flatten(), logits.shape[1]).to(logits)
         return cls(names, features, logits, labels)

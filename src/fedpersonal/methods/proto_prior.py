@@ -84,19 +84,20 @@ class ProtoPrior(MetaGradient):
         return sgd.epochs(learner, as_leaves(weights | layer, layer), rows, client.generator)
 
 
-def prior_layer(weights: Tensors, last: LastLayer, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """W and its bias, from the rows that have a label in `labels`."""
+def prior_layer(weights: Tensors, last: LastLayer, labels: Tensor) -> list[Tensor]:
+    """W and any bias, from the rows that have a label in `labels`."""
     sharpness, trust, other_trust, handicap = weights[PRIOR].exp()
-    shared, bias = (weights[name] for name in last.names)
+    shared, *biases = (weights[name] for name in last.names)
     shown, rows = labels.any(0), labels.sum(1, keepdim=True)
     agreement = _log_odds(last.logits, labels).detach().sigmoid()
     # Against the user's mean row, so that a class that is always likely explains nothing.
     centered = last.logits - (rows * last.logits).sum(0) / rows.sum()
     matches = (EVIDENCE * labels.T @ centered).softmax(1) * shown[:, None]
-    same = (agreement * trust).expand(len(bias)).diag()
+    same = (agreement * trust).expand(len(shared)).diag()
     mixing = (1 - agreement) * other_trust * matches + same
     prototypes = normalize(labels.T @ last.features, dim=1) / shared.shape[1] ** 0.5
-    return sharpness * prototypes + mixing @ shared, mixing @ bias - handicap * ~shown
+    weight = sharpness * prototypes + mixing @ shared
+    return [weight, *(mixing @ bias - handicap * ~shown for bias in biases)]
 
 
 def _log_odds(logits: Tensor, labels: Tensor) -> Tensor:

@@ -37,7 +37,7 @@ def build_network(schema: Schema, seed: int, name: str, **arguments: Any) -> nn.
             module = NETWORKS.load(name, "model")(schema, **widths)
         else:
             module = _imported(name, schema)
-    return _wrapped(module, schema, arguments)
+    return wrapped(module, schema, arguments)
 
 
 def initial_network(
@@ -59,9 +59,9 @@ def personal_network(network: Network, schema: Schema, architecture: Mapping[str
         return Network(build_network(schema, 0, **architecture).to(device), network.example)
     if not architecture:
         return network
-    module = _wrapped(network.module, schema, architecture).to(device)
-    wrapped = Network(module, network.example, network.fields)
-    return wrapped.with_frozen(with_prefix(WRAPPED, network.frozen))
+    module = wrapped(network.module, schema, architecture).to(device)
+    whole = Network(module, network.example, network.fields)
+    return whole.with_frozen(with_prefix(WRAPPED, network.frozen))
 
 
 def personal_weights(network: Network, shared: Tensors, personal: Tensors) -> Tensors:
@@ -79,7 +79,7 @@ def saved_arguments(
     return network and (network | architecture if personal else network)
 
 
-def _wrapped(module: nn.Module, schema: Schema, arguments: Mapping[str, Any]) -> nn.Module:
+def wrapped(module: nn.Module, schema: Schema, arguments: Mapping[str, Any]) -> nn.Module:
     for key, wrap in WRAPPERS.items():
         if key in arguments:
             return wrap(schema, module, **arguments[key])

@@ -1,40 +1,26 @@
-"""The one Flower Strategy: it samples users, aggregates their updates, and has them personalize."""
+"""The one Flower Strategy: it runs a Method's rounds, and then has the users personalize."""
 
-import secrets
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from logging import getLogger
 from statistics import fmean
 from typing import Any
 
-from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
+from flwr.app import ArrayRecord, ConfigRecord, MetricRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result as FlowerResult
-from flwr.serverapp.strategy import Strategy
 
 from fedpersonal import protocol
-from fedpersonal.core.seeding import sample_cohort
-from fedpersonal.core.tensors import Tensors, tensor_bytes, under_prefix, upcast, with_prefix
+from fedpersonal.core.tensors import Tensors
 from fedpersonal.errors import (
     BadInputError,
-    MethodFailedError,
-    RunFailedError,
     all_failed,
-    describe,
-    diverged,
 )
-from fedpersonal.frozen import Frozen
-from fedpersonal.methods.base import Method, Server
 from fedpersonal.methods.exchange import Call, ExchangeMethod, Result, UserRecord
 from fedpersonal.schema import Role
-from fedpersonal.strategies.directory import UserDirectory, in_batches
-from fedpersonal.strategies.federation import GridFederation, Progress
-from fedpersonal.strategies.privacy import Clipping, check_private, refusal
-from fedpersonal.strategies.schedule import Schedule
+from fedpersonal.strategies.directory import in_batches
+from fedpersonal.strategies.federation import Progress
+from fedpersonal.strategies.rounds import RoundStrategy
 from fedpersonal.strategies.validation import (
-    MIN_CONCLUSIVE_FAULTS,
-    RoundValidator,
-    Update,
     failures,
 )
 
@@ -42,257 +28,14 @@ logger = getLogger("fedpersonal")
 
 # Users who go through an exchange together. It bounds the scores and samples on the server.
 USERS_AT_ONCE = 10
-# Checkpoints hold these prefixes.
-_EXTRA, _STATE = "extra:", "optimizer:"
 
 
-class PersonalizedStrategy(Strategy):
+class PersonalizedStrategy(RoundStrategy):
     """Drives any Method: an instance, a name, or a mapping with a `name` and its settings.
 
     The arrays that go in and out are the network's own `state_dict`. `results` has what became of
     each user in the latest exchange.
     """
-
-    federation: GridFederation
-
-    def __init__(self, method: Method | str | Mapping[str, Any], **schedule: Any) -> None:
-        self.method, self.schedule = Method.resolve(method), Schedule.parse(schedule)
-        # An ExchangeMethod's rounds are those of its `start`.
-        self.round_method = self.method.in_rounds or self.method
-        self.clipping: Clipping | None = None
-        self.reset(None)
-
-    def reset(self, total_rounds: int | None) -> None:
-        """Forget any earlier run."""
-        self.validator = RoundValidator(self.schedule, self.method.label)
-        self.results: dict[str, Result] = {}
-        self.last_round, self._total_rounds = 0, total_rounds
-        self._state: Tensors = {}
-        self._extras: Tensors | None = None
-        self._frozen_known = False
-
-    def connect(self, grid: Grid, config: ConfigRecord) -> GridFederation:
-        if not hasattr(self, "federation") or self.federation.nodes.grid is not grid:
-            self.federation = GridFederation(grid, config, self.method, self.schedule)
-        return self.federation
-
-    @property
-    def directory(self) -> UserDirectory:
-        return self.federation.directory
-
-    @property
-    def private(self) -> bool:
-        return self.clipping is not None or self.directory.has_privacy_mods
-
-    def shared_tensors(self, arrays: Tensors) -> Tensors:
-        """All that a user needs in order to personalize: no frozen tensor, and a tied one once."""
-        network, method = self.directory.network, self.round_method
-        names = {*network.trainable, *network.buffers} if method.uses_network else set()
-        if missing := names - arrays.keys():
-            raise BadInputError(f"the nodes' network has `{min(missing)}`, which the arrays lack")
-        weights = {name: upcast(tensor) for name, tensor in arrays.items() if name in names}
-        if not self._frozen_known:
-            self._learn_frozen(arrays)
-        if self._extras is None:
-            self.method.check_network(network)
-            with self._blaming("init"):
-                self._extras = method.init(weights, self._server(0))
-        return weights | self._extras
-
-    def _learn_frozen(self, arrays: Tensors) -> None:
-        federation, hashes = self.federation, self.directory.frozen_hashes
-        frozen = Frozen({n: arrays[n] for n in self.directory.network.frozen if n in arrays})
-        is_new = frozen.tensors and frozen.digest != federation.frozen.digest
-        if is_new:
-            federation.frozen = frozen
-        if not federation.frozen.tensors and len(hashes) > 1:
-            raise BadInputError(
-                "the nodes' frozen weights differ; put the right ones in the arrays"
-            )
-        self._frozen_known = True
-        if is_new and hashes != {frozen.digest} and not self.private:
-            logger.warning(
-                "The nodes' frozen weights differ from the server's, so each message carries them. "
-                "To save that, build the network from the same seed or file everywhere."
-            )
-
-    def _server(self, server_round: int) -> Server:
-        network, seed = self.directory.network, self.schedule.seed
-        return Server(network, seed, self._total_rounds, server_round, self._state)
-
-    @contextmanager
-    def _blaming(self, step: str) -> Iterator[None]:
-        """A fault in a method's own code is the method's failure, not the whole run's."""
-        try:
-            yield
-        except (BadInputError, RunFailedError, OSError):
-            raise
-        except Exception as error:
-            logger.exception("%s: `%s` failed", self.method.label, step)
-            cause = f"{self.method.label}: `{step}` failed. {describe(error)}"
-            raise MethodFailedError(cause) from error
-
-    # Rounds
-
-    def configure_train(
-        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
-    ) -> list[Message]:
-        self._arrays, self.clipping = dict(arrays.to_torch_state_dict()), Clipping.of_caller()
-        self.validator.begin(server_round)
-        federation, schedule, method = self.connect(grid, config), self.schedule, self.round_method
-        directory = federation.nodes.refresh()
-        if self.private:
-            self.check_privacy(self._arrays)
-            if any(len(each.users) > 1 for each in directory.registrations.values()):
-                raise refusal("a node has several users, and Flower clips each node's reply")
-            # Flower's clipping divides by the length of an update, so nobody idle may be asked.
-            able = [u for u in federation.training_users if directory.info(u).train_rows > 1]
-            cohort = self.private_cohort(able, server_round)
-        else:
-            cohort = directory.cohort(schedule.users_per_round, schedule.seed, server_round)
-        if not method.federated:
-            raise BadInputError(f"`{method.name}` has no rounds of its own; call start()")
-        if directory.away:
-            federation.nodes.await_users(cohort, schedule.quorum)
-        self._shared, self.last_round = self.shared_tensors(self._arrays), server_round
-        personal = method.personal(directory.network)
-        self._uploaded = {name: t for name, t in self._shared.items() if name not in personal}
-        if self.private:  # Flower's wrappers want all of the arrays back, and no others
-            if self._shared.keys() - self._arrays.keys():
-                raise refusal(f"`{method.name}` shares tensors that are not in the arrays")
-            self._uploaded = self._shared = self._arrays | (self._extras or {})
-        options = {"method": method, "round": server_round, "private": self.private}
-        self._sent = federation.dispatch(protocol.TRAIN, cohort, self._shared, config, **options)
-        return self._sent.messages
-
-    def aggregate_train(
-        self, server_round: int, replies: Iterable[Message]
-    ) -> tuple[ArrayRecord | None, MetricRecord]:
-        sent, buffers = self._sent, self.directory.network.buffers
-        results = self.results = self.federation.collect(sent, replies)
-        if self.private:
-            results |= {user: Result(weight=1) for user, result in results.items() if result.weight}
-        updates = [
-            Update(users, tensors)
-            for node, tensors in sent.updates.items()
-            if (users := [call.user for call in sent.calls[node] if results[call.user].weight])
-        ]
-        everyone = len(results) == len(self.federation.training_users)
-        conclusive = everyone or sent.faults >= MIN_CONCLUSIVE_FAULTS
-        origin = self.round_method.origin(self._uploaded, buffers)
-        with self._blaming("finish"):
-            mean = self.validator.aggregate(
-                server_round, updates, results, self._uploaded, origin, self.clipping, conclusive
-            )
-        trained, size = [r for r in results.values() if r.weight], tensor_bytes(self._uploaded)
-        # Under a frozen encoder, users who keep their heads have nothing to send.
-        applied = bool(mean if self._uploaded else trained)
-        metrics = MetricRecord(
-            {
-                **self.head_count(applied),
-                "stacked": sum(result.stacked for result in trained),
-                "flops": sum(result.flops for result in trained),
-                # As if each user had a device of its own, so that layouts compare. What is
-                # never uploaded never changes, so such a device need not fetch it in each round.
-                "bytes_down": len(results) * size,
-                "bytes_up": len(trained) * size,
-                "message_bytes_down": sent.sent_bytes,
-                "message_bytes_up": sent.received_bytes,
-            }
-        )
-        if losses := [result.loss for result in trained if result.loss is not None]:
-            metrics["train_loss"] = fmean(losses)
-        return ArrayRecord(self._step(server_round, mean)) if applied else None, metrics
-
-    def _step(self, server_round: int, mean: Tensors) -> Tensors:
-        """Buffers take the users' mean as it is. Only trained tensors reach the method."""
-        network, extras = self.directory.network, self._extras or {}
-        trained = sorted(mean.keys() & {*network.trainable, *extras})
-        current, own = ({name: each[name] for name in trained} for each in (self._shared, mean))
-        with self._blaming("server_update"):
-            stepped = self.round_method.server_update(current, own, self._server(server_round))
-        new = self._shared | mean | stepped
-        self._extras = {name: new[name] for name in extras if name not in self._arrays}
-        return self.as_arrays(new, self._arrays)
-
-    def as_arrays(self, shared: Tensors, like: Tensors) -> Tensors:
-        """The whole `state_dict` again, in its own order and types."""
-        aliases = self.directory.network.aliases
-        return {
-            name: shared.get(aliases.get(name, name), t).to(t.dtype) for name, t in like.items()
-        }
-
-    def head_count(self, applied: bool) -> dict[str, int]:
-        trained = sum(bool(result.weight) for result in self.results.values())
-        return {"users": trained, "left_out": len(failures(self.results)), "applied": int(applied)}
-
-    def check_privacy(self, weights: Tensors) -> None:
-        if cause := self.method.why_not_private():
-            raise refusal(cause)
-        check_private(self.schedule, weights, self.clipping)
-
-    def private_cohort(self, users: Sequence[str], server_round: int) -> list[str]:
-        """From a secret seed: whoever knew the cohorts would undo what sampling hides."""
-        size = self.clipping.users if self.clipping else self.schedule.users_per_round
-        if self.clipping and len(users) < size:
-            raise refusal(f"`num_sampled_clients` is {size}, and only {len(users)} users can train")
-        return sample_cohort(users, size, secrets.randbits(63), server_round)
-
-    # Validation
-
-    def is_due(self, server_round: int) -> bool:
-        every = self.schedule.evaluate_every
-        return every > 0 and server_round % every == 0 and self.clipping is None
-
-    def configure_evaluate(
-        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
-    ) -> list[Message]:
-        """Scores validation users. Unseen users are kept for the end."""
-        federation = self.connect(grid, config)
-        users = self.directory.validators if self.is_due(server_round) and not self.private else []
-        shared = self.shared_tensors(dict(arrays.to_torch_state_dict())) if users else {}
-        self._sent = federation.dispatch(
-            protocol.EVALUATE,
-            users,
-            shared,
-            config,
-            method=self.round_method,
-            round=server_round,
-            epochs=sorted(self.schedule.evaluate_epochs),
-            validating=True,
-        )
-        return self._sent.messages
-
-    def aggregate_evaluate(
-        self, server_round: int, replies: Iterable[Message]
-    ) -> MetricRecord | None:
-        """None without a quorum, since a few users' mean cannot be compared with other rounds'."""
-        self.results = self.federation.collect(self._sent, replies)
-        scored, failed = sum(bool(r.scores) for r in self.results.values()), failures(self.results)
-        for user, reason in failed.items():
-            logger.warning("Round %s: no score from %s: %s", server_round, user, reason)
-        if failed and not scored and diverged(failed):
-            raise all_failed(f"{self.method.label}, round {server_round}", failed)
-        if not self.schedule.has_quorum(scored, len(failed)):
-            return None
-        return MetricRecord(
-            {
-                f"{metric.name}_after_{epochs}": value
-                for metric in self.federation.metrics
-                for epochs, value in self.mean_scores(metric.name).items()
-            }
-        )
-
-    def mean_scores(self, metric: str) -> dict[int, float]:
-        """Of the latest results, by epochs, with every user counting the same."""
-        values: dict[int, list[float]] = {}
-        for result in self.results.values():
-            for epochs, own in result.scores.items():
-                if metric in own:
-                    values.setdefault(epochs, []).append(own[metric])
-        return {epochs: fmean(each) for epochs, each in values.items()}
-
-    # Personalization
 
     def prepare(self, shared: Tensors) -> Tensors:
         """An ExchangeMethod's work for all users. Returns the tensors that they start from."""
@@ -406,14 +149,3 @@ class PersonalizedStrategy(Strategy):
         return {
             u: r.scores[last][name] for u, r in results.items() if name in r.scores.get(last, ())
         }
-
-    def summary(self) -> None:
-        for key, value in [*self.schedule, *self.method]:
-            getLogger("flwr").info("\t├──> %s: %s", key, value)
-
-    def state(self) -> Tensors:
-        """All that the server remembers between rounds, apart from the model."""
-        return with_prefix(_EXTRA, self._extras or {}) | with_prefix(_STATE, self._state)
-
-    def load_state(self, state: Tensors) -> None:
-        self._extras, self._state = under_prefix(_EXTRA, state), under_prefix(_STATE, state)

@@ -6,7 +6,8 @@ from logging import getLogger
 from statistics import median_low
 from typing import NamedTuple
 
-from fedpersonal.core.tensors import Tensors, check_like, descend, norm
+from fedpersonal.aggregator import Aggregator
+from fedpersonal.core.tensors import Tensors, check_like, descend, floating, norm
 from fedpersonal.errors import (
     ABSENCES,
     DROPPED,
@@ -87,7 +88,10 @@ class RoundValidator:
             # A missing user counts as one who changed nothing, or the others would weigh too much.
             tensors.append(origin)
             weights.append(clipping.users - len(updates))
-        return self._schedule.aggregator.finish(tensors, weights, origin)
+        values = list(map(floating, tensors))
+        counters = [{n: each[n] for n in each.keys() - values[0].keys()} for each in tensors]
+        mean = self._schedule.aggregator.finish(values, weights, floating(origin))
+        return Aggregator().finish(counters, weights, origin) | mean
 
     def _sound(
         self,
@@ -155,8 +159,7 @@ class RoundValidator:
 
 
 def _norm(tensors: Tensors) -> float:
-    values = {name: t for name, t in tensors.items() if t.is_floating_point()}
-    return float(norm(values)) if values else 0.0
+    return float(norm(values)) if (values := floating(tensors)) else 0.0
 
 
 def _finite_norm(tensors: Tensors) -> float:

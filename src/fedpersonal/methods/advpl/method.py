@@ -49,6 +49,7 @@ OpenShare = Annotated[float, Field(gt=0, lt=1)]
 class AdamTraining(ExchangeMethod):
     """Stages of Adam, each of which ends with the weights that did best on validation rows."""
 
+    needs_head: ClassVar[bool] = True
     refits: ClassVar[bool] = False
     rounds_per_user: ClassVar[float] = 10
     tuned: ClassVar[tuple[str, ...]] = ("rate",)
@@ -59,10 +60,6 @@ class AdamTraining(ExchangeMethod):
     """Adam's learning rate, which falls to 0 in each stage."""
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.4
     """The dropout between the encoder and the head."""
-
-    @property
-    def needs_head(self) -> bool:
-        return True
 
     def trainer(self, client: Client) -> Trainer:
         return Trainer(client, self.batch_size, self.dropout)
@@ -104,6 +101,7 @@ class PL(FineTuning, WarmStartMethod):
 class Borrowing(PL):
     """The server sees selectors and scores, and of the samples only those that it picks."""
 
+    shares_samples: ClassVar[bool] = True
     is_floor: ClassVar[bool] = False
     # Whether borrowed rows are a task with a head of its own.
     second_head: ClassVar[bool] = False
@@ -121,10 +119,6 @@ class Borrowing(PL):
     that favours high scores and `diverse` samples."""
     own_share: OpenShare = 0.3
     """The share of the user's own rows in each batch of the main stage."""
-
-    @property
-    def shares_samples(self) -> bool:
-        return True
 
     def new_selector(self, schema: Schema) -> Selector:
         raise NotImplementedError
