@@ -1,6 +1,9 @@
 """The ways in which a command ends badly."""
 
+import sys
 from collections.abc import Mapping
+from pathlib import Path
+from traceback import walk_tb
 
 # Why a user is missing although nothing went wrong in its work.
 LATE = "its node did not answer in time"
@@ -41,6 +44,15 @@ def one_line(text: str) -> str:
 
 def describe(error: BaseException) -> str:
     return one_line(f"{type(error).__name__}: {error}")
+
+
+def located(error: BaseException) -> str:
+    """With the place in someone's own code, if any, since a node sends no traceback."""
+    place, libraries = "", {"fedpersonal", "torch", *sys.stdlib_module_names}
+    for frame, line in walk_tb(error.__traceback__):
+        if frame.f_globals.get("__name__", "torch").partition(".")[0] not in libraries:
+            place = f" (in {frame.f_code.co_name}, {Path(frame.f_code.co_filename).name}:{line})"
+    return one_line(describe(error) + place)
 
 
 def diverged(reasons: Mapping[str, str]) -> bool:

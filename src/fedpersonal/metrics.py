@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Sized
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Annotated
@@ -167,8 +167,15 @@ def score(
         )
     else:
         targets, outputs = targets.flatten(), at_targets(outputs, targets).flatten(0, -2)
-    values = {name: load_metric(name).function(targets.cpu(), outputs.cpu()) for name in names}
-    scores = {name: float(value) for name, value in values.items() if value is not None}
-    if not all(abs(value) < MAX_SCORE for value in scores.values()):
-        raise FloatingPointError("its score is not finite; try a lower rate")
+    scores = {}
+    for name in names:
+        if (value := load_metric(name).function(targets.cpu(), outputs.cpu())) is None:
+            continue
+        if isinstance(value, Sized) and torch.as_tensor(value).numel() != 1:
+            raise TypeError(f"the metric `{name}` must return one number")
+        scores[name] = float(value)
+        if not abs(scores[name]) < MAX_SCORE:
+            if is_built_in(name) or not outputs.isfinite().all():
+                raise FloatingPointError("its score is not finite; try a lower rate")
+            raise ValueError(f"the metric `{name}` gave {value}; return None where it is undefined")
     return scores

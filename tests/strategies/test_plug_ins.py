@@ -17,7 +17,7 @@ from fedpersonal import BadInputError
 from fedpersonal.clients import UserData
 from fedpersonal.errors import RunFailedError
 from fedpersonal.runtime.inline import InlineGrid
-from fedpersonal.strategies import AFML, AdvPL, FedAvgFT, FedMAML, FedPerMeta
+from fedpersonal.strategies import AFML, AdvPL, FedAvgFT, FedMAML, FedPerMeta, PersonalizedStrategy
 
 pytestmark = pytest.mark.usefixtures("made_up_flops")
 
@@ -162,3 +162,11 @@ def test_only_methods_that_use_the_parts_need_a_head():
 def test_a_strategy_starts_afresh_each_time():
     strategy = FedMAML(learn_rates=True)
     assert_same(*(weights(start(strategy, grid_of(), rounds=2)) for _ in "ab"))
+
+
+@pytest.mark.parametrize("method", [{"name": "fedmaml", "learn_rates": True}, "proto-prior"])
+def test_a_new_strategy_cannot_personalize_with_what_only_the_old_one_learned(method):
+    arrays = ArrayRecord(network().state_dict())
+    with pytest.raises(BadInputError, match="use the strategy that trained"):
+        PersonalizedStrategy(method).personalize(grid_of(), arrays)
+    assert len(AFML().personalize(grid_of(), arrays)) == 3

@@ -19,7 +19,7 @@ ROWS_AT_ONCE = 2**14
 
 @dataclass(frozen=True)
 class Group:
-    """One user, whose tensors have no axis for users."""
+    """The users who take a step together. Here there is one, so tensors have no axis for users."""
 
     learner: Learner
     users: dict[str, User]

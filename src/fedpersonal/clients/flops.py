@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
 from weakref import WeakKeyDictionary
 
 import torch
@@ -60,5 +59,5 @@ class UpdateCost:
     def _probe(self, rows: TrainRows, support: int, query: int) -> int:
         repeated = rows.all[torch.arange(support + query) % len(rows.all)]
         method = self._method.model_copy(update={"batch_size": len(repeated)})
-        client = replace(self._client(TrainRows(repeated, support)), generator=torch.Generator())
+        client = self._client(TrainRows(repeated, support))
         return count_flops(lambda: method.client_update(client))

@@ -19,7 +19,8 @@ from fedpersonal.core.sgd import after_epochs
 from fedpersonal.core.stacking import Stacking
 from fedpersonal.core.tensors import Tensors, all_finite, cloned, floating, under_prefix, upcast
 from fedpersonal.datasets.users import User
-from fedpersonal.errors import DROPPED, NO_ROWS, describe
+from fedpersonal.errors import DROPPED, NO_ROWS, describe, located
+from fedpersonal.methods import checks
 from fedpersonal.methods.base import Client
 from fedpersonal.methods.exchange import ExchangeMethod, Result, Skip
 from fedpersonal.metrics import score
@@ -101,30 +102,32 @@ class Tasks:
                     yield name, user
 
         def on_error(group: Group, error: Exception) -> None:
-            self._by_user |= dict.fromkeys(group.users, Result(error=describe(error)))
+            self._by_user |= dict.fromkeys(group.users, Result(error=located(error)))
             if isinstance(group, Stack):
                 self.stack_error = self.stack_error or describe(error)
 
         stacking = self.node.stacking if self.method.can_stack else Stacking.one_by_one("")
         for_each_user(loaded(), step, self.learner, stacking, on_error)
 
-    def _client(self, group: Group, generator: Randomness, state_round: int) -> Client:
+    def _client(
+        self, learner: Learner, weights: Tensors, rows: TrainRows, generator: Randomness
+    ) -> Client:
+        # Our methods change nothing in place, which saves two copies. Another's may.
+        if not type(self.method).__module__.startswith("fedpersonal."):
+            weights, rows = cloned(weights), replace(rows, all=rows.all.clone())
+        weights, schema = learner.working_copy(weights), self.node.schema
+        return Client(learner, weights, rows, generator, schema, self.request.round)
+
+    def _client_of(self, group: Group, generator: Randomness, state_round: int) -> Client:
         weights = self.shared
         if self.method.keeps_state:
             (user,) = group.users
             weights = weights | self.store.state_after(user, state_round)
-        rows = group.train_rows()
-        weights = self._working_copy(group.learner, group.weights(weights))
-        return Client(group.learner, weights, rows, generator, self.node.schema, self.request.round)
-
-    def _working_copy(self, learner: Learner, weights: Tensors) -> Tensors:
-        """Our methods change no weight in place, which saves a copy. Another's may."""
-        ours = type(self.method).__module__.startswith("fedpersonal.")
-        return learner.working_copy(weights if ours else cloned(weights))
+        return self._client(group.learner, group.weights(weights), group.train_rows(), generator)
 
     def _train(self) -> None:
         node, request, method, mean = self.node, self.request, self.method, WeightedMean()
-        personal = method.personal(node.network.info)
+        personal = checks.personal_names(method, node.network.info)
         uploaded = {name: tensor for name, tensor in self.shared.items() if name not in personal}
         origin = floating(method.origin(uploaded, node.network.buffers))
         per_user = partial(request.aggregator.per_user, origin=origin)
@@ -133,9 +136,7 @@ class Tasks:
                 self._by_user[name] = Result(error=DROPPED)
 
         def probe(rows: TrainRows) -> Client:
-            weights, generator = self._working_copy(self.learner, self.shared), torch.Generator()
-            rows = rows.to(node.device)
-            return Client(self.learner, weights, rows, generator, node.schema, request.round)
+            return self._client(self.learner, self.shared, rows.to(node.device), torch.Generator())
 
         flops = UpdateCost(method, node.network.module, request.round, probe, lambda: self.store)
 
@@ -146,16 +147,13 @@ class Tasks:
 
         def step(group: Group) -> None:
             generator = group.generator(request.seed, "train", request.round)
-            client = self._client(group, generator, request.round - 1)
-            tensors, loss, weight = method.client_update(client)
-            # Running the network has changed its buffers in place.
-            buffers = client.weights.keys() & node.network.buffers
-            tensors = tensors | {name: client.weights[name] for name in sorted(buffers)}
+            client = self._client_of(group, generator, request.round - 1)
+            tensors, loss, weight = checks.client_update(method, client, personal)
             _check_finite(tensors | {"the loss": loss}, "update")
-            weights = [weight] * len(group.users) if isinstance(weight, int | float) else weight
-            each = zip(group.users.items(), weights, loss.view(-1).tolist(), strict=True)
+            shares = [weight] * len(group.users) if isinstance(weight, int | float) else weight
+            each = zip(group.users.items(), shares, loss.view(-1).tolist(), strict=True)
             results = {
-                name: Result(weight=w, loss=own, flops=flops(user.train), stacked=len(weights) > 1)
+                name: Result(weight=w, loss=own, flops=flops(user.train), stacked=len(shares) > 1)
                 for (name, user), w, own in each
             }
             update = {name: tensor.detach() for name, tensor in tensors.items() if name in uploaded}
@@ -163,7 +161,7 @@ class Tasks:
             if method.keeps_state:
                 (name,) = group.users
                 self.store.keep_state(name, {n: t for n, t in tensors.items() if n not in uploaded})
-            mean.add_stack(update, weights)
+            mean.add_stack(update, shares)
             self._by_user |= results
 
         self._for_each_user(step, too_few_rows)
@@ -178,12 +176,12 @@ class Tasks:
             yield 0, self._whole(self.store.get(MODEL, user))
             return
         generator = group.generator(self.request.seed, "personalize")
-        client = self._client(group, generator, self.request.round)
+        client = self._client_of(group, generator, self.request.round)
         # A user without train rows is served by the shared model.
         for count in (count for count in epochs if count == 0 or not len(client.rows.all)):
             yield count, self._whole(self.method.personal_model(client))
         if len(client.rows.all) and any(epochs):
-            for count, weights in after_epochs(self.method.personalize(client), epochs):
+            for count, weights in after_epochs(checks.personalize(self.method, client), epochs):
                 yield count, self._whole(weights, client.weights)
 
     def _whole(self, personal: Tensors, shared: Tensors | None = None) -> Tensors:
@@ -209,7 +207,7 @@ class Tasks:
                 if epochs in asked and len(rows):
                     scores[epochs] = self._score(learner, weights, rows)
                 if epochs == keep:
-                    models = _apart(group, _check_finite(weights, "model"))
+                    models = _unstacked(group, _check_finite(weights, "model"))
             for name, model in models.items():
                 self.store.keep_model(name, model, keep)
             for at, (name, user) in enumerate(group.users.items()):
@@ -226,7 +224,7 @@ class Tasks:
     def _export(self, group: Group) -> None:
         self._check_export()
         *_, (_, weights) = self._personalized(group, self.request.epochs)
-        for name, model in _apart(group, weights).items():
+        for name, model in _unstacked(group, weights).items():
             self._by_user[name] = Result(tensors=model, stacked=isinstance(group, Stack))
 
     def _check_export(self) -> None:
@@ -262,7 +260,7 @@ class Tasks:
         except Skip as reason:
             return Result(note=str(reason))
         except Exception as error:
-            return Result(error=describe(error))
+            return Result(error=located(error))
         return Result()
 
     def _fetch(self, user: str, positions: torch.Tensor) -> Result:
@@ -281,16 +279,11 @@ class Tasks:
             raise LookupError(f"`{method.name}` has no task {task!r}")
         deliveries = [f"samples {part}" for part in range(self.request.parts.get(name, 0))]
         parts = [Examples(**self.store.get(each, name)) for each in deliveries]
-        client = Client(
-            self.learner,
-            self._working_copy(self.learner, self.shared),
-            user.train,
-            torch.default_generator,
-            node.schema,
-            self.request.round,
-            self._roles[name],
-            user.validation,
-            Examples.joined(parts) if parts else None,
+        client = replace(
+            self._client(self.learner, self.shared, user.train, torch.default_generator),
+            role=self._roles[name],
+            validation=user.validation and user.validation.clone(),
+            borrowed=Examples.joined(parts) if parts else None,
         )
         try:
             if task == protocol.PERSONALIZE:
@@ -307,16 +300,17 @@ class Tasks:
     def _personalize(self, method: ExchangeMethod, name: str, client: Client) -> Result:
         def fitted(client: Client) -> Tensors:
             seed_globally(derive_seed(self.request.seed, "personal", name), self.node.device)
-            own = next(method.personalize(client)) if len(client.rows.all) else {}
+            own = next(checks.personalize(method, client)) if len(client.rows.all) else {}
             return _check_finite(own, "result")
 
-        own, validation, result = fitted(client), client.validation, Result()
+        own, validation, result = fitted(client), self._load(name).validation, Result()
         if validation:
             (scores,) = self._score(self._model, self._whole(own), validation)
             result = Result(scores={0: scores}, examples=len(validation))
         if validation and self.request.refit and method.refits:
             rows = self._load(name).with_validation_rows_to_train().train
-            own = fitted(replace(client, rows=rows, validation=None))
+            afresh = self._client(self.learner, self.shared, rows, client.generator)
+            own = fitted(replace(afresh, role=client.role, borrowed=client.borrowed))
         self.store.put(MODEL, name, own)
         self.store.keep_model(name, self._whole(own))
         if not len(client.rows.all):
@@ -324,7 +318,7 @@ class Tasks:
         return result
 
 
-def _apart(group: Group, weights: Tensors) -> dict[str, Tensors]:
+def _unstacked(group: Group, weights: Tensors) -> dict[str, Tensors]:
     stacked = group.by_user(weights)
     return {
         user: cloned({name: each[at] for name, each in stacked.items()})

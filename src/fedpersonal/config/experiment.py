@@ -142,7 +142,7 @@ class Trial:
 
     @property
     def rounds(self) -> int:
-        return self.settings.rounds if self.method.in_rounds else 0
+        return self.settings.rounds if self.method.round_method else 0
 
     @property
     def job(self) -> Job:
@@ -221,9 +221,9 @@ class Experiment(Settings):
                 f"model.name: `{self.model.name}` cannot read {dataset.name}; "
                 f"use {' or '.join(dataset.networks)}"
             )
-        in_rounds = any(method.in_rounds for method in self.methods)
+        federated = any(method.round_method for method in self.methods)
         training_users = dataset.user_counts.get(Role.TRAINING, self.users_per_round)
-        if in_rounds and self.users_per_round > training_users:
+        if federated and self.users_per_round > training_users:
             raise ValueError(
                 f"users_per_round: {self.users_per_round} is more than "
                 f"dataset.training_users, which is {training_users}"
@@ -256,7 +256,7 @@ class Experiment(Settings):
     def floors(self) -> list[str]:
         """The labels of the methods that train alone or, failing those, go on alone."""
         floors = [method for method in self.methods if method.is_floor]
-        alone = [method for method in floors if not (method.starts_from or method.in_rounds)]
+        alone = [method for method in floors if not (method.starts_from or method.round_method)]
         return [method.label for method in alone or floors[:1]]
 
     @property
@@ -269,7 +269,7 @@ class Experiment(Settings):
         """The names of others' code that a real node must allow."""
         names = {name for name in self.evaluation.metrics or () if not is_built_in(name)}
         for trial in self.trials:
-            methods = filter(None, (trial.method, trial.method.in_rounds))
+            methods = filter(None, (trial.method, trial.method.round_method))
             names |= {method.name for method in methods} - METHODS.built_in.keys()
             names |= {trial.settings.model.name} if trial.settings.model.is_imported else set()
         return sorted(names | {self.aggregator.name} - AGGREGATORS.built_in.keys())

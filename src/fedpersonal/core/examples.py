@@ -31,7 +31,11 @@ class Examples:
     def to(self, device: torch.device) -> Self:
         return replace(self, inputs=send(self.inputs, device), targets=send(self.targets, device))
 
+    def clone(self) -> Self:
+        return replace(self, inputs=self.inputs.clone(), targets=self.targets.clone())
+
     def with_inputs(self, inputs: Tensor) -> Self:
+        """The same targets with other values for each row, such as its features."""
         return replace(self, inputs=inputs)
 
     def batches(self, size: int, generator: Randomness) -> Iterator["Examples"]:

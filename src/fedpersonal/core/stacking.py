@@ -51,8 +51,8 @@ class Stacking:
             return cls.one_by_one(f"the network has {weights:,} weights")
         if not _can_run(StackedLearner(network, learner.task)):
             return cls.one_by_one("torch.vmap cannot run the network")
-        sizes = f"of sizes within {SIZE_RATIO} times"
-        return cls(max_users, f"stacked: {MIN_USERS} to {max_users} users, {sizes}")
+        sizes = f"if their sizes are within {SIZE_RATIO} times"
+        return cls(max_users, f"stacked: {MIN_USERS} to {max_users} users may join, {sizes}")
 
     def groups(self, sizes: Sequence[int]) -> list[list[int]]:
         """Positions in `sizes` that go together."""

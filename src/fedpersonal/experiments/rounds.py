@@ -38,7 +38,7 @@ class Rounds:
     ) -> None:
         self.trial, self.predecessor, self._grid, self._folder = trial, predecessor, grid, folder
         settings, method = trial.settings, trial.method
-        self.epochs = (method.in_rounds or method).validation_epochs(settings.evaluation.epochs)
+        self.epochs = (method.round_method or method).validation_epochs(settings.evaluation.epochs)
         self.strategy = PersonalizedStrategy(
             method,
             **settings.model_dump(include={"users_per_round", "quorum", "max_weight_ratio"}),

@@ -1,17 +1,21 @@
 """AFML (Chen and Li 2021), reconstructed from the paper's Equation 6.
 
 The server learns a Gaussian over the encoder's weights, with means mu and scales softplus(rho),
-and a head that users adapt on the encoder's noisy output. A sampled user, with its support set S,
-its query set Q and the loss L, computes
+and a head that users adapt on the encoder's noisy output: the latent features z. A user's train
+rows are cut into a support set S to adapt on, and a query set Q to score on. With the network's
+loss L, a sampled user computes
 
     mu'   = mu - gamma * stopgrad(grad L(mu; S) + grad L(mu; Q))
     theta = mu' + softplus(rho) * noise                   one draw for each user
     z(x)  = m(x; theta) + s(x; theta) * noise             one draw for each row
-    J     = L(the head after SGD on z(S); z(Q))
-            + alpha * KL(z(Q) || N(0, I)) + beta * KL(theta || N(0, I))
+    J     = the loss on z(Q) of the head after SGD on z(S)
+            + alpha * KL(z(Q) || N(0, I)) + beta * KL(N(mu', softplus(rho)^2) || N(0, I))
 
 and sends the gradient of J. m is the network's own encoder. s is a dense layer on m, which AFML
-adds and counts in theta. The server's step is FedMAML's: Adam or SGD on the mean gradient.
+adds and counts in theta.
+
+The rest is FedMAML's, in `MAMLBase`: the server's step, the settings `inner_rate`, `batch_size` and
+`clip_norm`, and `query_loss`, which averages J's first term over several numbers of epochs.
 """
 
 import math
@@ -26,7 +30,7 @@ from fedpersonal.core.examples import Examples, noise_like
 from fedpersonal.core.sgd import SGD
 from fedpersonal.core.tensors import Tensors, as_leaves, descend, gradient
 from fedpersonal.methods.base import Client, ClientUpdate, Server
-from fedpersonal.methods.fedmaml import InnerLoop
+from fedpersonal.methods.fedmaml import MAMLBase
 from fedpersonal.settings import NonNegative, Positive
 
 # The names of the tensors that AFML shares beside the network's.
@@ -34,10 +38,13 @@ RHO = "rho/"
 SCALE_WEIGHT, SCALE_BIAS = "scale/weight", "scale/bias"
 
 
-class AFML(InnerLoop):
+class AFML(MAMLBase):
     """Learns a distribution over encoders, and a head that adapts on their noisy output."""
 
-    needs_head: ClassVar[bool] = True
+    needs_head: ClassVar[bool] = True  # it runs the encoder and the head apart
+    needs_extras: ClassVar[bool] = False  # personalizing draws no noise
+    # Several users may train at once, as a stack. Every tensor then has a first axis for users,
+    # and a loss has one value for each.
     stacks: ClassVar[bool] = True
 
     latent_kl_weight: NonNegative = 0.05
@@ -56,6 +63,7 @@ class AFML(InnerLoop):
     """The first standard deviation of the noise on the features."""
 
     def init(self, weights: Tensors, server: Server) -> Tensors:
+        """What is shared beside the network's weights: the layer s, and rho."""
         network, width = server.network, server.network.latent_width or 0
         like = weights[network.trainable[0]]
         scale_layer = {
@@ -71,14 +79,14 @@ class AFML(InnerLoop):
     def client_update(self, client: Client) -> ClientUpdate:
         names = [name for name in client.weights if name not in client.learner.network.buffers]
         shifted = self.shifted(client, [client.rows.support, client.rows.query])
-        # The shift is a constant, so the gradient at mu' is the gradient for mu.
+        # The shift is a constant, so mu' can be detached: the gradient at it is that for mu.
         shifted = as_leaves(shifted, names)
         total, query_loss = self.objective(client, shifted)
         gradients = gradient(total, shifted, names)
         return ClientUpdate(client.learner.clipped(gradients, self.clip_norm), query_loss)
 
     def personalize(self, client: Client) -> Iterator[Tensors]:
-        """The encoder is shifted once, and then the head trains without noise."""
+        """Shifts the encoder once, on all train rows, and yields after each epoch of the head."""
         rows, sgd = client.rows.all, SGD(self.inner_rate, self.batch_size)
         return sgd.head_epochs(client.learner, self.shifted(client, [rows]), rows, client.generator)
 
@@ -100,18 +108,20 @@ class AFML(InnerLoop):
         if self.noise:
             theta |= {n: shifted[n] + sigma[n] * noise_like(sigma[n], generator) for n in names}
 
+        # `learner` runs the network, or a part, on given weights. `per_user` maps over a stack.
         mean = learner.encoder(theta, rows.all.inputs)
         scale = softplus(learner.per_user(linear)(mean, theta[SCALE_WEIGHT], theta[SCALE_BIAS]))
         noise = rows.all.with_inputs(mean).noise(generator) if self.noise else 0
         z = rows.with_inputs(mean + scale * noise)
-        inner = SGD(self.inner_rate, self.batch_size, "exact")
+        inner = SGD(self.inner_rate, self.batch_size, order="exact")  # with second derivatives
         loss = self.query_loss(inner, learner.head, theta, z, generator)
 
-        # A stack has an axis for users first, so each KL term is reduced from the last axis.
+        # Each KL term is reduced from the last axis, which leaves a stack's users apart.
         reduce = torch.mean if self.kl_reduction == "mean" else torch.sum
         by_feature = _kl_to_standard_normal(mean, scale).flatten(learner.row_axis + 1)
-        by_row = rows.with_inputs(reduce(by_feature, dim=-1)).query
-        latent_kl = by_row.mean(by_row.inputs)
+        # As the rows' inputs, their KL terms can be cut to Q, and averaged without any padding.
+        query = rows.with_inputs(reduce(by_feature, dim=-1)).query
+        latent_kl = query.mean(query.inputs)
         by_weight = [
             _kl_to_standard_normal(shifted[name], sigma[name]).reshape(*loss.shape, -1)
             for name in names

@@ -80,6 +80,8 @@ class Method(Component):
     needs_query: ClassVar[bool] = False
     # Whether it runs the network's encoder and head apart.
     needs_head: ClassVar[bool] = False
+    # Whether `personalize` reads the tensors that `init` adds to the network's.
+    needs_extras: ClassVar[bool] = True
     # Whether rows leave their owners, which needs the consent of each real node.
     shares_samples: ClassVar[bool] = False
     # Whether a user keeps what `client_update` returns for its personal tensors.
@@ -117,12 +119,14 @@ class Method(Component):
         functions = {name: f for kind in setter.__mro__[::-1] for name, f in vars(kind).items()}
         return {n for n, f in functions.items() if isfunction(f) and getattr(cls, n) is not f}
 
+    # The steps
+
     def init(self, weights: Tensors, server: Server) -> Tensors:
         """Tensors to share beside the network's first weights, or in place of some of them."""
         return {}
 
     def personal(self, network: NetworkInfo) -> Collection[str]:
-        """The names of the network's tensors that stay with each user, and are never sent."""
+        """The names of the tensors, of the network or from `init`, that stay with each user."""
         return ()
 
     def client_update(self, client: Client) -> ClientUpdate:
@@ -140,6 +144,8 @@ class Method(Component):
     def personal_model(self, client: Client) -> Tensors:
         """The user's weights before any such epoch."""
         return client.weights
+
+    # What the framework asks of a method. Few need to override any of it.
 
     @property
     def architecture(self) -> dict[str, Any]:
@@ -166,7 +172,7 @@ class Method(Component):
         return type(self).client_update is not Method.client_update
 
     @property
-    def in_rounds(self) -> "Method | None":
+    def round_method(self) -> "Method | None":
         """The method whose rounds are run."""
         return self if self.federated else None
 
@@ -194,7 +200,7 @@ class Method(Component):
         return {name: t if name in buffers else torch.zeros_like(t) for name, t in shared.items()}
 
     def check_network(self, network: NetworkInfo) -> None:
-        for method in filter(None, (self, self.in_rounds)):
+        for method in filter(None, (self, self.round_method)):
             if method.needs_head and not network.head:
                 raise BadInputError(f"`{self.label}` needs {NO_HEAD}")
 
@@ -219,6 +225,12 @@ class Method(Component):
                 f"that starts with a letter or digit, but it is {label!r:.80}"
             )
         return label
+
+    @model_validator(mode="after")
+    def _check_steps(self) -> Self:
+        if not self.sends_weights and type(self).server_update is Method.server_update:
+            raise ValueError("its updates are not weights, so it needs a `server_update`")
+        return self
 
     @model_validator(mode="after")
     def _label_by_name(self) -> Self:

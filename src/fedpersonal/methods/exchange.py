@@ -176,7 +176,7 @@ class WarmStartMethod(ExchangeMethod):
         return start
 
     @property
-    def in_rounds(self) -> Method | None:
+    def round_method(self) -> Method | None:
         return self.start and self.start.model_copy(update={"label": self.label})
 
     @property

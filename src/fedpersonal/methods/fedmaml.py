@@ -50,7 +50,7 @@ class MetaGradient(SGDMethod):
         return adam_step(weights, mean, rate, server.state)
 
 
-class InnerLoop(MetaGradient):
+class MAMLBase(MetaGradient):
     """The gradient is taken through epochs of SGD on the support set."""
 
     loss_after_epochs: Several[Count] = [1, 5]
@@ -66,7 +66,7 @@ class InnerLoop(MetaGradient):
         return torch.stack([learner.loss(own, query) for _, own in adapted]).mean(0)
 
 
-class FedMAML(InnerLoop):
+class FedMAML(MAMLBase):
     """Learns a start from which a few steps on a user's support set fit its query set."""
 
     stacks: ClassVar[bool] = True

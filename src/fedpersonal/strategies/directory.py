@@ -48,7 +48,7 @@ class UserDirectory:
         for users in self.users.values():
             users.sort()
         # Without validation users, the training users' own validation rows serve.
-        self.validators = self.users[Role.VALIDATION] or [
+        self.validated_users = self.users[Role.VALIDATION] or [
             user for user in self.users[Role.TRAINING] if self._infos[user].validation_rows
         ]
 

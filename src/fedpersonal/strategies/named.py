@@ -49,15 +49,6 @@ class FedMAML(_Named):
 
     name = "fedmaml"
 
-    def personalize(
-        self, grid: Grid, arrays: ArrayRecord, timeout: float = 3600
-    ) -> dict[str, float]:
-        if getattr(self.method, "learn_rates", False) and not self.last_round:
-            raise BadInputError(
-                "the learned rates are not in the arrays; use the strategy that trained"
-            )
-        return super().personalize(grid, arrays, timeout)
-
 
 class FedAvgFT(_Named):
     """FedAvg, then fine-tuning.
@@ -108,7 +99,7 @@ class FedAvgFT(_Named):
         )
         self.results, trained = results, [node for node, own in results.items() if own.weight]
         metrics = MetricRecord() if self.clipping else self._plain.mean_metrics(trained)
-        metrics.update(self.head_count(bool(mean)))
+        metrics.update(self.user_counts(bool(mean)))
         return ArrayRecord({name: mean[name] for name in current}) if mean else None, metrics
 
     def configure_evaluate(

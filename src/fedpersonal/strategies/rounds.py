@@ -23,6 +23,7 @@ from fedpersonal.errors import (
     diverged,
 )
 from fedpersonal.frozen import Frozen
+from fedpersonal.methods import checks
 from fedpersonal.methods.base import Method, Server
 from fedpersonal.methods.exchange import Result
 from fedpersonal.strategies.directory import UserDirectory
@@ -43,14 +44,12 @@ _EXTRA, _STATE = "extra:", "optimizer:"
 
 
 class RoundStrategy(Strategy):
-    """`results` has what became of each user in the latest exchange."""
-
     federation: GridFederation
 
     def __init__(self, method: Method | str | Mapping[str, Any], **schedule: Any) -> None:
         self.method, self.schedule = Method.resolve(method), Schedule.parse(schedule)
         # An ExchangeMethod's rounds are those of its `start`.
-        self.round_method = self.method.in_rounds or self.method
+        self.round_method = self.method.round_method or self.method
         self.clipping: Clipping | None = None
         self.reset(None)
 
@@ -87,7 +86,7 @@ class RoundStrategy(Strategy):
             self._learn_frozen(arrays)
         if self._extras is None:
             self.method.check_network(network)
-            with self._blaming("init"):
+            with self._method_errors("init"):
                 self._extras = method.init(weights, self._server(0))
         return weights | self._extras
 
@@ -113,7 +112,7 @@ class RoundStrategy(Strategy):
         return Server(network, seed, self._total_rounds, server_round, self._state)
 
     @contextmanager
-    def _blaming(self, step: str) -> Iterator[None]:
+    def _method_errors(self, step: str) -> Iterator[None]:
         """A fault in a method's own code is the method's failure, not the whole run's."""
         try:
             yield
@@ -145,7 +144,8 @@ class RoundStrategy(Strategy):
         if directory.away:
             federation.nodes.await_users(cohort, schedule.quorum)
         self._shared, self.last_round = self.shared_tensors(self._arrays), server_round
-        personal = method.personal(directory.network)
+        with self._method_errors("personal"):
+            personal = checks.personal_names(method, directory.network)
         self._uploaded = {name: t for name, t in self._shared.items() if name not in personal}
         if self.private:  # Flower's wrappers want all of the arrays back, and no others
             if self._shared.keys() - self._arrays.keys():
@@ -170,7 +170,7 @@ class RoundStrategy(Strategy):
         everyone = len(results) == len(self.federation.training_users)
         conclusive = everyone or sent.faults >= MIN_CONCLUSIVE_FAULTS
         origin = self.round_method.origin(self._uploaded, buffers)
-        with self._blaming("finish"):
+        with self._method_errors("finish"):
             mean = self.validator.aggregate(
                 server_round, updates, results, self._uploaded, origin, self.clipping, conclusive
             )
@@ -179,7 +179,7 @@ class RoundStrategy(Strategy):
         applied = bool(mean if self._uploaded else trained)
         metrics = MetricRecord(
             {
-                **self.head_count(applied),
+                **self.user_counts(applied),
                 "stacked": sum(result.stacked for result in trained),
                 "flops": sum(result.flops for result in trained),
                 # As if each user had a device of its own, so that layouts compare. What is
@@ -199,8 +199,9 @@ class RoundStrategy(Strategy):
         network, extras = self.directory.network, self._extras or {}
         trained = sorted(mean.keys() & {*network.trainable, *extras})
         current, own = ({name: each[name] for name in trained} for each in (self._shared, mean))
-        with self._blaming("server_update"):
-            stepped = self.round_method.server_update(current, own, self._server(server_round))
+        with self._method_errors("server_update"):
+            server = self._server(server_round)
+            stepped = checks.server_update(self.round_method, current, own, server)
         new = self._shared | mean | stepped
         self._extras = {name: new[name] for name in extras if name not in self._arrays}
         return self.as_arrays(new, self._arrays)
@@ -212,7 +213,7 @@ class RoundStrategy(Strategy):
             name: shared.get(aliases.get(name, name), t).to(t.dtype) for name, t in like.items()
         }
 
-    def head_count(self, applied: bool) -> dict[str, int]:
+    def user_counts(self, applied: bool) -> dict[str, int]:
         trained = sum(bool(result.weight) for result in self.results.values())
         return {"users": trained, "left_out": len(failures(self.results)), "applied": int(applied)}
 
@@ -239,7 +240,8 @@ class RoundStrategy(Strategy):
     ) -> list[Message]:
         """Scores validation users. Unseen users are kept for the end."""
         federation = self.connect(grid, config)
-        users = self.directory.validators if self.is_due(server_round) and not self.private else []
+        due = self.is_due(server_round) and not self.private
+        users = self.directory.validated_users if due else []
         shared = self.shared_tensors(dict(arrays.to_torch_state_dict())) if users else {}
         self._sent = federation.dispatch(
             protocol.EVALUATE,

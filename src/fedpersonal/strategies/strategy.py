@@ -11,18 +11,13 @@ from flwr.serverapp.strategy import Result as FlowerResult
 
 from fedpersonal import protocol
 from fedpersonal.core.tensors import Tensors
-from fedpersonal.errors import (
-    BadInputError,
-    all_failed,
-)
+from fedpersonal.errors import BadInputError, all_failed
 from fedpersonal.methods.exchange import Call, ExchangeMethod, Result, UserRecord
 from fedpersonal.schema import Role
 from fedpersonal.strategies.directory import in_batches
 from fedpersonal.strategies.federation import Progress
 from fedpersonal.strategies.rounds import RoundStrategy
-from fedpersonal.strategies.validation import (
-    failures,
-)
+from fedpersonal.strategies.validation import failures
 
 logger = getLogger("fedpersonal")
 
@@ -43,7 +38,7 @@ class PersonalizedStrategy(RoundStrategy):
             return shared
         if self.directory.has_privacy_mods:
             self.check_privacy(shared)
-        with self._blaming("prepare"):
+        with self._method_errors("prepare"):
             return self.method.prepare(self.federation, shared if self.method.uses_network else {})
 
     def batches(self, users: Sequence[str]) -> list[list[str]]:
@@ -55,7 +50,7 @@ class PersonalizedStrategy(RoundStrategy):
             return list(users)
         federation = self.federation
         records = [federation.record(user) for user in users]
-        with self._blaming("exchange"):
+        with self._method_errors("exchange"):
             self.method.exchange(federation, users, shared)
         results = federation.call(protocol.PERSONALIZE, list(map(Call, users)), shared, epochs=[0])
         for user, record, result in zip(users, records, results, strict=True):
@@ -88,11 +83,11 @@ class PersonalizedStrategy(RoundStrategy):
     ) -> FlowerResult:
         """Runs the rounds. An ExchangeMethod then makes its training users' models, and their mean
         validation score is the last entry of the result's metrics."""
-        rounds = num_rounds if self.method.in_rounds else 0
+        rounds = num_rounds if self.method.round_method else 0
         self.reset(rounds)
         configs = train_config, evaluate_config
         result = super().start(grid, initial_arrays, rounds, timeout, *configs, evaluate_fn)
-        if not self.method.in_rounds:
+        if not self.method.round_method:
             result.arrays = initial_arrays
         if self.method.by_epochs:
             return result
@@ -132,6 +127,11 @@ class PersonalizedStrategy(RoundStrategy):
         federation.timeout, federation.options["round"] = timeout, self.last_round
         users = sorted(user for role in Role for user in federation.nodes.refresh().users[role])
         shared = self.shared_tensors(given) | ({} if method.uses_network else given)
+        learned = shared.keys() - given.keys()
+        if learned and method.federated and method.needs_extras and not self.last_round:
+            raise BadInputError(
+                f"the learned `{min(learned)}` is not in the arrays; use the strategy that trained"
+            )
         if self.private:
             shared = given | shared
         last, keep, records = 0, None, federation.progress.accounts

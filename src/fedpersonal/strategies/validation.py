@@ -77,7 +77,7 @@ class RoundValidator:
         It is `conclusive` if so many users were asked that they cannot all have failed by chance.
         """
         self._open = False
-        updates = self._sound(updates, results, current, clipping)
+        updates = self._valid(updates, results, current, clipping)
         for user, reason in failures(results).items():
             logger.warning("Round %s: left out %s: %s", server_round, user, reason)
         if not self._has_quorum(server_round, results, conclusive):
@@ -93,7 +93,7 @@ class RoundValidator:
         mean = self._schedule.aggregator.finish(values, weights, floating(origin))
         return Aggregator().finish(counters, weights, origin) | mean
 
-    def _sound(
+    def _valid(
         self,
         updates: list[Update],
         results: dict[str, Result],
