@@ -6,7 +6,7 @@ import random
 import torch
 
 from fedpersonal.config.own import OwnSettings
-from fedpersonal.datasets.own import load
+from fedpersonal.datasets.own import load, reading_anew
 
 HEADER = ["person", "height", "income", "city", "when", "answer"]
 QUICK = ["rounds=20", "evaluation.every=10"]
@@ -38,7 +38,8 @@ def write(path, rows, header=HEADER, encoding="utf-8", **dialect):
 
 
 def read(path, seed=0, **keys):
-    return load(OwnSettings.parse({"path": str(path), **keys}), seed)
+    with reading_anew():
+        return load(OwnSettings.parse({"path": str(path), **keys}), seed)
 
 
 def read_table(path, **keys):

@@ -112,7 +112,7 @@ def _check_extent(content: str | bytes) -> None:
 
 
 class _Loader(yaml.SafeLoader):
-    """Safe YAML, in which `1e-3` is a number and a repeated key is an error."""
+    """Safe YAML, in which `1e-3` is a number, `010` is ten and a repeated key is an error."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         seen = set()
@@ -125,6 +125,15 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
+def _whole_number(loader: _Loader, node: yaml.ScalarNode) -> int | str:
+    """YAML 1.1 would read 010 as 8, and 1:30 as 90."""
+    if re.fullmatch(r"[-+]?\d+", node.value):
+        return int(node.value)
+    return node.value if ":" in node.value else loader.construct_yaml_int(node)
+
+
+_Loader.add_constructor("tag:yaml.org,2002:int", _whole_number)
+_Loader.add_implicit_resolver("tag:yaml.org,2002:int", re.compile(r"0\d+$"), ["0"])
 _Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float",
     re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"),

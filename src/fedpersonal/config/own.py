@@ -1,5 +1,7 @@
 """The settings of someone's own data."""
 
+import codecs
+from numbers import Real
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -8,48 +10,97 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from fedpersonal.config.datasets import SplitSettings
 from fedpersonal.settings import Count, Natural, listed
 
-Decimal = Literal["point", "comma"]
-DateOrder = Literal["day-first", "month-first", "year-first"]
-Unit = Literal["lines", "words", "characters"]
-Names = Annotated[list[str], BeforeValidator(listed)]
-Marker = Annotated[
-    str, BeforeValidator(lambda text: str(text) if type(text) in (int, float) else text)
-]
+# The `path` of a DataFrame.
+IN_MEMORY = "<DataFrame>"
 
 
 def _absolute(path: str) -> str:
-    return str(Path(path).expanduser().absolute())
+    return path if path == IN_MEMORY else str(Path(path).expanduser().absolute())
+
+
+def _as_text(given: Any) -> Any:
+    """YAML makes a number of the column 2024, and a truth value of the column `no`."""
+    if isinstance(given, bool):
+        raise ValueError(
+            "YAML reads yes, no, on and off as truth values; put it in quotation marks"
+        )
+    return str(given) if isinstance(given, Real) else given
+
+
+def _codec(name: str) -> str:
+    try:
+        "".encode(name)
+        return codecs.lookup(name).name
+    except LookupError:
+        raise ValueError(f"`{name}` is no encoding; name one such as utf-8 or cp1251") from None
+
+
+Decimal = Literal["point", "comma"]
+DateOrder = Literal["day-first", "month-first", "year-first"]
+Unit = Literal["lines", "words", "characters"]
+ColumnType = Literal["numbers", "categories", "ids", "dates", "text"]
+TaskName = Literal["classification", "ordinal", "regression"]
+Text = Annotated[str, BeforeValidator(_as_text)]
+Texts = Annotated[list[Text], BeforeValidator(listed)]
 
 
 class OwnSettings(SplitSettings):
     name: Literal["own"] = "own"
+    """This data set is your own file or folder."""
     path: Annotated[str, Field(min_length=1), AfterValidator(_absolute)]
-    user: str | None = None
-    label: str | None = None
-    time: str | None = None
-    drop: Names = []
-    keep: Names = []
-    categorical: Names = []
-    task: Literal["classification", "regression"] | None = None
-    missing: Annotated[list[Marker], BeforeValidator(listed)] = [
-        "?",
-        "NA",
-        "N/A",
-        "#N/A",
-        "NaN",
-        "null",
-    ]
+    """The file or folder to read. In a YAML file, a relative path starts from that file."""
+    user: Text | None = None
+    """The column that tells users apart. Without one, each file or subfolder is a user."""
+    label: Text | None = None
+    """The column to predict."""
+    time: Text | None = None
+    """A column of dates or numbers. Each user's latest rows by it are the test rows."""
+    drop: Texts = []
+    """These columns are left out."""
+    keep: Texts = []
+    """These columns are inputs even if they count the rows, hold dates or never repeat."""
+    categorical: Texts = []
+    """These columns hold categories, even if they look like numbers."""
+    types: dict[Text, ColumnType] = {}
+    """What a column holds, in place of the guess, as in `{shelf: ids, postcode: categories}`."""
+    exact: Texts = []
+    """In these columns, values that differ only in case or in a number's spelling stay apart."""
+    task: TaskName | None = None
+    """Whether the label is a class, an ordered class or a quantity. By default, its values tell."""
+    missing: Texts = ["?", "NA", "N/A", "#N/A", "NaN", "null"]
+    """Beside an empty cell, these stand for a missing value, also in lower or upper case."""
+    encoding: Annotated[str, AfterValidator(_codec)] | None = None
+    """The encoding of text files, such as `cp1251`. By default it is Unicode or Windows-1252."""
+    sheet: Text | None = None
+    """The sheet of a workbook to read. By default it is the one that has the named columns."""
     decimal: Decimal | None = None
+    """The decimal mark. It is needed only where the file does not show it."""
     dates: DateOrder | None = None
+    """The order of a date's parts in the `time` column. It is needed only where none shows it."""
     partitioner: dict[str, Any] | None = None
+    """The `name` and arguments of a partitioner of flwr-datasets, which makes up the users."""
     tokens: Unit | None = None
+    """What a token of a text is. By default it is a line of a log, and a character of prose."""
     window: Annotated[int, Field(ge=1, le=1000)] = 8
+    """The next token is predicted from this many before it."""
     vocabulary: Count = 5000
+    """This many of the commonest tokens are kept."""
     image_size: Annotated[int, Field(ge=4, le=256)] = 32
-    test_share: Annotated[float, Field(gt=0, lt=1)] = 0.2
+    """Images are scaled to a square with this many pixels on a side."""
+    test_share: Annotated[float, Field(ge=0, lt=1)] = 0.2
+    """This share of each user's rows is kept for testing."""
     validation_share: Annotated[float, Field(ge=0, lt=1)] = 0.2
+    """This share of each user's other rows is kept for validation."""
     validation_users: Natural = 0
+    """This many users never train, and serve only for validation."""
     unseen_users: Natural = 0
+    """This many users never train, and are scored as newcomers."""
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        # Shards that were written before these keys existed must still match.
+        unset = {key for key in ("types", "exact", "encoding", "sheet") if not getattr(self, key)}
+        return {key: value for key, value in super().identity.items() if key not in unset}
 
     @model_validator(mode="after")
     def _check_users(self) -> Self:

@@ -7,7 +7,34 @@ from typing import Any
 from fedpersonal import records
 from fedpersonal.config.experiment import Experiment
 from fedpersonal.config.own import OwnSettings
-from fedpersonal.storage import FORMAT_VERSION, replace_file, write_table
+from fedpersonal.errors import BadInputError
+from fedpersonal.experiments.folder import RunFolder
+from fedpersonal.storage import FORMAT_VERSION, read_table, replace_file, write_table
+
+
+def check_own_data(experiment: Experiment, folder: RunFolder) -> None:
+    """That a run goes on only with its own data, read as it was when the run began."""
+    from fedpersonal.datasets.own import load
+    from fedpersonal.datasets.own.codebook import Codebook
+
+    settings, seed = experiment.trials[0].settings.dataset, experiment.seeds[0]
+    assert isinstance(settings, OwnSettings)
+    population = load(settings, seed)
+    folder.check_data(population.data_hash)
+    try:
+        earlier = Codebook.read(folder.path / records.CODEBOOK)
+    except (OSError, ValueError, TypeError):  # not written yet, or to be written again
+        return
+    if earlier.format == population.book.format:
+        return
+    with records.reading(path := folder.path / records.SPLITS):
+        splits = [row["split"] for row in read_table(path) if row["seed"] == str(seed)]
+    difference = population.book.difference_from(earlier)
+    if difference or splits != [row[-1] for row in population.split_rows(seed)]:
+        raise BadInputError(
+            f"{folder.path} was begun by an earlier fedpersonal, which read "
+            f"{difference or 'the split'} differently; choose another folder"
+        )
 
 
 def describe_own_data(experiment: Experiment, folder: Path) -> None:

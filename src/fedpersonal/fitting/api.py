@@ -2,31 +2,40 @@
 
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
+import pandas as pd
 import torch
 
+from fedpersonal.config.experiment import Experiment
+from fedpersonal.config.own import IN_MEMORY, OwnSettings
 from fedpersonal.core.devices import using_threads
+from fedpersonal.datasets.own import limits, load, reading_anew
+from fedpersonal.datasets.own.summary import summary
 from fedpersonal.errors import BadInputError
 from fedpersonal.experiments.launch import launch
 from fedpersonal.experiments.terminal import show_results
 from fedpersonal.fitting.adaptation import adapt_users
 from fedpersonal.fitting.fitted import Fitted
-from fedpersonal.fitting.predictions import predictions
+from fedpersonal.fitting.predictions import as_frame, predictions
 from fedpersonal.fitting.recipes import plan
+from fedpersonal.fitting.repair import reopen_if_damaged
 from fedpersonal.fitting.selection import is_fitted, run_and_select
 from fedpersonal.report.results import read_results
 
 AnyPath = str | os.PathLike[str]
+Data = AnyPath | pd.DataFrame
 # Dotted keys with their values, or `KEY=VALUE` as on the command line.
 Changes = Mapping[str, Any] | Sequence[str]
 
 
 def fit(
-    data: AnyPath,
+    data: Data,
     *,
     user: str | None = None,
     label: str | None = None,
@@ -36,39 +45,81 @@ def fit(
     settings: Changes = (),
 ) -> Path:
     """Give each user of `data` a model. Returns the folder that holds them and the report."""
-    columns = {"user": user, "label": label, "time": time}
-    dataset = {"path": str(_path(data)), "drop": [drop] if isinstance(drop, str) else list(drop)}
-    experiment = plan(dataset | columns, _overrides(settings))
-    place = None if out is None else _path(out)
-    folder = launch(experiment, place, work=run_and_select, is_done=is_fitted)
+    names = [drop] if isinstance(drop, str) else list(drop)
+    columns = {"user": user, "label": label, "time": time, "drop": names}
+    folder = train(data, columns, None if out is None else _path(out), settings)
     show_results(read_results(folder))
     return folder
 
 
-def predict(folder: AnyPath, data: AnyPath, *, settings: Changes = ()) -> dict[str, list[Any]]:
-    """Columns such as `prediction` and `probability`, with a row for each row of `data`."""
+def train(
+    data: Data, columns: dict[str, Any], out: Path | None, settings: Changes, report: bool = True
+) -> Path:
+    with _planned(data, columns, settings) as experiment:
+        if out:
+            reopen_if_damaged(out, experiment)
+        work = partial(run_and_select, report=report)
+        return launch(experiment, out, work=work, is_done=is_fitted)
+
+
+def check(data: Data, columns: dict[str, Any], settings: Changes) -> list[str]:
+    """What `fit` would understand of the data."""
+    with _planned(data, columns, settings) as experiment:
+        assert isinstance(experiment.dataset, OwnSettings)
+        return summary(load(experiment.dataset, experiment.seeds[0]), limits.MAX_COLUMNS)
+
+
+@contextmanager
+def _planned(data: Data, columns: dict[str, Any], settings: Changes) -> Iterator[Experiment]:
+    frame = data if isinstance(data, pd.DataFrame) else None
+    path = str(_data(data)) if frame is None else IN_MEMORY
+    with reading_anew(frame):
+        yield plan({"path": path, **columns}, _overrides(settings))
+
+
+@overload
+def predict(folder: AnyPath, data: pd.DataFrame, *, settings: Changes = ()) -> pd.DataFrame: ...
+
+
+@overload
+def predict(folder: AnyPath, data: AnyPath, *, settings: Changes = ()) -> dict[str, list[Any]]: ...
+
+
+def predict(
+    folder: AnyPath, data: Data, *, settings: Changes = ()
+) -> pd.DataFrame | dict[str, list[Any]]:
+    """Columns such as `prediction` and `probability`, with a row for each row of `data`.
+
+    Of a DataFrame they are one too, with its index and with labels of their own type.
+    """
     fitted = Fitted(_path(folder))
-    with using_threads(1):
-        return predictions(fitted, fitted.read(_path(data), _overrides(settings))[0])
+    columns = predictions(fitted, *fitted.read(_data(data), _overrides(settings)))
+    return as_frame(columns, fitted.book, data.index) if isinstance(data, pd.DataFrame) else columns
 
 
-def adapt(folder: AnyPath, data: AnyPath, *, settings: Changes = ()) -> dict[str, str]:
+def adapt(folder: AnyPath, data: Data, *, settings: Changes = ()) -> dict[str, str]:
     """Add a model to `folder` for each new user of `data`. Returns the method of each."""
     fitted = Fitted(_path(folder))
     with using_threads(1):
-        return adapt_users(fitted, *fitted.read(_path(data), _overrides(settings)))
+        return adapt_users(fitted, *fitted.read(_data(data), _overrides(settings)))
 
 
-def encode(folder: AnyPath, data: AnyPath, *, settings: Changes = ()) -> torch.Tensor:
+def encode(folder: AnyPath, data: Data, *, settings: Changes = ()) -> torch.Tensor:
     """The rows of `data` as inputs for the networks that `load_model` gives."""
     fitted = Fitted(_path(folder))
-    source, _ = fitted.read(_path(data), _overrides(settings))
+    source, _ = fitted.read(_data(data), _overrides(settings))
     return torch.from_numpy(source.encoder(fitted.book)(np.arange(len(source))))
 
 
-def _path(given: AnyPath) -> Path:
+def _data(given: Data) -> Path | pd.DataFrame:
+    return (
+        given if isinstance(given, pd.DataFrame) else _path(given, "a pandas DataFrame or a path")
+    )
+
+
+def _path(given: AnyPath, wanted: str = "a path") -> Path:
     if not isinstance(given, str | os.PathLike):
-        raise BadInputError(f"expected a path, not a {type(given).__name__}; save it to a file")
+        raise BadInputError(f"expected {wanted}, not a {type(given).__name__}")
     return Path(given).expanduser().absolute()
 
 

@@ -1,21 +1,29 @@
 """A finished fit, and new data read in the way that it read its own."""
 
-import json
+import sys
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
+
+import pandas as pd
+from torch import nn
 
 from fedpersonal import records
 from fedpersonal.config.files import overridden, read_experiment
-from fedpersonal.config.own import OwnSettings
+from fedpersonal.config.own import IN_MEMORY, OwnSettings
 from fedpersonal.datasets.own import read_source
 from fedpersonal.datasets.own.codebook import Codebook
 from fedpersonal.datasets.own.source import Source
+from fedpersonal.datasets.own.values import likeness
 from fedpersonal.errors import BadInputError
+from fedpersonal.experiments.saved_models import as_network
+from fedpersonal.fitting.checksums import REMEDY, Checksums
 from fedpersonal.fitting.recipes import SHARED
-from fedpersonal.storage import check_format, model_file, read_table
+from fedpersonal.storage import load_tensors, model_file, read_table
+from fedpersonal.terminal_text import harmless
 
 # How a file is written may differ from file to file. All else is as it was fitted.
-OF_THE_FILE = "dataset.decimal", "dataset.missing", "dataset.user", "dataset.label"
+OF_THE_FILE = "decimal", "encoding", "sheet", "missing", "user", "label"
 
 
 class Fitted:
@@ -26,23 +34,45 @@ class Fitted:
             raise BadInputError(
                 f"{folder} is not a finished fit; run `fedpersonal fit` with it as --out"
             )
+        self.checksums = Checksums(folder)
         self.experiment = read_experiment(folder / records.CONFIG)
         with records.reading(path := folder / records.CODEBOOK):
-            keys = dict(json.loads(path.read_bytes()))
-            check_format(keys, path)
-            self.book = Codebook.model_validate(keys)
+            self.book = Codebook.read(self.checksums.checked(path))
 
-    def read(self, data: Path, overrides: Sequence[str]) -> tuple[Source, OwnSettings]:
+    def read(
+        self, data: Path | pd.DataFrame, overrides: Sequence[str]
+    ) -> tuple[Source, OwnSettings]:
+        allowed = [f"dataset.{key}" for key in OF_THE_FILE]
         for override in overrides:
-            if override.partition("=")[0].strip() not in OF_THE_FILE:
-                raise BadInputError(
-                    f"--set {override}: here only {', '.join(OF_THE_FILE)} can be set"
-                )
-        keys = self.experiment.dataset.model_dump() | {"path": str(data), "decimal": None}
+            if override.partition("=")[0].strip() not in allowed:
+                raise BadInputError(f"--set {override}: here only {', '.join(allowed)} can be set")
+        frame = data if isinstance(data, pd.DataFrame) else None
+        keys = self.experiment.dataset.model_dump() | dict.fromkeys(
+            ["decimal", "encoding", "sheet"]
+        )
+        keys["path"] = str(data) if frame is None else IN_MEMORY
         if keys.pop("partitioner"):
             keys["user"] = "user"
         settings = OwnSettings.parse(overridden({"dataset": keys}, overrides)["dataset"], "dataset")
-        return read_source(settings, self.book), settings
+        source = read_source(settings, self.book, frame)
+        for note in source.notes:
+            print(harmless(f"Note: {note}"), file=sys.stderr)
+        return source, settings
+
+    @cached_property
+    def users(self) -> dict[str, int]:
+        """Those who were in the fit, with their numbers of train rows."""
+        with records.reading(path := self.folder / records.SELECTION):
+            rows = read_table(self.checksums.checked(path))
+            return {row["user"]: int(row["train"]) for row in rows}
+
+    @cached_property
+    def _by_likeness(self) -> dict[str, str]:
+        return {likeness(user): user for user in self.users}
+
+    def look_alike(self, stranger: str) -> str | None:
+        """A user of the fit whose id may be meant, as 302 may by 302.0."""
+        return self._by_likeness.get(likeness(stranger))
 
     @property
     def has_shared_model(self) -> bool:
@@ -52,7 +82,13 @@ class Fitted:
     def model_of(self, user: str | None) -> Path:
         return self.models / model_file(user)
 
-    def fitted_users(self) -> dict[str, int]:
-        """With their numbers of train rows."""
-        with records.reading(path := self.folder / records.SELECTION):
-            return {row["user"]: int(row["train"]) for row in read_table(path)}
+    def knows(self, user: str) -> bool:
+        file = self.model_of(user)
+        return user in self.users or file in self.checksums or file.exists()
+
+    def network(self, user: str | None) -> nn.Module:
+        """Without a user, the shared one."""
+        adapted = user is not None and user not in self.users
+        remedy = "run `fedpersonal adapt` on that user's rows again" if adapted else REMEDY
+        file = self.checksums.checked(self.model_of(user), remedy)
+        return as_network(*load_tensors(file, remedy), file=str(file))

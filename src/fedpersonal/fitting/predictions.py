@@ -1,37 +1,41 @@
 """Each row's prediction, by its own user's model."""
 
+import re
 from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 
+from fedpersonal.config.own import OwnSettings
+from fedpersonal.core.devices import using_threads
 from fedpersonal.core.inputs import SCORING_BATCH, predict
-from fedpersonal.datasets.own.reading import as_text
+from fedpersonal.datasets.own.codebook import Codebook
+from fedpersonal.datasets.own.files import as_text
+from fedpersonal.datasets.own.labels import typed_labels
 from fedpersonal.datasets.own.source import Source
 from fedpersonal.datasets.own.tokens import TokenSource
 from fedpersonal.errors import BadInputError
-from fedpersonal.experiments.saved_models import load_model
 from fedpersonal.fitting.fitted import Fitted
 
 UNKNOWN_USER = "unknown user: the shared model answered"
-NEW_VALUE = "the fit knows no such value of"
+LOOKS_LIKE, NO_USERS = "looks like the known user", "the users' column"
 # With more labels than this, only the likeliest few get columns.
 MAX_LISTED, LIKELIEST = 30, 5
 ROWS_AT_ONCE = 16 * SCORING_BATCH
 
 
-def predictions(fitted: Fitted, source: Source) -> dict[str, list[Any]]:
+def predictions(fitted: Fitted, source: Source, settings: OwnSettings) -> dict[str, list[Any]]:
     """As columns, with the rows in the order of the input."""
-    labels, target, known = fitted.book.labels, fitted.book.target, fitted.fitted_users()
-    own = np.array([user in known or fitted.model_of(user).exists() for user in source.users])
+    labels, target = fitted.book.labels, fitted.book.target
     lists_all = fitted.book.kind != "tokens" and len(labels) <= MAX_LISTED
     width = 1 if target else len(labels) if lists_all else min(LIKELIEST, len(labels))
     values, numbers = np.empty((len(source), width)), np.empty((len(source), width), np.int32)
-    for rows, outputs in _outputs(fitted, source, own):
+    for rows, outputs in _outputs(fitted, source):
         if target:
-            values[rows] = outputs.double().numpy() * target.scale + target.center
+            values[rows] = outputs.numpy()
         else:
             order = _likeliest(outputs, width)
             values[rows], numbers[rows] = outputs.softmax(1).gather(1, order).numpy(), order.numpy()
@@ -46,7 +50,7 @@ def predictions(fitted: Fitted, source: Source) -> dict[str, list[Any]]:
             columns[f"probability{suffix}"] = chances[:, place].tolist()
         for number, label in enumerate(labels if lists_all else ()):
             columns[f"probability of {label}"] = chances[numbers == number].tolist()
-    return columns | {"note": _notes(fitted, source, own)}
+    return columns | {"note": _notes(fitted, source, settings)}
 
 
 def _likeliest(logits: torch.Tensor, count: int) -> torch.Tensor:
@@ -55,30 +59,54 @@ def _likeliest(logits: torch.Tensor, count: int) -> torch.Tensor:
     return torch.cat([first, logits.scatter(1, first, -torch.inf).topk(count - 1).indices], 1)
 
 
-def _notes(fitted: Fitted, source: Source, own: np.ndarray) -> list[str]:
-    notes = np.array([UNKNOWN_USER, ""], object)[own[source.owner] * 1]
-    for name, rows in source.unknown_values(fitted.book).items():
-        notes[rows] = [
-            "; ".join(filter(None, [note, f"{NEW_VALUE} `{name}`"])) for note in notes[rows]
-        ]
+def all_outputs(fitted: Fitted, source: Source) -> np.ndarray:
+    """Each row's quantity, or its probability of each label."""
+    found = np.empty((len(source), fitted.book.data_schema.outputs))
+    for rows, outputs in _outputs(fitted, source):
+        found[rows] = (outputs if fitted.book.target else outputs.softmax(1)).numpy()
+    return found
+
+
+def _outputs(fitted: Fitted, source: Source) -> Iterator[tuple[np.ndarray, torch.Tensor]]:
+    """Some rows at a time: their logits, or their quantity in the label's own unit."""
+    strangers = [user for user in source.users if not fitted.knows(user)]
+    if strangers and not fitted.has_shared_model:
+        raise BadInputError(
+            f"the fit does not know the user {strangers[0]!r}, and has no shared "
+            "model because `shared` failed; see `fedpersonal adapt`"
+        )
+    encode, target = source.encoder(fitted.book), fitted.book.target
+    shared = cache(lambda: fitted.network(None))
+    for user, rows in zip(source.users, source.rows_by_user(np.arange(len(source))), strict=True):
+        network = fitted.network(user) if fitted.knows(user) else shared()
+        for part in np.split(rows, range(ROWS_AT_ONCE, len(rows), ROWS_AT_ONCE)):
+            with using_threads(1):
+                outputs = predict(network, torch.from_numpy(encode(part)))
+            yield part, outputs.double() * target.scale + target.center if target else outputs
+
+
+def _notes(fitted: Fitted, source: Source, settings: OwnSettings) -> list[str]:
+    def of_user(user: str) -> str:
+        if fitted.knows(user):
+            return ""
+        if not source.names_users:
+            return f"{UNKNOWN_USER}; {NO_USERS} `{settings.user}` is missing"
+        known = fitted.look_alike(user)
+        return UNKNOWN_USER + (f"; `{user}` {LOOKS_LIKE} `{known}`" if known else "")
+
+    notes = np.array(list(map(of_user, source.users)), object)[source.owner]
+    for note, rows in source.row_notes(fitted.book).items():
+        notes[rows] = [f"{earlier}; {note}" if earlier else note for earlier in notes[rows]]
     return list(notes)
 
 
-def _outputs(
-    fitted: Fitted, source: Source, own: np.ndarray
-) -> Iterator[tuple[np.ndarray, torch.Tensor]]:
-    if not own.all() and not fitted.has_shared_model:
-        raise BadInputError(
-            f"the fit does not know the user {source.users[own.argmin()]!r}, and has no shared "
-            "model because `shared` failed; see `fedpersonal adapt`"
-        )
-    encode = source.encoder(fitted.book)
-    shared = cache(lambda: load_model(fitted.model_of(None)))
-    by_user = zip(source.users, own, source.rows_by_user(np.arange(len(source))), strict=True)
-    for user, has_model, rows in by_user:
-        network = load_model(fitted.model_of(user)) if has_model else shared()
-        for part in np.split(rows, range(ROWS_AT_ONCE, len(rows), ROWS_AT_ONCE)):
-            yield part, predict(network, torch.from_numpy(encode(part)))
+def as_frame(columns: dict[str, list[Any]], book: Codebook, index: pd.Index) -> pd.DataFrame:
+    frame = pd.DataFrame(columns, index)
+    if book.labels:
+        labels = typed_labels(book.labels, book.label_type).array
+        for name in filter(re.compile(r"prediction( \d)?").fullmatch, columns):
+            frame[name] = labels.take(book.numbers_of(columns[name]))
+    return frame
 
 
 def _about(source: Source) -> dict[str, list[Any]]:

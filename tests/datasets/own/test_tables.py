@@ -10,7 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedpersonal.datasets.own import limits
-from fedpersonal.datasets.own.cells import read_cells
+from fedpersonal.datasets.own.formats import read_table as read_cells
+from fedpersonal.datasets.own.reader import Reader
 from fedpersonal.datasets.own.summary import summary
 from fedpersonal.errors import BadInputError
 
@@ -164,7 +165,10 @@ def test_what_is_wrong_or_ambiguous_is_named(rows, message, tmp_path):
         (b"PK\x03\x04", "a workbook"),
         ("person,answer\né,".encode() + b"\xe9\n", "line 2: unreadable character"),
         (b'{"person": 1}\n{"person": \n', "line 3, column 1: this is not JSON"),
-        (b"person,answer," + b",".join(b"%d" % n for n in range(limits.COLUMNS)), "over the limit"),
+        (
+            b"person,answer," + b",".join(b"%d" % n for n in range(limits.MAX_COLUMNS)),
+            "over the limit",
+        ),
     ],
     ids=range(10),
 )
@@ -176,8 +180,8 @@ def test_a_broken_file_is_refused(data, message, tmp_path):
 
 def test_size_and_classes_have_limits(tmp_path):
     with (tmp_path / "huge.csv").open("wb") as file:
-        file.truncate(limits.BYTES + 1)
-    rows = [["a", str(n % 7), f"class {n}"] for n in range(2 * limits.CLASSES)]
+        file.truncate(limits.MAX_BYTES + 1)
+    rows = [["a", str(n % 7), f"class {n}"] for n in range(2 * limits.MAX_CLASSES)]
     for path in (tmp_path / "huge.csv", write(tmp_path / "a.csv", rows, ["person", "x", "answer"])):
         with pytest.raises(BadInputError, match="over the limit"):
             read_table(path)
@@ -245,8 +249,7 @@ texts = st.text(st.characters(codec="utf-8", exclude_characters="\0"), max_size=
 def test_any_text_survives(rows, separator, tmp_path_factory):
     header = ["first name", "second name", "third name"]
     path = write(tmp_path_factory.mktemp("any") / "a.csv", rows, header, delimiter=separator)
-    columns = read_cells([path], header[:1]).columns.values()
-    assert [list(row) for row in zip(*columns, strict=True)] == rows
+    assert read_cells([path], header[:1], Reader()).cells.to_numpy().tolist() == rows
 
 
 @given(

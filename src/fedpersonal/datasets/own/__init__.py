@@ -1,65 +1,157 @@
 """Someone's own data: a table, a folder with a file for each user, images, or LEAF's JSON."""
 
-from collections.abc import Callable
+import hashlib
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import lru_cache
 from pathlib import Path
 
-from fedpersonal.config.own import OwnSettings
+import pandas as pd
+
+from fedpersonal.config.own import IN_MEMORY, OwnSettings
 from fedpersonal.datasets.own.codebook import Codebook
 from fedpersonal.datasets.own.dataset import OwnDataset
-from fedpersonal.datasets.own.files import IMAGES, TABLES, files_under, hash_of
+from fedpersonal.datasets.own.files import IMAGES, TABLES, files_under, suffix_of
+from fedpersonal.datasets.own.frames import from_frame
 from fedpersonal.datasets.own.leaf import leaf_files, read_leaf
 from fedpersonal.datasets.own.pictures import read_pictures
+from fedpersonal.datasets.own.reader import Reader
 from fedpersonal.datasets.own.source import Source
 from fedpersonal.datasets.own.splits import split_users
-from fedpersonal.datasets.own.tables import read_table
+from fedpersonal.datasets.own.table_source import TableSource, check_settings, read_tables
 from fedpersonal.datasets.own.tokens import read_tokens
 from fedpersonal.errors import BadInputError
 
 FILES = ()
-Reader = Callable[[list[Path], OwnSettings, Codebook | None], Source]
+OF_A_TABLE = "user", "time", "drop", "keep", "categorical", "types", "exact", "partitioner"
+Read = Callable[[list[Path], Reader, OwnSettings, Codebook | None], Source]
+
+_frame: ContextVar[pd.DataFrame | None] = ContextVar("frame", default=None)
 
 
 def load(settings: OwnSettings, seed: int) -> OwnDataset:
-    return _load(settings.model_dump_json(), seed, hash_of(Path(settings.path)))
+    """The data is read once, for all seeds and callers, until a file of it changes."""
+    version: object = id(_frame.get())
+    if settings.path != IN_MEMORY:
+        stats = ((file, file.stat()) for file in files_under(Path(settings.path)))
+        version = hash(tuple((file, own.st_size, own.st_ctime_ns) for file, own in stats))
+    return _dataset(settings.model_dump_json(), version, seed)
+
+
+@contextmanager
+def reading_anew(frame: pd.DataFrame | None = None) -> Iterator[None]:
+    """Nothing that was read is kept beyond the block. In it, `frame` is the data IN_MEMORY."""
+    token = _frame.set(frame)
+    _forget()
+    try:
+        yield
+    finally:
+        _frame.reset(token)
+        _forget()
+
+
+def _forget() -> None:
+    _dataset.cache_clear()
+    _source.cache_clear()
 
 
 @lru_cache(maxsize=1)
-def _load(settings_json: str, seed: int, data_hash: str) -> OwnDataset:
+def _dataset(settings_json: str, version: object, seed: int) -> OwnDataset:
     settings = OwnSettings.model_validate_json(settings_json)
-    source = read_source(settings)
-    return OwnDataset(source, split_users(source, settings, seed), settings, data_hash)
+    with _memory_for(settings):
+        source = _source(settings_json, version)
+        return OwnDataset(source, split_users(source, settings, seed), settings)
 
 
-def read_source(settings: OwnSettings, fitted: Codebook | None = None) -> Source:
+@lru_cache(maxsize=1)
+def _source(settings_json: str, version: object) -> Source:
+    return read_source(OwnSettings.model_validate_json(settings_json), frame=_frame.get())
+
+
+@contextmanager
+def _memory_for(settings: OwnSettings) -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise BadInputError(
+            f"there is not enough memory to read {settings.path}; use fewer of its rows or columns"
+        ) from None
+
+
+def read_source(
+    settings: OwnSettings, fitted: Codebook | None = None, frame: pd.DataFrame | None = None
+) -> Source:
     """With a `fitted` codebook, data of its kind, which need have no labels."""
-    files = files_under(Path(settings.path))
-    read, used = _detect(files, settings, fitted)
-    source = read(used, settings, fitted)
-    if fitted and source.kind != fitted.kind:
-        raise BadInputError(f"{settings.path} holds {source.kind}, and the fit had {fitted.kind}")
-    for key in ("user", "time", "drop", "keep", "categorical", "partitioner"):
-        if getattr(settings, key) and source.kind != "table":
+    # What a library has to say of a file's form, it says for each of thousands.
+    with _memory_for(settings), warnings.catch_warnings(action="ignore"):
+        if settings.path == IN_MEMORY:
+            source = _read_frame(frame, settings, fitted)
+        else:
+            source = _read_files(settings, fitted)
+    _check_kind(source.kind, settings, fitted)
+    return source
+
+
+def _check_kind(kind: str, settings: OwnSettings, fitted: Codebook | None) -> None:
+    if fitted and kind != fitted.kind:
+        raise BadInputError(f"{settings.path} holds {kind}, and the fit had {fitted.kind}")
+    if kind == "table":
+        return
+    for key in OF_A_TABLE:
+        if getattr(settings, key):
             raise BadInputError(f"dataset.{key} is for a table, which needs --label too")
-    if settings.task == "regression" and source.kind != "table":
-        raise BadInputError(f"dataset.task: {source.kind} have classes; remove it")
+    if settings.task not in (None, "classification"):
+        raise BadInputError(f"dataset.task: {kind} have classes; remove it")
+
+
+def _read_frame(
+    frame: pd.DataFrame | None, settings: OwnSettings, fitted: Codebook | None
+) -> Source:
+    if frame is None:
+        raise BadInputError(
+            "a DataFrame is known only to the process that gave it; "
+            "save it as Parquet and give that file, or use runtime.engine=inline"
+        )
+    if fitted:
+        _check_kind("table", settings, fitted)
+    else:
+        check_settings(settings)
+    table = from_frame(frame, Path(IN_MEMORY))
+    source = TableSource(table, settings, fitted)
+    rows = pd.util.hash_pandas_object(table.cells, index=False).to_numpy()
+    described = repr([table.names, table.dtypes]).encode()
+    source.data_hash = hashlib.sha256(described + rows.tobytes()).hexdigest()
+    return source
+
+
+def _read_files(settings: OwnSettings, fitted: Codebook | None) -> Source:
+    root = Path(settings.path)
+    files = files_under(root)
+    reader = Reader(settings.encoding, fitted.encoding if fitted else None)
+    read, used = _detect(files, reader, settings, fitted)
+    source = read(used, reader, settings, fitted)
     source.skipped = sorted(set(files) - set(source.places.files))
+    source.notes = [*reader.notes.values(), *source.notes]
+    source.data_hash = "" if fitted else reader.hash_of(files, root)
     return source
 
 
 def _detect(
-    files: list[Path], settings: OwnSettings, fitted: Codebook | None
-) -> tuple[Reader, list[Path]]:
+    files: list[Path], reader: Reader, settings: OwnSettings, fitted: Codebook | None
+) -> tuple[Read, list[Path]]:
     """What most of the files are, and those files."""
-    if leaves := leaf_files(files):
+    if leaves := leaf_files(files, reader):
         return read_leaf, leaves
-    images, tables = ([f for f in files if f.suffix.lower() in each] for each in (IMAGES, TABLES))
+    images = [file for file in files if file.suffix.lower() in IMAGES]
+    tables = [file for file in files if suffix_of(file) in TABLES]
     texts = sorted(set(files) - {*images, *tables})
     if settings.label or (fitted and fitted.kind == "table"):
-        return read_table, tables or files
-    kinds: list[tuple[Reader, list[Path]]] = [
+        return read_tables, tables or files
+    kinds: list[tuple[Read, list[Path]]] = [
         (read_pictures, images),
-        (read_table, tables),
+        (read_tables, tables),
         (read_tokens, texts),
     ]
     return max(kinds, key=lambda kind: len(kind[1]))

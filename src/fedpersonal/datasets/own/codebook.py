@@ -1,13 +1,18 @@
 """codebook.json: how rows of someone's data become a network's inputs, and outputs answers."""
 
-from typing import Literal
+import json
+from pathlib import Path
+from typing import Literal, Self
 
 import numpy as np
 from pydantic import BaseModel
 
-from fedpersonal.config.own import Decimal, Unit
+from fedpersonal.config.own import ColumnType, Decimal, Unit
+from fedpersonal.errors import BadInputError
 from fedpersonal.schema import Schema, Task
 
+# Version 1 lacks the fields that have a default of None or False here, and `types`.
+CODEBOOK_VERSION = 2
 # A label that no training row has. Torch's loss ignores it, and no prediction equals it.
 UNKNOWN_LABEL = -100
 # Token 0 also stands for those before a user's first.
@@ -25,32 +30,78 @@ class Scaling(BaseModel):
 class Column(BaseModel):
     """A number gives asinh((x - center) / scale), which tames heavy tails, or 0 if it is missing.
 
-    With `flags_missing`, a second input is 1 there. Each of the `categories` has an input that is
-    1 for it alone; "" stands for a missing value.
+    With `flags_missing`, a second input is 1 there. Its `unit` is the sign or word beside it, or
+    "". Each of the `categories` has an input that is 1 for it alone, however it is spelt unless
+    the column is `exact`; "" stands for a missing value.
     """
 
     name: str
     scaling: Scaling | None = None
     flags_missing: bool = False
+    unit: str | None = None
     categories: list[str] = []
+    exact: bool = False
 
     @property
     def width(self) -> int:
         return len(self.categories) or 1 + self.flags_missing
 
 
-class Codebook(BaseModel):
-    """Output i is `labels[i]`. For regression, the output times `target.scale` plus its center."""
+class LabelType(BaseModel):
+    """The label's dtype in pandas. For a categorical one, that of its `categories`."""
 
+    dtype: str
+    categories: list[str] | None = None
+    ordered: bool = False
+
+
+class Codebook(BaseModel):
+    """Output i is `labels[i]`. For regression, the output times `target.scale` plus its center.
+
+    Labels that are `ordered` run from the lowest to the highest. `types` covers the `dropped`
+    columns too. `grey_levels` scale an image of over 8 bits to the range from 0 to 1.
+    """
+
+    format: int = CODEBOOK_VERSION
     kind: Literal["table", "images", "tokens"]
     task: Task
     input_shape: tuple[int, ...]
     labels: list[str] = []
+    ordered: bool = False
+    label_type: LabelType | None = None
     target: Scaling | None = None
+    target_unit: str | None = None
     columns: list[Column] = []
+    types: dict[str, ColumnType] = {}
     dropped: dict[str, str] = {}
     decimal: Decimal | None = None
+    encoding: str | None = None
     tokens: Unit | None = None
+    grey_levels: Scaling | None = None
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        keys = dict(json.loads(path.read_bytes()))
+        if keys.get("format") not in range(1, CODEBOOK_VERSION + 1):
+            raise BadInputError(
+                f"{path} has format version {keys.get('format')}, and this fedpersonal reads "
+                f"up to version {CODEBOOK_VERSION}; upgrade fedpersonal"
+            )
+        return cls.model_validate(keys)
+
+    def difference_from(self, other: "Codebook") -> str | None:
+        """What the two would code differently, in the user's words."""
+        inputs = {"scaling", "flags_missing", "categories"}
+        ours, theirs = (
+            {
+                "the label": [book.task, book.labels, book.target and book.target.model_dump()],
+                **{f"`{c.name}`": c.model_dump(include=inputs) for c in book.columns},
+                "the inputs": [book.input_shape, book.tokens, book.grey_levels],
+            }
+            for book in (self, other)
+        )
+        names = sorted(ours | theirs)
+        return next((n for n in names if _rounded(ours.get(n)) != _rounded(theirs.get(n))), None)
 
     @property
     def data_schema(self) -> Schema:
@@ -60,3 +111,9 @@ class Codebook(BaseModel):
     def numbers_of(self, names: list[str], unknown: int = UNKNOWN_LABEL) -> np.ndarray:
         numbers = {label: number for number, label in enumerate(self.labels)}
         return np.array([numbers.get(name, unknown) for name in names], np.int64)
+
+
+def _rounded(described: object) -> object:
+    """Sums that are taken in another order differ in their last digits."""
+    text = json.dumps(described, default=str)
+    return json.loads(text, parse_float=lambda number: f"{float(number):.6g}")

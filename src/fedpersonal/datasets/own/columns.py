@@ -1,82 +1,83 @@
-"""What each column of a table is worth to a network."""
+"""A table's columns as values, numbers or times. A cell that is none is refused, by its place."""
 
-import re
-from collections import Counter
+from functools import partial
 
 import numpy as np
 
-from fedpersonal.datasets.own.codebook import Column, Scaling
+from fedpersonal.config.own import Decimal, OwnSettings
+from fedpersonal.datasets.own.column_types import are_mostly_numbers
+from fedpersonal.datasets.own.dates import NUMBER_LIKE, read_dates
+from fedpersonal.datasets.own.numbers import plain, read_numbers, signs_of
+from fedpersonal.datasets.own.statistics import merge, text_statistics
+from fedpersonal.datasets.own.table import Table
+from fedpersonal.datasets.own.values import Values
 
-MAX_CATEGORIES = 100
-# Of a column's values, the share that must count up, or differ, for it to only name the rows.
-NEARLY_ALL = 0.9
-# A counter may restart now and then, but not as often as the minutes of an hour do.
-SELDOM_RESTARTED = 0.99
-MIN_TO_TELL = 20
-_CODE = re.compile(r"0\d+")
-
-
-def are_codes(texts: list[str]) -> bool:
-    """Such as postcodes, which are no quantities."""
-    return any(map(_CODE.fullmatch, texts)) and all(map(str.isdigit, texts))
+# Beside percentages, a bare number below this may be a fraction.
+MAX_FRACTION = 2
 
 
-def counts_rows(values: np.ndarray, owner: np.ndarray) -> bool:
-    """Whether the values run 1, 2, 3 through the table or through each user, in any order.
+class Columns:
+    """`usual` is the decimal mark of the fit that the table is for, and `decimal` the one found."""
 
-    Rows that were recorded together often share their label, so a counter gives it away.
-    """
-    known = ~np.isnan(values)
-    values, owner = values[known], owner[known]
-    if (values % 1).any():
-        return False
-    order = np.lexsort((values, owner))
-    within_users = np.diff(values[order])[np.diff(owner[order]) == 0]
-    ways = (within_users, NEARLY_ALL), (np.diff(np.sort(values)), NEARLY_ALL)
-    rising = len(values) >= MIN_TO_TELL and (np.diff(values) > 0).all()  # some rows removed
-    return bool(rising) or any(
-        len(steps) >= MIN_TO_TELL and (steps == 1).mean() >= share
-        for steps, share in (*ways, (np.diff(values), SELDOM_RESTARTED))
-    )
+    def __init__(self, table: Table, settings: OwnSettings, usual: Decimal | None = None) -> None:
+        self.table, self._settings, self._usual = table, settings, usual
+        self.decimal: Decimal | None = None
+        self.numbers: dict[str, np.ndarray] = {}
+        self._values: dict[str, Values] = {}
+        ways = (str, str.lower, str.upper, *(f"{{}}{end}".format for end in (".0", ".00", ",0")))
+        self._markers = {way(marker) for marker in settings.missing for way in ways}
 
+    def values(self, column: str) -> Values:
+        """A missing one is ""."""
+        if column not in self._values:
+            texts = self.table.cells[column]
+            self._values[column] = Values.of(texts.mask(texts.isin(self._markers), ""))
+        return self._values[column]
 
-def numeric_column(name: str, train: np.ndarray) -> Column | str:
-    """Or why it is left out."""
-    known = train[~np.isnan(train)]
-    if not len(known):
-        return "it is empty"
-    gaps = len(known) < len(train)
-    if known.min() == known.max() and not gaps:
-        return "it is constant"
-    low, center, high = np.quantile(known, [0.25, 0.5, 0.75])
-    scale = high - low or np.abs(known - center).mean() or 1.0
-    return Column(name=name, scaling=Scaling(center=center, scale=scale), flags_missing=gaps)
+    def read_numbers(self, units: dict[str, str | None], remedy: str) -> None:
+        """Adds these columns to `numbers`, with NaN where one is missing.
 
+        A column's unit is None where a fit did not record it.
+        """
+        bare = {
+            column: values._replace(distinct=plain(values.distinct, unit))
+            for column, unit in units.items()
+            for values in [self.values(column)]
+        }
+        found, decimal = read_numbers(self.table, bare, self._settings.decimal, self._usual)
+        for column, numbers in found.items():
+            unread = np.isnan(numbers) & self.values(column).map(lambda texts: texts != "")
+            self.table.refuse(column, unread, f"is not a finite number; {remedy}")
+            self._check_signs(column, numbers, units[column])
+        self.numbers |= found
+        self.decimal = decimal or self.decimal
 
-def categorical_column(name: str, train: list[str]) -> Column | str:
-    counts = Counter(train)
-    if len(counts) == 1:
-        return "it is constant" if train[0] else "it is empty"
-    known = len(train) - counts[""]
-    if known >= MIN_TO_TELL and len(counts) >= NEARLY_ALL * known:
-        return "nearly every row has another text, as with ids"
-    commonest = sorted(counts, key=lambda text: (-counts[text], text))[:MAX_CATEGORIES]
-    return Column(name=name, categories=sorted(commonest))
+    def _check_signs(self, column: str, numbers: np.ndarray, unit: str | None) -> None:
+        """70% is 70, so 0.7 beside it would be misread. So would euros beside dollars."""
+        refuse, signs = partial(self.table.refuse, column), self.values(column).map(signs_of)
+        signed, small = signs != "", (abs(numbers) < MAX_FRACTION) & (numbers != 0)
+        if usual := unit or next(iter(signs[signed]), ""):
+            alike = f"where the column has {usual}; write its numbers alike"
+            refuse(signed & (signs != usual), f"has another unit, {alike}")
+            if usual == "%":
+                refuse(small & ~signed, f"may be a fraction or a percentage, {alike}")
 
+    def check_percentages(self, column: str, unit: str | None, center: float) -> None:
+        """Against a fit whose numbers had no sign, and lay around `center`."""
+        if unit == "" and abs(center) < MAX_FRACTION:
+            self.table.refuse(
+                column,
+                self.values(column).map(signs_of) == "%",
+                "is a percentage, where the fit had plain numbers; write it as those were",
+            )
 
-def encode(columns: list[Column], values: list[np.ndarray], rows: np.ndarray) -> np.ndarray:
-    """`values` has a numeric column's numbers, and another's places in its categories or -1."""
-    inputs = np.zeros((len(rows), sum(column.width for column in columns)), np.float32)
-    start = 0
-    for column, all_values in zip(columns, values, strict=True):
-        own = all_values[rows]
-        if column.scaling:
-            missing = np.isnan(own)
-            inputs[:, start] = np.where(missing, 0, own)
-            if column.flags_missing:
-                inputs[:, start + 1] = missing
-        else:
-            (known,) = np.nonzero(own >= 0)
-            inputs[known, start + own[known]] = 1
-        start += column.width
-    return inputs
+    def times(self, column: str, users: Values) -> tuple[np.ndarray, str | None]:
+        """Numbers that put the rows in order, and the order that dates were taken to have."""
+        values = self.values(column)
+        missing = values.map(lambda texts: texts == "")
+        self.table.refuse(column, missing, "is no time; fill it in, or remove the row")
+        numeric = are_mostly_numbers(merge(text_statistics(users, values)))
+        if numeric and not values.distinct.str.fullmatch(NUMBER_LIKE).all():
+            self.read_numbers({column: None}, "mend it")
+            return self.numbers[column], None
+        return read_dates(self.table, column, values, self._settings.dates)

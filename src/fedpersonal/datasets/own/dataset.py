@@ -26,15 +26,17 @@ class OwnDataset(FederatedDataset):
         source: Source,
         splits: dict[str, Split],
         settings: OwnSettings,
-        data_hash: str,
         book: Codebook | None = None,
     ) -> None:
-        self.source, self.data_hash = source, data_hash
+        self.source, self.data_hash = source, source.data_hash
         self.settings, every = settings, splits.values()
+        self.notes = list(source.notes)
         if book is None:
             train = np.concatenate([own.train for own in every if own.role is Role.TRAINING])
             named = np.concatenate([part for own in every for part in (own.train, own.validation)])
-            book = source.codebook(np.sort(train), named)
+            book, notes = source.codebook(np.sort(train), named)
+            book.encoding = settings.encoding
+            self.notes += notes
         self.book, self.schema = book, book.data_schema
         self._encode, self.targets = source.encoder(book), source.targets(book)
         if book.kind == "tokens":  # one that is too rare to be kept is only ever tested on

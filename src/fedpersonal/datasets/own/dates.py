@@ -1,101 +1,99 @@
 """Dates and times, as seconds. A column is read in one order throughout, or refused."""
 
-import re
-from contextlib import suppress
-from datetime import UTC, datetime
-from functools import lru_cache
+from collections.abc import Iterable
+from functools import partial
 
 import numpy as np
+import pandas as pd
 
 from fedpersonal.config.own import DateOrder
-from fedpersonal.datasets.own.cells import Cells, factorize
+from fedpersonal.datasets.own.table import Table
+from fedpersonal.datasets.own.values import Values
 
-# After a colon only as in a web server's log: a camera writes its dates with colons too.
-_CLOCK = re.compile(
-    r"(?:^|[\sT]|(?<=/\d{4}):)(\d\d?):(\d\d)(?::(\d\d(?:[.,]\d+)?))?\s*([ap]m\b)?"
-    r"\s*(?:Z\b|UTC|GMT)?(?:([-+])(\d\d):?(\d\d)$)?",
-    re.IGNORECASE,
+# A camera writes its dates with colons too, and a web server's log has one before the hour.
+_CLOCK = (
+    r"^(?P<before>|.*?(?:[\st]|/\d{4}:))"
+    r"(?P<clock>\d\d?:\d\d(?::\d\d(?:[.,]\d+)?)?\s*(?:[ap]\.?m\b\.?)?\s*(?:z\b|utc|gmt)?"
+    r"(?:[-+]\d\d(?::?\d\d)?$)?)(?P<after>.*)$"
 )
-_FILLER = re.compile(
-    r"\b(mon|tue|wed|thu|fri|sat|sun)[a-z]*\b|(?<=\d)(st|nd|rd|th)\b|\b(at|of)\b", re.IGNORECASE
-)
+_FILLER = r"\b(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*|at|of)\b|(\d)(?:st|nd|rd|th|t)\b"
+_CLOCKS = [
+    clock.format(seconds) + zone
+    for clock in ("%H:%M{}", "%I:%M{}%p")
+    for seconds in (":%S", "", ":%S.%f")
+    for zone in ("", "%z")
+]
 _UNMISTAKABLE = [
     *(f"{day} {year}" for day in ("%d %b", "%d %B", "%b %d", "%B %d") for year in ("%Y", "%y")),
-    *("%Y %m %d", "%Y %b %d", "%Y %m", "%m %Y", "%b %Y", "%B %Y"),
+    *("%Y %m %d", "%Y %b %d", "%Y %B %d", "%Y %m", "%m %Y", "%b %Y", "%B %Y", "%G w%V %u"),
 ]
-_FORMATS: dict[DateOrder, list[str]] = {
-    "day-first": [*_UNMISTAKABLE, "%d %m %Y", "%d %m %y", "%d%m%Y"],
-    "month-first": [*_UNMISTAKABLE, "%m %d %Y", "%m %d %y", "%m%d%Y"],
-    "year-first": [*_UNMISTAKABLE, "%y %m %d", "%Y%m%d"],
+_DAYS: dict[DateOrder, list[str]] = {
+    "day-first": ["%d %m %Y", "%d %m %y", "%d%m%Y", *_UNMISTAKABLE],
+    "month-first": ["%m %d %Y", "%m %d %y", "%m%d%Y", *_UNMISTAKABLE],
+    "year-first": ["%y %m %d", "%Y%m%d", *_UNMISTAKABLE],
 }
-_DOTTED = re.compile(r"\d\d?\. ?\d\d?\. ?\d")
+_WRITTEN_OUT = r"(\d\d?|\d{4}|[a-z]{3,9}) (\d\d?|[a-z]{3,9}) \d{1,4}"
 # Numbers that would sort wrongly as such.
-_NUMBER_LIKE = re.compile(r"(0?[1-9]|1[0-2])\.(19|20)\d\d|[0-3]\d[0-3]\d(19|20)\d\d")
+NUMBER_LIKE = r"(0?[1-9]|1[0-2])\.(19|20)\d\d|[0-3]\d[0-3]\d(19|20)\d\d"
 
 
-def are_dates(texts: list[str]) -> bool:
-    """Plain numbers are not, even where they could be."""
-    parts = [_split(text) for text in texts[:50]]
-    written_out = all(len(date.split()) == 3 for date, _ in parts)
-    return (
-        bool(parts)
-        and written_out
-        and any(all(_day(d, order) is not None for d, _ in parts) for order in _FORMATS)
-    )
+def are_dates(texts: pd.Series) -> np.ndarray:
+    """With a day, a month and a year. Plain numbers are not, even where they could be."""
+    found = np.zeros(len(texts), bool)
+    possible = texts.str.fullmatch(r"\D{0,24}\d{1,4}\D.{2,40}").to_numpy()
+    days, _ = _split(texts[possible])
+    formats = dict.fromkeys(each for own in _DAYS.values() for each in own)
+    seconds = days.map(lambda own: _seconds(own.where(own.str.fullmatch(_WRITTEN_OUT)), formats))
+    found[possible] = ~np.isnan(seconds)
+    return found
 
 
-def hide_dates(texts: list[str]) -> bool:
-    return all(map(_NUMBER_LIKE.fullmatch, texts))
-
-
-def parse_dates(cells: Cells, column: str, given: DateOrder | None) -> np.ndarray:
-    """Times without a zone count as UTC."""
-    distinct, codes = factorize(cells.columns[column])
-    with suppress(ValueError, OverflowError):
-        moments = map(datetime.fromisoformat, distinct)
-        return np.asarray(
-            np.array([m.replace(tzinfo=m.tzinfo or UTC).timestamp() for m in moments])[codes]
-        )
-    parts = [_split(text) for text in distinct]
-    dated = any(date for date, _ in parts)
-    orders = [given] if given else ["day-first"] if all(map(_DOTTED.search, distinct)) else _FORMATS
+def read_dates(
+    table: Table, column: str, values: Values, given: DateOrder | None
+) -> tuple[np.ndarray, DateOrder | None]:
+    """With their order, where another would have been possible. No zone counts as UTC."""
+    texts = values.distinct
+    if texts.str.match(r"\d{4}").all() and not np.isnan(iso := _seconds(texts, ["ISO8601"])).any():
+        return iso[values.codes], None
+    days, clocks = _split(texts)
+    time = clocks.map(partial(_seconds, formats=_CLOCKS)) - _seconds(pd.Series(["0"]), ["%H"])
+    if (days.distinct == "").all():
+        table.refuse(column, np.isnan(time)[values.codes], "is no time; write it as 23:59")
+        return time[values.codes], None
+    dotted = texts.str.contains(r"(?:^|\D)\d\d?\. ?\d\d?\. ?\d").all()
+    orders: list[DateOrder] = [given] if given else ["day-first"] if dotted else list(_DAYS)
     readings = {
-        order: np.array([_day(date, order) if dated else 0 for date, _ in parts], float)
-        + [clock for _, clock in parts]
+        order: (days.map(partial(_seconds, formats=_DAYS[order])) + time)[values.codes]
         for order in orders
     }
-    best = min(readings, key=lambda order: np.isnan(readings[order][codes]).sum())
-    unread = np.logical_and.reduce([np.isnan(each) for each in readings.values()])
-    cells.refuse(column, unread[codes], "is no date; write it as 2024-12-31 23:59")
-    cells.refuse(
-        column, np.isnan(readings[best])[codes], f"is no {best} date; write all dates alike"
-    )
-    for other, seconds in readings.items():
-        if not np.isnan(seconds).any():
-            cells.refuse(
-                column,
-                (seconds != readings[best])[codes],
-                f"may be {best} or {other}; say which, as in --set dataset.dates={best}",
-            )
-    return np.asarray(readings[best][codes])
+    unread = {order: np.isnan(seconds) for order, seconds in readings.items()}
+    best = min(orders, key=lambda order: unread[order].sum())
+    table.refuse(column, np.all([*unread.values()], 0), "is no date; write it as 2024-12-31 23:59")
+    table.refuse(column, unread[best], f"is no {best} date; write all dates alike")
+    for other in (order for order in orders if not unread[order].any()):
+        doubt = f"may be {best} or {other}; say which, as in --set dataset.dates={best}"
+        table.refuse(column, readings[other] != readings[best], doubt)
+    return readings[best], best if dotted or any(map(np.any, unread.values())) else None
 
 
-def _split(text: str) -> tuple[str, float]:
-    """The date's words and numbers, and the seconds since its midnight in UTC."""
-    seconds = 0.0
-    if found := _CLOCK.search(text):
-        hour, minute, second, half, sign, *zone = found.groups()
-        hours = int(hour) % 12 + 12 * (half.lower() == "pm") if half else int(hour)
-        seconds = 3600 * hours + 60 * int(minute) + float((second or "0").replace(",", "."))
-        if sign:
-            seconds -= int(f"{sign}1") * (3600 * int(zone[0]) + 60 * int(zone[1]))
-        text = f"{text[: found.start()]} {text[found.end() :]}"
-    return " ".join(re.findall(r"[^-\s/.,:]+", _FILLER.sub("", text))), seconds
+def _split(texts: pd.Series) -> tuple[Values, Values]:
+    """Each one's day, as words with spaces between them, and its time of day."""
+    texts = texts.str.lower().str.replace("[\xa0\u202f]", " ", regex=True)
+    clocks = texts.str.replace(_CLOCK, r"\2", regex=True).where(texts.str.match(_CLOCK), "0:00")
+    clocks = clocks.str.replace(r"\s|z|utc|gmt|\.(m)\.?", r"\1", regex=True).str.replace(",", ".")
+    days = Values.of(texts.str.replace(_CLOCK, r"\1 \3", regex=True))
+    words = days.distinct.str.replace(_FILLER, r"\1", regex=True).str.replace("sept ", "sep ")
+    words = words.str.replace(r"[-\s/.,:]+", " ", regex=True).str.strip()
+    weeks = words.str.replace(r"( w\d\d)$", r"\1 1", regex=True)
+    return days._replace(distinct=weeks), Values.of(clocks)
 
 
-@lru_cache(maxsize=2**16)
-def _day(date: str, order: DateOrder) -> float | None:
-    for style in _FORMATS[order]:
-        with suppress(ValueError):
-            return datetime.strptime(date, style).replace(tzinfo=UTC).timestamp()
-    return None
+def _seconds(texts: pd.Series, formats: Iterable[str]) -> np.ndarray:
+    """By the first format that fits each, or NaN."""
+    seconds = np.full(len(texts), np.nan)
+    readable = texts.str.contains(r"\d").to_numpy()  # pandas would read `now` and `today`
+    for each in formats:
+        if (left := readable & np.isnan(seconds)).any():
+            moments = pd.to_datetime(texts[left], format=each, errors="coerce", utc=True)
+            seconds[left] = (moments - pd.Timestamp(0, unit="s", tz="UTC")).dt.total_seconds()
+    return seconds

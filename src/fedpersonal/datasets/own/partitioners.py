@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fedpersonal.datasets.own.cells import TEXT, Cells
+from fedpersonal.datasets.own.table import Table
 from fedpersonal.errors import BadInputError
 from fedpersonal.extras import import_extra
 from fedpersonal.settings import nearest
@@ -13,7 +13,7 @@ from fedpersonal.settings import nearest
 _ROW = "fedpersonal row"
 
 
-def partition(cells: Cells, keys: dict[str, Any]) -> np.ndarray:
+def partition(table: Table, keys: dict[str, Any]) -> np.ndarray:
     """Each row's user. A row that is dealt to nobody gets ""."""
     partitioners, hugging_face = (
         import_extra(module, "datasets", "dataset.partitioner")
@@ -23,15 +23,15 @@ def partition(cells: Cells, keys: dict[str, Any]) -> np.ndarray:
     name, known = arguments.pop("name", None), sorted(set(partitioners.__all__) - {"Partitioner"})
     if name not in known:
         raise BadInputError(f"dataset.partitioner: unknown name `{name}`; {nearest(name, known)}")
-    kind, table = getattr(partitioners, name), {_ROW: np.arange(len(cells))}
-    by, users = arguments.get("partition_by"), np.full(len(cells), "", TEXT)
+    kind, columns = getattr(partitioners, name), {_ROW: np.arange(len(table))}
+    by, users = arguments.get("partition_by"), np.full(len(table), "", object)
     try:
         if by:
-            texts = cells.columns[cells.find(str(by))]
+            texts = table.cells[table.find(str(by))]
             numeric = "strictness" in inspect.signature(kind).parameters
-            table[by] = texts.astype(float) if numeric else texts.tolist()
+            columns[by] = texts.to_numpy(float) if numeric else texts.tolist()
         partitioner = kind(**arguments)
-        partitioner.dataset = hugging_face.Dataset.from_dict(table)
+        partitioner.dataset = hugging_face.Dataset.from_dict(columns)
         for number in range(partitioner.num_partitions):
             users[list(partitioner.load_partition(number)[_ROW])] = str(number)
     except (TypeError, ValueError, KeyError) as error:

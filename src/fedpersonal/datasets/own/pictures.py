@@ -1,25 +1,29 @@
 """Images in folders for each user and class."""
 
-import warnings
+import io
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from fedpersonal.config.own import OwnSettings
-from fedpersonal.datasets.own.cells import TEXT
-from fedpersonal.datasets.own.codebook import Codebook
-from fedpersonal.datasets.own.files import Places
-from fedpersonal.datasets.own.reading import as_text
-from fedpersonal.datasets.own.source import Encoder, Source
+from fedpersonal.datasets.own import limits
+from fedpersonal.datasets.own.codebook import Codebook, Scaling
+from fedpersonal.datasets.own.files import Places, as_text
+from fedpersonal.datasets.own.reader import Reader, parsing
+from fedpersonal.datasets.own.source import Encoder, Source, check_classes
 from fedpersonal.errors import BadInputError
 from fedpersonal.schema import Task
 
 FORMATS = "PNG", "JPEG", "BMP", "GIF", "WEBP", "TIFF", "PPM"
+# An image with more pixels is shrunk before its colours are converted, which copies it.
+MAX_PIXELS_TO_CONVERT = 90_000_000
 
 
 def read_pictures(
-    files: list[Path], settings: OwnSettings, fitted: Codebook | None
+    files: list[Path], reader: Reader, settings: OwnSettings, fitted: Codebook | None
 ) -> "PictureSource":
     root, users, labels = Path(settings.path), [], []
     for file in files:
@@ -29,48 +33,83 @@ def read_pictures(
         users.append(folders[0] if folders else as_text(file.parent.name))
         labels.append(folders[1] if folders[1:] else "")
     side = fitted.input_shape[-1] if fitted else settings.image_size
-    pixels = np.stack([_pixels(file, side) for file in files])
-    places = Places(files, np.arange(len(files)), np.zeros(len(files), np.int64))
-    return PictureSource(places, np.array(users, TEXT), np.array(labels, TEXT), pixels)
-
-
-def _pixels(file: Path, side: int) -> np.ndarray:
-    try:
-        with (
-            warnings.catch_warnings(action="error", category=Image.DecompressionBombWarning),
-            Image.open(file, formats=FORMATS) as opened,
-        ):
-            opened.draft("RGB", (4 * side, 4 * side))
-            image = ImageOps.exif_transpose(opened)
+    pixels, levels = np.empty((len(files), 3, side, side), np.uint8), {}
+    for row, file in enumerate(files):
+        with parsing(file, "an image", SyntaxError):
+            image = _decoded(reader.stored(file), file, side)
             if image.mode.startswith(("I", "F")):  # converting would cut them off, or round to 0
-                values = np.asarray(image, np.float64)
+                values = np.nan_to_num(np.asarray(image, np.float64), posinf=0, neginf=0)
+                levels[row] = np.asarray(Image.fromarray(values).resize((side, side)))
                 white = next((top for top in (1, 255) if values.max() <= top), 2**16 - 1)
                 image = Image.fromarray((values * 255 / white).clip(0, 255).astype(np.uint8))
-            on_white = Image.alpha_composite(
-                Image.new("RGBA", image.size, "white"), image.convert("RGBA")
-            )
-            return np.asarray(on_white.convert("RGB").resize((side, side))).transpose(2, 0, 1)
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError, Warning) as error:
-        raise BadInputError(f"{file} cannot be read as an image ({error}); remove it") from None
+            pixels[row] = _colours(image, side)
+    places = Places(files, np.arange(len(files)), np.zeros(len(files), np.int64))
+    return PictureSource(places, users, labels, pixels, levels)
+
+
+def _decoded(content: bytes, file: Path, side: int) -> Image.Image:
+    with _without_pillows_limit():
+        try:
+            image = Image.open(io.BytesIO(content), formats=FORMATS)
+        except UnidentifiedImageError:
+            raise ValueError(f"it is none of {', '.join(FORMATS)}; remove it") from None
+        image.draft("RGB", (4 * side, 4 * side))
+        size = image.width * image.height
+        limits.check(size, limits.MAX_PIXELS, f"{file}: the number of pixels", "save it as JPEG")
+        if size > MAX_PIXELS_TO_CONVERT:
+            image = image.resize((32 * side, 32 * side), Image.Resampling.NEAREST)
+        return ImageOps.exif_transpose(image)
+
+
+@contextmanager
+def _without_pillows_limit() -> Iterator[None]:
+    """It counts a JPEG's pixels before they are shrunk."""
+    usual, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
+    try:
+        yield
+    finally:
+        Image.MAX_IMAGE_PIXELS = usual
+
+
+def _colours(image: Image.Image, side: int) -> np.ndarray:
+    on_white = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return np.asarray(on_white.convert("RGB").resize((side, side))).transpose(2, 0, 1)
 
 
 class PictureSource(Source):
-    """`pixels` are bytes, as (image, channel, row, column)."""
+    """`pixels` are bytes, as (image, channel, row, column).
+
+    An image of over 8 bits also has its own grey `levels`, which serve if the codebook has a scale.
+    """
 
     kind = "images"
 
     def __init__(
-        self, places: Places, users: np.ndarray, labels: np.ndarray, pixels: np.ndarray
+        self,
+        places: Places,
+        users: Iterable[str],
+        labels: Iterable[str],
+        pixels: np.ndarray,
+        levels: dict[int, np.ndarray] | None = None,
     ) -> None:
         super().__init__(places, users, labels)
-        self._pixels = pixels
+        self._pixels, self._levels = pixels, levels or {}
 
-    def codebook(self, train: np.ndarray, named: np.ndarray) -> Codebook:
+    def codebook(self, train: np.ndarray, named: np.ndarray) -> tuple[Codebook, list[str]]:
         grey = all((image == image[:1]).all() for image in map(self._pixels.__getitem__, train))
-        shape = (1 if grey else 3, *self._pixels.shape[2:])
-        return Codebook(
-            kind="images", task=Task.CLASSIFICATION, input_shape=shape, labels=self.classes(named)
+        names = [self.label_names[code] for code in np.unique(self.label[named])]
+        check_classes(names, self.places.files[0])
+        scaling = None
+        if deep := [self._levels[row] for row in train if row in self._levels]:
+            scaling = Scaling(center=np.min(deep), scale=np.ptp(deep) or 1.0)
+        book = Codebook(
+            kind="images",
+            task=Task.CLASSIFICATION,
+            input_shape=(1 if grey else 3, *self._pixels.shape[2:]),
+            labels=names,
+            grey_levels=scaling,
         )
+        return book, []
 
     def encoder(self, codebook: Codebook) -> Encoder:
         if self._pixels.shape[2:] != codebook.input_shape[1:]:
@@ -78,6 +117,9 @@ class PictureSource(Source):
 
         def encode(rows: np.ndarray) -> np.ndarray:
             pixels = self._pixels[rows] * np.float32(1 / 255)
+            for at, row in enumerate(rows):
+                if codebook.grey_levels and row in self._levels:
+                    pixels[at] = codebook.grey_levels.standard(self._levels[row]).clip(0, 1)
             if codebook.input_shape[0] == 1:
                 pixels = pixels.mean(1, keepdims=True)
             return np.asarray((pixels - 0.5) * 4)

@@ -1,16 +1,16 @@
 """Someone's rows as they were read, before anything has been learned from them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import ClassVar
 
 import numpy as np
 
 from fedpersonal.datasets.own import limits
-from fedpersonal.datasets.own.cells import factorize
 from fedpersonal.datasets.own.codebook import Codebook
 from fedpersonal.datasets.own.files import Places
+from fedpersonal.datasets.own.values import factorize
 from fedpersonal.errors import BadInputError
 
 Encoder = Callable[[np.ndarray], np.ndarray]
@@ -30,8 +30,11 @@ class Source(ABC):
     names_users = True
     # The files beside the data that are of another kind.
     skipped: Sequence[Path] = ()
+    # How the files were read, where that was a guess.
+    notes: Sequence[str] = ()
+    data_hash = ""
 
-    def __init__(self, places: Places, users: np.ndarray, labels: np.ndarray) -> None:
+    def __init__(self, places: Places, users: Iterable[str], labels: Iterable[str]) -> None:
         self.places = places
         self.users, self.owner = factorize(users)
         self.label_names, self.label = factorize(labels)
@@ -51,28 +54,26 @@ class Source(ABC):
         return np.split(rows[owners.argsort(kind="stable")], ends[:-1])
 
     @abstractmethod
-    def codebook(self, train: np.ndarray, named: np.ndarray) -> Codebook:
-        """Learned from the `train` rows. The labels are those of the `named` rows."""
+    def codebook(self, train: np.ndarray, named: np.ndarray) -> tuple[Codebook, list[str]]:
+        """Learned from the `train` rows, with notes. The labels are those of the `named` rows."""
 
     @abstractmethod
     def encoder(self, codebook: Codebook) -> Encoder:
         """From rows' numbers to a network's inputs."""
 
-    def unknown_values(self, codebook: Codebook) -> dict[str, np.ndarray]:
-        """By column, which rows have a category that the codebook lacks."""
+    def row_notes(self, codebook: Codebook) -> dict[str, np.ndarray]:
+        """For each way in which a row can be unlike those of the fit, which rows are."""
         return {}
 
     def targets(self, codebook: Codebook) -> np.ndarray:
         found: np.ndarray = codebook.numbers_of(self.label_names)[self.label]
         return found
 
-    def classes(self, rows: np.ndarray) -> list[str]:
-        names = [self.label_names[code] for code in np.unique(self.label[rows])]
-        remedy = "check --label, or give --set dataset.task=regression for a quantity"
-        limits.check(len(names), limits.CLASSES, "the number of classes", remedy)
-        if len(names) < 2:
-            raise BadInputError(
-                f"{self.places.files[0]}: every training row has the label {names[0]!r}, "
-                "so there is nothing to learn"
-            )
-        return names
+
+def check_classes(names: list[str], file: Path) -> None:
+    remedy = "check --label, or give --set dataset.task=regression for a quantity"
+    limits.check(len(names), limits.MAX_CLASSES, "the number of classes", remedy)
+    if len(names) < 2:
+        raise BadInputError(
+            f"{file}: every training row has the label {names[0]!r}, so there is nothing to learn"
+        )

@@ -27,34 +27,48 @@ def split_users(source: Source, settings: OwnSettings, seed: int) -> dict[str, S
     users = {user: own for user, own in by_user if user and len(own)}
     if not users:
         raise BadInputError(f"{settings.path}: no row has a label")
+    newcomers = _only_in_test(source, users)
     apart = [Role.VALIDATION] * settings.validation_users + [Role.UNSEEN] * settings.unseen_users
-    if len(apart) >= len(users):
+    if len(apart) + len(newcomers) >= len(users):
         raise BadInputError(
-            f"dataset: {len(apart)} validation and unseen users leave none of {len(users)} to train"
+            f"dataset: {len(apart) + len(newcomers)} validation and unseen users leave none of "
+            f"{len(users)} to train"
         )
     # The same for every seed, so that tuning on one never sees another's unseen users.
-    drawn = random_for(0, "roles").permutation(len(users))
-    roles = dict(zip(drawn.tolist(), apart, strict=False))
+    drawn = random_for(0, "roles").permutation(len(users)).tolist()
+    roles = dict(zip((at for at in drawn if at not in newcomers), apart, strict=False))
+    roles |= dict.fromkeys(newcomers, Role.UNSEEN)
+    is_test = source.is_test
+    if is_test is not None and is_test[rows].sum() == sum(newcomers.values()):
+        is_test = None  # the files split the users, and no user's rows
     return {
         user: _split(
-            source, own, roles.get(at, Role.TRAINING), settings, random_for(seed, "split", user)
+            random_for(seed, "split", user).permutation(own) if source.time is None else own,
+            roles.get(at, Role.TRAINING),
+            is_test,
+            settings,
         )
         for at, (user, own) in enumerate(users.items())
     }
 
 
+def _only_in_test(source: Source, users: dict[str, np.ndarray]) -> dict[int, int]:
+    """The places of users whom the files give only test rows, each with their number."""
+    if source.is_test is None:
+        return {}
+    return {at: len(own) for at, own in enumerate(users.values()) if source.is_test[own].all()}
+
+
 def _split(
-    source: Source, rows: np.ndarray, role: Role, settings: OwnSettings, random: np.random.Generator
+    rows: np.ndarray, role: Role, is_test: np.ndarray | None, settings: OwnSettings
 ) -> Split:
-    if source.time is None:
-        rows = random.permutation(rows)
     if role is not Role.TRAINING:
         support, query = np.split(rows, [max(support_size(len(rows), settings.support), 1)])
         return Split(role, support, rows[:0], query)
-    if source.is_test is None:
+    if is_test is None:
         own, test = _cut(rows, settings.test_share)
     else:
-        own, test = rows[~source.is_test[rows]], rows[source.is_test[rows]]
+        own, test = rows[~is_test[rows]], rows[is_test[rows]]
     return Split(role, *_cut(own, settings.validation_share), test)
 
 

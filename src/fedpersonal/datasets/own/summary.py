@@ -1,77 +1,116 @@
-"""Saying what was understood of someone's data."""
+"""Saying what was understood of someone's data. Each guess names the setting that changes it."""
 
-from collections import Counter
-from collections.abc import Sequence
-from unicodedata import normalize
+from typing import get_args
 
 import numpy as np
 
+from fedpersonal.config.own import ColumnType
+from fedpersonal.datasets.own.codebook import Codebook
+from fedpersonal.datasets.own.column_types import MAX_CATEGORIES
 from fedpersonal.datasets.own.dataset import OwnDataset
-from fedpersonal.datasets.own.reading import as_text
+from fedpersonal.datasets.own.features import CONSTANT, EMPTY
+from fedpersonal.datasets.own.files import as_text
 from fedpersonal.datasets.own.splits import Split
+from fedpersonal.datasets.own.values import look_alike
+from fedpersonal.schema import Role
+from fedpersonal.terminal_text import harmless, some
 
-MAX_NAMED = 8
+MAX_COLUMNS_NAMED = 30
+
+# A heading, which may be "", and its text.
+Line = tuple[str, str]
 
 
-def summary(population: OwnDataset) -> list[str]:
-    source, book, splits = population.source, population.book, population.splits.values()
-    sizes = [sum(map(len, own[1:])) for own in splits]
-    train, validation, test = (sum(len(own[part]) for own in splits) for part in (1, 2, 3))
-    order = "at random" if source.time is None else "in order"
+def summary(population: OwnDataset, max_columns: int = MAX_COLUMNS_NAMED) -> list[str]:
     lines = [
-        f"Users:   {len(sizes):,}, with {min(sizes):,} to {max(sizes):,} rows each: "
-        + some(list(population.splits)),
-        f"Rows:    {train:,} to train, {validation:,} to validate and {test:,} to test, "
-        f"split {order if source.is_test is None else 'as in the files'}",
+        *_users_and_rows(population),
+        *_task(population.book),
+        *_columns(population, max_columns),
+        *(("Note", note) for note in _notes(population)),
     ]
-    if book.kind == "tokens":
-        lines.append(
-            f"Task:    the next token from the last {book.input_shape[0]}; tokens are "
-            f"{book.tokens} (see dataset.tokens), and {len(book.labels) - 1:,} are known"
-        )
-    elif book.target:
-        lines.append("Task:    regression (for classes, --set dataset.task=classification)")
-    else:
-        lines.append(f"Task:    classification into {len(book.labels)}: {some(book.labels)}")
-        if book.kind == "table" and all(map(str.isdigit, book.labels)) and book.labels[2:]:
-            lines.append("         (for a quantity, --set dataset.task=regression)")
-    if book.kind == "images":
-        lines.append("Images:  {} channel(s) of {} by {} pixels".format(*book.input_shape))
-    kinds = {
-        "Numbers:": [column.name for column in book.columns if column.scaling],
-        "Missing:": [c.name for c in book.columns if c.flags_missing or "" in c.categories],
-        "Texts:  ": [column.name for column in book.columns if column.categories],
-    }
-    lines += [
-        f"{kind} in {len(names)} column(s): {some(names)}" for kind, names in kinds.items() if names
-    ]
-    lines += [f"Dropped: {some([name])}: {reason}" for name, reason in book.dropped.items()]
+    return [harmless(f"{heading and heading + ':':11} {text}") for heading, text in lines]
+
+
+def _users_and_rows(population: OwnDataset) -> list[Line]:
+    source, splits = population.source, population.splits
+    sizes = [sum(map(len, own[1:])) for own in splits.values()]
+    train, validation, test = (sum(len(own[part]) for own in splits.values()) for part in (1, 2, 3))
+    order = "at random" if source.time is None else "in order"
+    if source.is_test is not None:
+        order = "as in the files"
+    each = f"{len(sizes):,}, with {min(sizes):,} to {max(sizes):,} rows each"
+    lines = [("Users", f"{each}: {some(list(splits))}")]
+    if unseen := [user for user, own in splits.items() if own.role is Role.UNSEEN]:
+        lines.append(("", f"{len(unseen):,} of them are unseen in training: {some(unseen)}"))
+    counts = f"{train:,} to train, {validation:,} to validate and {test:,} to test"
+    lines.append(("Rows", f"{counts}, split {order}"))
     if source.skipped:
         names = [as_text(file.name) for file in source.skipped]
-        lines.append(
-            f"Skipped: {len(names):,} file(s), empty, copies or of another kind: {some(names)}"
-        )
+        what = f"{len(names):,} file(s), empty, copies or of another kind"
+        lines.append(("Skipped", f"{what}: {some(names)}"))
+    return lines
+
+
+def _task(book: Codebook) -> list[Line]:
+    if book.kind == "tokens":
+        known = f"tokens are {book.tokens} (see dataset.tokens), and {len(book.labels) - 1:,} are"
+        return [("Task", f"the next token from the last {book.input_shape[0]}; {known} known")]
+    if book.target:
+        return [("Task", "regression (for classes, --set dataset.task=classification)")]
+    classes = f"{len(book.labels)}{' ordered classes' * book.ordered}: {some(book.labels)}"
+    lines = [("Task", f"classification into {classes}")]
+    if book.ordered:
+        lines.append(("", "(or --set dataset.task=regression, or classification for no order)"))
+    elif book.kind == "table" and all(map(str.isdigit, book.labels)) and book.labels[2:]:
+        lines.append(("", "(for a quantity, --set dataset.task=regression)"))
+    if book.kind == "images":
+        shape = "{} channel(s) of {} by {} pixels".format(*book.input_shape)
+        lines.append(("Images", f"{shape} (see dataset.image_size)"))
+    if levels := book.grey_levels:
+        black, white = levels.center, levels.center + levels.scale
+        lines.append(("", f"in those of over 8 bits, {black:g} is black and {white:g} is white"))
+    return lines
+
+
+def _columns(population: OwnDataset, limit: int) -> list[Line]:
+    book, kinds = population.book, get_args(ColumnType)
+    if book.kind != "table":
+        return []
+    units = {column.name: f" ({column.unit})" for column in book.columns if column.unit}
+    lines = []
+    for kind in kinds:
+        if names := [name + units.get(name, "") for name, own in book.types.items() if own == kind]:
+            lines.append((kind.capitalize(), some(names, limit)))
+    lines.append(("", f"(to change a type, --set dataset.types.COLUMN={'|'.join(kinds)})"))
+    if names := [c.name for c in book.columns if c.flags_missing or "" in c.categories]:
+        lines.append(("Missing", f"in {some(names, limit)} (see dataset.missing)"))
+    by_reason: dict[str, list[str]] = {}
+    for name, reason in book.dropped.items():
+        by_reason.setdefault(reason, []).append(name)
+    for reason, names in by_reason.items():
+        setting = "" if reason in (EMPTY, CONSTANT, "as asked") else " (see dataset.keep)"
+        lines.append(("Dropped", f"{some(names, limit)}: {reason}{setting}"))
+    if names := [column.name for column in book.columns if column.width >= MAX_CATEGORIES]:
+        commonest = f"only the {MAX_CATEGORIES} commonest values are told apart"
+        lines.append(("Note", f"{commonest} in {some(names, limit)}"))
+    return lines
+
+
+def _notes(population: OwnDataset) -> list[str]:
+    source, book, notes = population.source, population.book, list(population.notes)
+    if book.decimal == "comma":
+        notes.append("numbers were read with a decimal comma (see dataset.decimal)")
     if book.kind != "tokens" and (unused := int((~source.labelled).sum())):
         markers = ", ".join(["empty", *population.settings.missing])
-        lines.append(
-            f"Note:    {unused:,} row(s) have no label and are not used (missing: {markers})"
-        )
-    for what, names in (("users", source.users), ("labels", book.labels * (book.kind != "tokens"))):
-        if alike := _alike(names):
-            lines.append(f"Note:    these {what} look alike, and are kept apart: {some(alike)}")
+        notes.append(f"{unused:,} row(s) have no label and are not used (missing: {markers})")
+    for what, names in (("users", source.users), ("labels", book.labels * (book.kind == "images"))):
+        if alike := look_alike(names):
+            notes.append(f"these {what} look alike, and are kept apart: {some(alike)}")
     by_note: dict[str, list[str]] = {}
-    for user, notes in user_notes(population).items():
-        for note in notes:
+    for user, own in user_notes(population).items():
+        for note in own:
             by_note.setdefault(note, []).append(user)
-    return lines + [
-        f"Note:    {len(u):,} user(s) with {note}: {some(u)}" for note, u in by_note.items()
-    ]
-
-
-def _alike(names: Sequence[str]) -> list[str]:
-    plain = [normalize("NFKC", name).casefold().rstrip(".") for name in names]
-    counts = Counter(plain)
-    return [name for name, each in zip(names, plain, strict=True) if counts[each] > 1]
+    return notes + [f"{len(u):,} user(s) with {note}: {some(u)}" for note, u in by_note.items()]
 
 
 def user_notes(population: OwnDataset) -> dict[str, list[str]]:
@@ -90,9 +129,3 @@ def user_notes(population: OwnDataset) -> dict[str, list[str]]:
         return [note for note, applies in found.items() if applies]
 
     return {user: notes(population.splits.get(user)) for user in population.source.users if user}
-
-
-def some(names: Sequence[str]) -> str:
-    shown = (name if name.isprintable() else repr(name) for name in names[:MAX_NAMED])
-    more = f" and {len(names) - MAX_NAMED:,} more" if len(names) > MAX_NAMED else ""
-    return ", ".join(name[:40] for name in shown) + more

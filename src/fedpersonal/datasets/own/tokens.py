@@ -8,11 +8,11 @@ import numpy as np
 
 from fedpersonal.config.own import OwnSettings, Unit
 from fedpersonal.datasets.own import limits
-from fedpersonal.datasets.own.cells import TEXT, factorize
 from fedpersonal.datasets.own.codebook import OTHER_TOKEN, UNKNOWN_LABEL, Codebook
 from fedpersonal.datasets.own.files import Places, user_of
-from fedpersonal.datasets.own.reading import open_text
+from fedpersonal.datasets.own.reader import Reader
 from fedpersonal.datasets.own.source import Encoder, Source
+from fedpersonal.datasets.own.values import factorize
 from fedpersonal.errors import BadInputError
 from fedpersonal.schema import Task
 
@@ -31,18 +31,20 @@ class Streams:
     ends: np.ndarray
 
 
-def read_tokens(files: list[Path], settings: OwnSettings, fitted: Codebook | None) -> "TokenSource":
-    lines = {file: _STAMPS.sub("", open_text(file).read()).split("\n") for file in files}
+def read_tokens(
+    files: list[Path], reader: Reader, settings: OwnSettings, fitted: Codebook | None
+) -> "TokenSource":
+    lines = {file: _STAMPS.sub("", reader.text(file)).split("\n") for file in files}
     unit = (fitted and fitted.tokens) or settings.tokens or _unit(lines)
     found = {file: own for file in files if (own := _tokens(lines[file], unit))}
     if not found:
         raise BadInputError(f"{files[0]} is empty")
     places = Places.of({file: [line for line, _ in own] for file, own in found.items()})
-    tokens = np.concatenate([np.array([t for _, t in own], TEXT) for own in found.values()])
+    tokens = np.concatenate([np.array([t for _, t in own], object) for own in found.values()])
     ends = np.cumsum([len(own) for own in found.values()])
     labels = np.roll(tokens, -1)
     labels[ends - 1] = ""
-    users = np.array([user_of(file, Path(settings.path)) for file in found], TEXT)[places.file]
+    users = np.array([user_of(file, Path(settings.path)) for file in found], object)[places.file]
     streams = Streams(tokens, np.append(0, ends)[places.file], np.arange(len(tokens)))
     return TokenSource(places, users, labels, streams, unit, settings)
 
@@ -82,23 +84,24 @@ class TokenSource(Source):
         self._names, self._codes = factorize(streams.tokens)
         remedy = "try --set dataset.tokens=characters"
         limits.check(
-            len(self._names), limits.DISTINCT_TOKENS, "the number of distinct tokens", remedy
+            len(self._names), limits.MAX_DISTINCT_TOKENS, "the number of distinct tokens", remedy
         )
 
     def last_tokens(self) -> list[str]:
         return [self._names[code] for code in self._codes[self._streams.ends]]
 
-    def codebook(self, train: np.ndarray, named: np.ndarray) -> Codebook:
+    def codebook(self, train: np.ndarray, named: np.ndarray) -> tuple[Codebook, list[str]]:
         counts = np.bincount(self.label[named], minlength=len(self.label_names))
         commonest = (-counts).argsort(kind="stable")[: self._settings.vocabulary]
         names = {self.label_names[code] for code in commonest if counts[code]} - {OTHER_TOKEN}
-        return Codebook(
+        book = Codebook(
             kind="tokens",
             task=Task.LAST_TOKEN,
             input_shape=(self._settings.window,),
             labels=[OTHER_TOKEN, *sorted(names)],
             tokens=self._unit,
         )
+        return book, []
 
     def encoder(self, codebook: Codebook) -> Encoder:
         numbers = codebook.numbers_of(self._names, unknown=0)[self._codes]

@@ -1,0 +1,119 @@
+"""What a column is, as far as its name and its statistics tell."""
+
+import re
+
+import numpy as np
+
+from fedpersonal.config.own import ColumnType, TaskName
+from fedpersonal.datasets.own.numbers import SIGNS, are_numbers
+from fedpersonal.datasets.own.statistics import Statistics
+
+# Above this share of numbers or dates, the other cells of a column are taken for mistakes.
+MOSTLY = 0.9
+# So they are beside this many distinct numbers, if those are most of the distinct cells.
+MIN_VARIED_NUMBERS = 10
+# Fewer rows or values than this show no pattern.
+MIN_TO_TELL = 12
+# With a smaller share of leading zeros, they are slips of typing.
+MIN_PADDED_SHARE = 0.01
+MAX_CATEGORIES = 100
+MIN_WORDS_OF_TEXT = 3
+# Whole numbers with more values than this are a quantity, unless they count from 0 or 1.
+MAX_NUMBERED_CLASSES = 20
+MAX_RATING_RANGE = 10
+
+_THINGS = "item|movie|film|book|song|track|product|article|store|shop|school|user|customer|patient"
+_ID_NAME = re.compile(
+    rf"id .*|(.* )?(id|[gu]uid|key|code|sku|isbn|zip|zipcode|postcode)"
+    rf"|({_THINGS})( ?(id|no|nr|number))?"
+)
+_ROW_NAME = re.compile(
+    r"(unique|row|record|sample|example|line)? ?(id|no|nr|number|names?|index|idx)?"
+    r"|(unnamed|column|level) \d+"
+)
+_TIME_NAME = re.compile(r"(.* )?(day|week|month|year|visit|wave|session|period)s?( .*)?")
+_WITH_UNIT = r"^[-+]?\d[\d.,]* ?((?:[a-zA-Z]|°|µ)[a-zA-Z/²³]{0,5})$"
+
+
+def _words(name: str) -> str:
+    """`movie id` of `movieId`, `MOVIE_ID` and `Movie-ID`."""
+    return " ".join(re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name))).lower()
+
+
+def are_mostly_numbers(texts: Statistics) -> bool:
+    if texts.share("numbers") >= MOSTLY:
+        return True
+    distinct = texts.counts.index.to_series()
+    return bool(are_numbers(distinct).sum() >= max(MIN_VARIED_NUMBERS, (distinct != "").sum() / 2))
+
+
+def are_codes(texts: Statistics) -> bool:
+    """Such as postcodes, which are no quantities."""
+    padded = texts.sums["padded"] > 1 and texts.share("padded") >= MIN_PADDED_SHARE
+    return padded and texts.share("digits") == 1
+
+
+def unit_of(texts: Statistics) -> str:
+    """The commonest sign beside the numbers, or the word after all of many, or ""."""
+    if signs := [sign for sign in SIGNS if texts.sums.get(sign)]:
+        return max(signs, key=texts.sums.__getitem__)
+    if texts.sums["numbers"] or len(texts.counts) <= MAX_NUMBERED_CLASSES:
+        return ""
+    distinct = texts.counts.index.drop("", errors="ignore").to_series()
+    if not distinct.str.match(_WITH_UNIT).all():
+        return ""
+    units = distinct.str.replace(_WITH_UNIT, r"\1", regex=True).unique()
+    return str(units[0]) if len(units) == 1 else ""
+
+
+def type_of_texts(name: str, texts: Statistics) -> ColumnType:
+    """Numbers may yet prove to be ids: see `are_ids`."""
+    if are_mostly_numbers(texts) or unit_of(texts) not in SIGNS:
+        return "ids" if are_codes(texts) else "numbers"
+    if texts.share("dates") >= MOSTLY:
+        return "dates"
+    many = len(texts.counts) > MAX_CATEGORIES or are_all_different(texts)
+    if many and texts.share("spaces") + 1 >= MIN_WORDS_OF_TEXT:
+        return "text"
+    return "ids" if are_all_different(texts) or is_id_name(name) else "categories"
+
+
+def is_id_name(name: str) -> bool:
+    return bool(_ID_NAME.fullmatch(_words(name)))
+
+
+def are_ids(name: str, numbers: Statistics) -> bool:
+    return is_id_name(name) and numbers.share("whole") == 1
+
+
+def are_all_different(column: Statistics) -> bool:
+    filled = column.sums["filled"]
+    return filled >= MIN_TO_TELL and len(column.counts) >= MOSTLY * filled
+
+
+def counts_rows(name: str, numbers: Statistics, table_rows: int) -> bool:
+    """Whether the numbers only name the rows. Days or visits that count up in a user do not.
+
+    Rows that were recorded together often share their label, so a counter gives it away.
+    """
+    words = _words(name)
+    if numbers.share("whole") < 1 or numbers.sums["filled"] < MIN_TO_TELL:
+        return False
+    if _ROW_NAME.fullmatch(words) and words and numbers.share("distinct") >= MOSTLY:
+        return True
+    if not are_all_different(numbers) or _TIME_NAME.fullmatch(words):
+        return False
+    without_gaps = MOSTLY * np.ptp(numbers.counts.index) <= table_rows
+    return numbers.share("rises") == 1 or (without_gaps and numbers.share("distinct") == 1)
+
+
+def task_of(labels: Statistics) -> TaskName:
+    """Of a label that holds numbers."""
+    distinct = np.sort(labels.counts.index)
+    if len(distinct) <= 2:
+        return "classification"
+    numbered = distinct[0] in (0, 1) and (np.diff(distinct) == 1).all()
+    few = numbered or len(distinct) <= MAX_NUMBERED_CLASSES
+    if not (few and labels.share("whole") == 1 and labels.sums["filled"] >= 2 * len(distinct)):
+        return "regression"
+    return "ordinal" if np.ptp(distinct) <= MAX_RATING_RANGE else "classification"

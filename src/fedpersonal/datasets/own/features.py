@@ -1,0 +1,75 @@
+"""How a column becomes a network's inputs: learned from its statistics, applied to its rows."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+from unicodedata import normalize
+
+import numpy as np
+
+from fedpersonal.datasets.own.codebook import Column, Scaling
+from fedpersonal.datasets.own.column_types import MAX_CATEGORIES
+from fedpersonal.datasets.own.statistics import Statistics
+from fedpersonal.datasets.own.values import Values, places_in
+
+EMPTY, CONSTANT = "it is empty", "it is constant"
+
+
+def numeric_column(name: str, numbers: Statistics, rows: float, unit: str) -> Column | str:
+    """Or why it is left out."""
+    if not numbers.sums["filled"]:
+        return EMPTY
+    gaps = numbers.sums["filled"] < rows
+    if numbers.counts.tolist() == [rows]:
+        return CONSTANT
+    return Column(name=name, scaling=_scaling(numbers), flags_missing=gaps, unit=unit)
+
+
+def _scaling(numbers: Statistics) -> Scaling:
+    """By the quartiles, which no outlier moves. Where values are not all counted, by the sums."""
+    if numbers.counts.sum() < numbers.sums["filled"]:
+        return standard_scaling(numbers)
+    values = np.repeat(numbers.counts.index.to_numpy(), numbers.counts)
+    low, center, high = np.quantile(values, [0.25, 0.5, 0.75])
+    return Scaling(center=center, scale=high - low or np.abs(values - center).mean() or 1.0)
+
+
+def standard_scaling(numbers: Statistics) -> Scaling:
+    mean, deviation = numbers.mean_and_deviation()
+    return Scaling(center=mean, scale=deviation or 1.0)
+
+
+def categorical_column(name: str, names: list[str], exact: bool) -> Column | str:
+    """Of categories with the commonest first. Or why it is left out."""
+    if len(names) == 1:
+        return CONSTANT if names[0] else EMPTY
+    commonest = {normalize("NFKC", text) for text in names[:MAX_CATEGORIES]}
+    return Column(name=name, categories=sorted(commonest), exact=exact)
+
+
+class Feature(NamedTuple):
+    """`inputs` gives some rows' `width` inputs. `notes` tell which rows are unlike the fit's."""
+
+    width: int
+    inputs: Callable[[np.ndarray], np.ndarray]
+    notes: dict[str, np.ndarray]
+
+
+def numeric_feature(column: Column, numbers: np.ndarray) -> Feature:
+    assert column.scaling
+    missing = np.isnan(numbers)
+    scaled = np.where(missing, 0, np.arcsinh(column.scaling.standard(numbers)))
+    inputs = np.column_stack([scaled, missing][: column.width]).astype(np.float32)
+    filled = f"`{column.name}` is missing, which it never was in the fit: its median was filled in"
+    return Feature(
+        column.width, inputs.__getitem__, {} if column.flags_missing else {filled: missing}
+    )
+
+
+def categorical_feature(column: Column, values: Values) -> Feature:
+    places = values.map(lambda texts: places_in(column.categories, texts, column.exact, -1))
+    new = {f"the fit knows no such value of `{column.name}`": places < 0}
+    return Feature(column.width, lambda rows: places[rows, None] == np.arange(column.width), new)
+
+
+def encode(features: Sequence[Feature], rows: np.ndarray) -> np.ndarray:
+    return np.concatenate([feature.inputs(rows) for feature in features], 1, dtype=np.float32)

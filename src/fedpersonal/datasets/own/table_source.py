@@ -1,0 +1,144 @@
+"""A table, or a folder of them, as users' rows."""
+
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from fedpersonal.config.own import OwnSettings
+from fedpersonal.datasets.own import features
+from fedpersonal.datasets.own.codebook import UNKNOWN_LABEL, Codebook, Column
+from fedpersonal.datasets.own.columns import Columns
+from fedpersonal.datasets.own.files import user_of
+from fedpersonal.datasets.own.formats import read_table
+from fedpersonal.datasets.own.inference import Inference
+from fedpersonal.datasets.own.partitioners import partition
+from fedpersonal.datasets.own.reader import Reader
+from fedpersonal.datasets.own.roles import Roles
+from fedpersonal.datasets.own.source import Encoder, Source
+from fedpersonal.datasets.own.table import Table, key
+from fedpersonal.datasets.own.values import Values, places_in
+from fedpersonal.errors import BadInputError
+
+_TOTAL = "total", "totals", "grand total"
+
+
+def read_tables(
+    files: list[Path], reader: Reader, settings: OwnSettings, fitted: Codebook | None
+) -> "TableSource":
+    if fitted:
+        needed = [column.name for column in fitted.columns]
+    else:
+        needed = list(filter(None, [settings.label, settings.user]))
+        check_settings(settings)
+    return TableSource(read_table(files, needed, reader, settings.sheet), settings, fitted)
+
+
+def check_settings(settings: OwnSettings) -> None:
+    if not settings.label:
+        raise BadInputError(f"{settings.path} is a table; name the column to predict with --label")
+    if not (settings.user or settings.partitioner or Path(settings.path).is_dir()):
+        raise BadInputError(f"{settings.path}: name the column that tells users apart with --user")
+
+
+class TableSource(Source):
+    """With a `fitted` codebook, only its columns are read, and the labels need not be there.
+
+    Empty rows are then kept too, so that predictions line up with the rows that they are for.
+    """
+
+    kind = "table"
+
+    def __init__(self, table: Table, settings: OwnSettings, fitted: Codebook | None) -> None:
+        self._settings, notes = settings, list[str]()
+        if not fitted:
+            table = _without_totals(table.only(table.filled), notes)
+        if not len(table):
+            raise BadInputError(f"{table.places.files[0]} has no rows")
+        self._table, self._label = table, key(settings.label or "")
+        self._columns = Columns(table, settings, fitted.decimal if fitted else None)
+        self._roles = None if fitted else Roles.of(table, settings)
+        labels = pd.Series("", table.cells.index)
+        if self._label in table.names:
+            labels = self._columns.values(self._label).by_row()
+        super().__init__(table.places, self._users(may_lack=bool(fitted)), labels)
+        self._by_user, self.notes = Values(self.owner, pd.Series(self.users)), notes
+        if fitted:
+            self._read_fitted(fitted)
+        elif settings.time:
+            self.time, order = self._columns.times(key(settings.time), self._by_user)
+            notes += [f"`{settings.time}` was read {order} (see dataset.dates)"] * bool(order)
+
+    def _users(self, may_lack: bool) -> pd.Series:
+        table, settings = self._table, self._settings
+        if settings.partitioner:
+            return pd.Series(partition(table, settings.partitioner))
+        if settings.user is None:
+            owners = [user_of(file, Path(settings.path)) for file in table.places.files]
+            return Values(table.places.file, pd.Series(owners)).by_row()
+        if may_lack and key(settings.user) not in table.names:
+            self.names_users = False
+            return pd.Series("", table.cells.index)
+        users = table.cells[column := table.find(settings.user)]
+        if not may_lack:
+            nobody = (users == "").to_numpy()
+            table.refuse(column, nobody, "names no user; fill it in, or remove the row")
+        return users
+
+    def _read_fitted(self, fitted: Codebook) -> None:
+        table = self._table
+        for column in fitted.columns if table.omits_missing else ():
+            if (column.flags_missing or "" in column.categories) and key(
+                column.name
+            ) not in table.names:
+                table.cells[key(column.name)], table.names[key(column.name)] = "", column.name
+        numeric = [(table.find(c.name), c.unit, c.scaling) for c in fitted.columns if c.scaling]
+        for name, unit, scaling in numeric:
+            self._columns.check_percentages(name, unit, scaling.center)
+        self._columns.read_numbers({name: unit for name, unit, _ in numeric}, "mend it")
+
+    def codebook(self, train: np.ndarray, named: np.ndarray) -> tuple[Codebook, list[str]]:
+        assert self._roles
+        inference = Inference(self._columns, self._roles, self._by_user, train)
+        return inference.codebook(self._settings.task, named), inference.notes
+
+    def _feature(self, column: Column) -> features.Feature:
+        name = self._table.find(column.name)
+        if column.scaling:
+            return features.numeric_feature(column, self._columns.numbers[name])
+        return features.categorical_feature(column, self._columns.values(name))
+
+    def encoder(self, codebook: Codebook) -> Encoder:
+        return partial(features.encode, list(map(self._feature, codebook.columns)))
+
+    def row_notes(self, codebook: Codebook) -> dict[str, np.ndarray]:
+        filled = self._table.filled
+        notes = (self._feature(column).notes.items() for column in codebook.columns)
+        return {"the row is empty": ~filled} | {
+            n: rows & filled for own in notes for n, rows in own
+        }
+
+    def targets(self, codebook: Codebook) -> np.ndarray:
+        if codebook.target is None:
+            exact = self._label in map(key, self._settings.exact)
+            numbers = places_in(codebook.labels, self.label_names, exact, UNKNOWN_LABEL)
+            return np.asarray(numbers[self.label])
+        if self._label not in self._columns.numbers:
+            self._columns.check_percentages(
+                self._label, codebook.target_unit, codebook.target.center
+            )
+            self._columns.read_numbers({self._label: codebook.target_unit}, "mend it")
+        return codebook.target.standard(self._columns.numbers[self._label]).astype(np.float32)
+
+
+def _without_totals(table: Table, notes: list[str]) -> Table:
+    """Without a last row of a file that starts with `Total`, where no other row does."""
+    if not len(table):
+        return table
+    totals = table.cells.iloc[:, 0].str.lower().str.rstrip(":").isin(_TOTAL).to_numpy()
+    last = np.diff(table.places.file, append=-1) != 0
+    if not totals.any() or (totals & ~last).any():
+        return table
+    notes.append(f"{table.places.name(int(totals.argmax()))} holds totals, and is not used")
+    return table.only(~totals)
