@@ -9,12 +9,15 @@ if TYPE_CHECKING:
     from fedpersonal.aggregator import Aggregator
     from fedpersonal.experiments.saved_models import load_model
     from fedpersonal.fitting.api import adapt, encode, fit, predict
+    from fedpersonal.fitting.estimators import PersonalizedClassifier, PersonalizedRegressor
     from fedpersonal.metrics import Metric
 
 __all__ = [
     "Aggregator",
     "BadInputError",
     "Metric",
+    "PersonalizedClassifier",
+    "PersonalizedRegressor",
     "adapt",
     "encode",
     "fit",
@@ -24,6 +27,8 @@ __all__ = [
 _MODULES = {
     "Aggregator": "aggregator",
     "Metric": "metrics",
+    "PersonalizedClassifier": "fitting.estimators",
+    "PersonalizedRegressor": "fitting.estimators",
     "load_model": "experiments.saved_models",
 }
 

@@ -4,6 +4,7 @@ import os
 import shlex
 import signal
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import metadata
@@ -14,6 +15,7 @@ import typer
 
 import fedpersonal
 from fedpersonal.errors import BadInputError, BadMessageError, RunFailedError
+from fedpersonal.terminal_text import harmless
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 OWN, MACHINES = "Your own data", "Real machines"
@@ -54,8 +56,8 @@ Out = Annotated[
 Data = Annotated[
     Path,
     typer.Argument(
-        help="A table, a folder with a file for each user, images as USER/CLASS/FILE, "
-        "or LEAF's JSON."
+        help="A table (CSV, JSON Lines, Parquet or .xlsx), a folder with a file for each user, "
+        "images as USER/CLASS/FILE, or LEAF's JSON."
     ),
 ]
 Fit = Annotated[Path, typer.Argument(metavar="DIR", help="The folder that `fit` wrote.")]
@@ -74,9 +76,18 @@ def fit(
     time: Annotated[str | None, _column("Split each user's rows in this order.")] = None,
     overrides: Overrides = None,
     out: Out = None,
+    check: Annotated[
+        bool, typer.Option("--check", help="Show what is understood of DATA, and train nothing.")
+    ] = False,
 ) -> None:
     """Give each user of your data a model, and show whom personalizing helped."""
-    with _exit_status():
+    with _exit_status(resumes=not check):
+        if check:
+            from fedpersonal.fitting import api
+
+            columns = {"user": user, "label": label, "time": time, "drop": drop or []}
+            print(*api.check(data, columns, overrides or ()), sep="\n")
+            return
         fedpersonal.fit(
             data,
             user=user,
@@ -99,10 +110,12 @@ def predict(
 ) -> None:
     """Predict each row of DATA with its user's model."""
     with _exit_status(resumes=False):
-        from fedpersonal.fitting.output import write_predictions
+        from fedpersonal.fitting.output import check_out, write_predictions
 
+        if out:
+            check_out(out := out.expanduser(), data.expanduser())
         columns = fedpersonal.predict(folder, data, settings=overrides or ())
-        write_predictions(columns, out and out.expanduser(), data.expanduser())
+        write_predictions(columns, out)
 
 
 @app.command(rich_help_panel=OWN)
@@ -239,10 +252,13 @@ def _exit_status(resumes: bool = True) -> Iterator[None]:
     try:
         yield
     except BadInputError as error:
-        print(f"Error: {error}", file=sys.stderr)
+        print(harmless(f"Error: {error}"), file=sys.stderr)
         raise typer.Exit(BAD_INPUT) from None
     except (RunFailedError, BadMessageError, OSError) as error:
-        print(f"The run failed: {error}", file=sys.stderr)
+        print(harmless(f"The run failed: {error}"), file=sys.stderr)
+        raise typer.Exit(FAILED) from None
+    except MemoryError:
+        print("The run failed: there is not enough memory; use less data", file=sys.stderr)
         raise typer.Exit(FAILED) from None
     except KeyboardInterrupt:
         advice = " To go on, repeat the command with --out and the folder named above."
@@ -250,7 +266,20 @@ def _exit_status(resumes: bool = True) -> Iterator[None]:
         raise typer.Exit(INTERRUPTED) from None
 
 
+def _show_each_warning_once() -> None:
+    """The filter `once` forgets what it has shown whenever a library changes the filters."""
+    show, shown = warnings.showwarning, set()
+
+    def once(message: Any, category: Any, filename: str, lineno: int, *rest: Any) -> None:
+        if (filename, lineno) not in shown:
+            shown.add((filename, lineno))
+            show(message, category, filename, lineno, *rest)
+
+    warnings.showwarning = once  # type: ignore[assignment]
+
+
 def main() -> None:
+    _show_each_warning_once()
     # Flower reads these when it is imported.
     os.environ.update(FLWR_TELEMETRY_ENABLED="0", FLWR_DISABLE_UPDATE_CHECK="1")
     # Being told to end, or losing the terminal, cleans up as Ctrl-C does.

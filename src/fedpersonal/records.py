@@ -19,6 +19,7 @@ from fedpersonal.storage import FORMAT_VERSION, check_format, read_table
 CONFIG, MANIFEST, HISTORY, USERS = "config.yaml", "run.json", "history.jsonl", "users.csv"
 SELECTED, CODEBOOK = "selected", "codebook.json"
 SELECTION, SPLITS, UNDERSTOOD = "selection.csv", "splits.csv", "data.txt"
+REPEATS = "repeats.json"
 TABLES, FIGURES = "tables", "figures"
 MODELS, CHECKPOINTS, VALIDATION = "models", "checkpoints", "validation"
 REPORT, ERROR, LOCK = "report.html", "error.txt", ".lock"
@@ -99,6 +100,18 @@ class TrialRecord(OfTrial):
     sharing: Sharing | None = None
     error: str | None = None
     retry: bool = False
+
+
+class Repeats(BaseModel):
+    """repeats.json, where a fit's test rows are copies of rows that it learned from.
+
+    `score_without` them is the kept models', as a mean over users.
+    """
+
+    format: int = FORMAT_VERSION
+    test_rows: int
+    repeated: int
+    score_without: float | None
 
 
 class Manifest(BaseModel):

@@ -5,7 +5,9 @@ import hashlib
 import json
 import os
 import re
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
 from types import SimpleNamespace
@@ -13,6 +15,7 @@ from typing import Any
 
 import safetensors
 import safetensors.torch
+import torch
 
 from fedpersonal.core.tensors import Tensors
 from fedpersonal.errors import BadInputError
@@ -26,7 +29,21 @@ PARTIAL = ".partial"
 _FORMULA = re.compile(r"(?![-+]?\d+(\.\d+)?([eE][-+]?\d+)?\Z)'*(\s*[-+=@]|[\t\r])")
 
 
+@contextmanager
+def writing(target: Path | str) -> Iterator[None]:
+    """A failed write names no file by itself."""
+    try:
+        yield
+    except OSError as error:
+        raise OSError(error.errno, f"cannot write {target}: {error.strerror or error}") from None
+
+
 def replace_file(path: Path, content: str | bytes) -> None:
+    with writing(path):
+        _replace_file(path, content)
+
+
+def _replace_file(path: Path, content: str | bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(path.name + PARTIAL)
     try:
@@ -75,8 +92,9 @@ def storable(tensors: Tensors) -> Tensors:
 
 
 def save_tensors(path: Path, tensors: Tensors, notes: dict[str, Any]) -> None:
-    metadata = {"fedpersonal": json.dumps({"format": FORMAT_VERSION, **notes})}
     copies = {name: tensor.clone() for name, tensor in storable(tensors).items()}
+    notes = {"format": FORMAT_VERSION, **notes, "crc32": _checksum(copies)}
+    metadata = {"fedpersonal": json.dumps(notes)}
     replace_file(path, safetensors.torch.save(copies, metadata))
 
 
@@ -93,7 +111,20 @@ def open_tensors(path: Path, remedy: str) -> tuple[Any, dict[str, Any]]:
 
 def load_tensors(path: Path, remedy: str) -> tuple[Tensors, dict[str, Any]]:
     file, notes = open_tensors(path, remedy)
-    return {name: file.get_tensor(name).clone() for name in sorted(file.keys())}, notes
+    tensors = {name: file.get_tensor(name).clone() for name in sorted(file.keys())}
+    if notes.pop("crc32", None) not in (None, _checksum(tensors)):  # 207e003 stored none
+        raise BadInputError(f"{path} is damaged; {remedy}")
+    return tensors, notes
+
+
+def _checksum(tensors: Tensors) -> int:
+    checksum = 0
+    for name in sorted(tensors):
+        if tensors[name].numel():
+            checksum = zlib.crc32(
+                tensors[name].reshape(-1).view(torch.uint8).numpy().data, checksum
+            )
+    return checksum
 
 
 def check_format(notes: dict[str, Any], path: Path, latest: int = FORMAT_VERSION) -> None:

@@ -19,7 +19,7 @@ from fedpersonal.config.files import read_experiment
 from fedpersonal.config.keys import first_difference
 from fedpersonal.errors import BadInputError, RunFailedError
 from fedpersonal.records import Manifest, RoundRecord, Status, TrialRecord
-from fedpersonal.storage import PARTIAL, replace_file, write_table
+from fedpersonal.storage import PARTIAL, replace_file, write_table, writing
 
 PACKAGES = ("fedpersonal", "flwr", "ray", "torch", "numpy")
 
@@ -74,8 +74,9 @@ class RunFolder:
 
     def check_data(self, data_hash: str) -> None:
         if self.manifest.data_hash not in (None, data_hash):
+            name = getattr(self._experiment.dataset, "path", self.manifest.dataset)
             raise BadInputError(
-                f"{self.path} was begun on another copy of {self.manifest.dataset}; "
+                f"{self.path} was begun on another copy of {name}, with other contents; "
                 "restore that copy, or choose another folder"
             )
         self.manifest.data_hash = data_hash
@@ -120,7 +121,8 @@ class RunFolder:
         replace_file(self.path / records.HISTORY, "".join(map(_line, chain(*history.values()))))
 
     def log_round(self, record: RoundRecord, *, durably: bool) -> None:
-        with (self.path / records.HISTORY).open("a", encoding="utf-8") as file:
+        path = self.path / records.HISTORY
+        with writing(path), path.open("a", encoding="utf-8") as file:
             file.write(_line(record))
             if durably:
                 file.flush()

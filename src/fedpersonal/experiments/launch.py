@@ -17,7 +17,7 @@ from fedpersonal.core.devices import using_threads
 from fedpersonal.datasets.files import data_folder
 from fedpersonal.datasets.loader import data_files, load_dataset
 from fedpersonal.experiments.folder import RunFolder, new_folder
-from fedpersonal.experiments.own_data import describe_own_data
+from fedpersonal.experiments.own_data import check_own_data, describe_own_data
 from fedpersonal.experiments.runner import run_experiment
 from fedpersonal.experiments.terminal import announce
 from fedpersonal.metrics import metrics_for
@@ -57,6 +57,8 @@ def launch(
         layout = plan_layout(experiment.runtime, cohort, processors)
         with RunFolder.open(out or new_folder(), experiment) as folder:
             folder.check_data(data_hash)
+            if own:
+                check_own_data(experiment, folder)
             announce(experiment, folder, str(layout) + (f", at {address}" if address else ""))
             with (
                 folder.running(asdict(layout)),

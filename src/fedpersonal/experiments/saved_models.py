@@ -13,7 +13,10 @@ from fedpersonal.records import MODELS, SELECTED
 from fedpersonal.schema import Schema
 from fedpersonal.storage import load_tensors, model_file, open_tensors
 
-REMEDY = "name a .safetensors file under a models/ folder"
+REMEDY = (
+    "name a .safetensors file under a models/ folder, "
+    "or run `fedpersonal fit` again to rebuild a fit's"
+)
 
 
 def load_model(

@@ -19,6 +19,7 @@ from fedpersonal.report.results import Results
 from fedpersonal.report.selection import verdict
 from fedpersonal.report.table import Table
 from fedpersonal.report.tables import all_tables
+from fedpersonal.terminal_text import harmless
 
 SECONDS_BETWEEN_LINES = 10
 
@@ -85,7 +86,7 @@ def show_results(results: Results, target: float | None = None) -> None:
             show_table(table)
     print()
     for note in [*verdict(results), *problems(results)]:
-        print(note)
+        print(harmless(note))
     print(f"Report: {results.folder / records.REPORT}")
     print(f"Files:  {results.folder}", flush=True)
 

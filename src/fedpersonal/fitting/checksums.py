@@ -2,8 +2,9 @@
 
 import hashlib
 import json
-from collections.abc import Iterable
+from itertools import chain
 from pathlib import Path
+from typing import Self
 
 from fedpersonal import records
 from fedpersonal.errors import BadInputError
@@ -12,13 +13,15 @@ from fedpersonal.storage import FORMAT_VERSION, check_format, replace_file
 CHECKSUMS = "checksums.json"
 REMEDY = "run `fedpersonal fit` again, as before and with this folder as --out, to rebuild it"
 _PATTERNS = (
-    *(records.CODEBOOK, records.SELECTION, records.SPLITS, records.USERS, records.HISTORY),
-    *(f"{records.VALIDATION}/*.csv", f"{records.MODELS}/**/*.safetensors"),
+    records.CODEBOOK,
+    records.SELECTION,
+    f"{records.VALIDATION}/*.csv",
+    f"{records.MODELS}/**/*.safetensors",
 )
 
 
 class Checksums:
-    """A fit of release 207e003 has none, and so only a missing file counts as damaged there."""
+    """A fit of release 207e003 has none, so there a table is whole if it ends its last line."""
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._path = folder, folder / CHECKSUMS
@@ -32,25 +35,38 @@ class Checksums:
         return file in self._digests
 
     def is_whole(self, file: Path) -> bool:
-        return file.is_file() and self._digests.get(file) in (None, _digest(file))
+        if not file.is_file():
+            return False
+        if file in self._digests:
+            return self._digests[file] == _digest(file)
+        return file.suffix != ".csv" or file.read_bytes().endswith(b"\n")
 
     def checked(self, file: Path, remedy: str = REMEDY) -> Path:
         if not self.is_whole(file):
             raise BadInputError(f"{file} is {'damaged' if file.exists() else 'missing'}; {remedy}")
         return file
 
-    def damaged(self) -> list[Path]:
-        return [file for file in self._digests if not self.is_whole(file)]
+    def damaged(self, pattern: str = "*") -> list[Path]:
+        return [file for file in self._digests if file.match(pattern) and not self.is_whole(file)]
 
-    def record(self, files: Iterable[Path]) -> None:
-        self._digests |= {file: _digest(file) for file in files}
+    def add(self, file: Path) -> None:
+        self._digests[file] = _digest(file)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        """Keeps what was added, however the block ends."""
         named = {f.relative_to(self._folder).as_posix(): own for f, own in self._digests.items()}
         content = {"format": FORMAT_VERSION, "sha256": dict(sorted(named.items()))}
         replace_file(self._path, json.dumps(content, indent=1) + "\n")
 
-    def record_all(self) -> None:
-        self._digests.clear()
-        self.record(file for pattern in _PATTERNS for file in self._folder.glob(pattern))
+
+def record_checksums(folder: Path) -> None:
+    (folder / CHECKSUMS).unlink(missing_ok=True)
+    with Checksums(folder) as checksums:
+        for file in chain.from_iterable(map(folder.glob, _PATTERNS)):
+            checksums.add(file)
 
 
 def _digest(file: Path) -> str:

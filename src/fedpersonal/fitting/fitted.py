@@ -16,10 +16,10 @@ from fedpersonal.datasets.own.codebook import Codebook
 from fedpersonal.datasets.own.source import Source
 from fedpersonal.datasets.own.values import likeness
 from fedpersonal.errors import BadInputError
-from fedpersonal.experiments.saved_models import as_network
+from fedpersonal.experiments.saved_models import load_model
 from fedpersonal.fitting.checksums import REMEDY, Checksums
 from fedpersonal.fitting.recipes import SHARED
-from fedpersonal.storage import load_tensors, model_file, read_table
+from fedpersonal.storage import model_file, open_tensors, read_table
 from fedpersonal.terminal_text import harmless
 
 # How a file is written may differ from file to file. All else is as it was fitted.
@@ -91,4 +91,5 @@ class Fitted:
         adapted = user is not None and user not in self.users
         remedy = "run `fedpersonal adapt` on that user's rows again" if adapted else REMEDY
         file = self.checksums.checked(self.model_of(user), remedy)
-        return as_network(*load_tensors(file, remedy), file=str(file))
+        open_tensors(file, remedy)  # a fit of 207e003 has no checksums
+        return load_model(file)

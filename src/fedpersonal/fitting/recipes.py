@@ -11,7 +11,7 @@ from fedpersonal.datasets.own.dataset import OwnDataset
 from fedpersonal.errors import BadInputError
 from fedpersonal.methods.base import Method, SGDMethod
 from fedpersonal.records import SELECTED
-from fedpersonal.schema import Task
+from fedpersonal.schema import Role, Task
 from fedpersonal.settings import listed
 
 SHARED, LOCAL = "shared", "local"
@@ -72,11 +72,12 @@ def _check(experiment: Experiment) -> None:
 
 
 def _settings(data: OwnDataset) -> dict[str, Any]:
+    populations = ["seen"] + ["unseen"] * any(user.role is Role.UNSEEN for user in data.users)
     return {
         "rounds": 200,
         "users_per_round": 10 if data.book.kind == "images" else 20,
         "max_weight_ratio": None,
-        "evaluation": {"every": 20, "epochs": [0], "populations": ["seen"], "refit": True},
+        "evaluation": {"every": 20, "epochs": [0], "populations": populations, "refit": True},
         "runtime": {"engine": "inline"},
     }
 

@@ -1,7 +1,9 @@
 """Making a finished fit unfinished again where a file of it is damaged, so that it is rebuilt."""
 
+from itertools import filterfalse
 from pathlib import Path
 
+from fedpersonal import records
 from fedpersonal.config.experiment import Experiment
 from fedpersonal.errors import BadInputError
 from fedpersonal.experiments.folder import RunFolder
@@ -28,13 +30,16 @@ def reopen_if_damaged(path: Path, experiment: Experiment) -> None:
 
 
 def _damaged(path: Path) -> list[Path]:
-    if (path / CHECKSUMS).exists():
-        try:
-            return Checksums(path).damaged()
-        except BadInputError:
-            return [path / CHECKSUMS]
-    fitted = Fitted(path)
-    return [file for file in map(fitted.model_of, [None, *fitted.users]) if not _opens(file)]
+    try:
+        checksums = Checksums(path)
+    except BadInputError:
+        return [path / CHECKSUMS]
+    if path / records.CODEBOOK in checksums:
+        return checksums.damaged()
+    fitted = Fitted(path)  # of 207e003
+    models = map(fitted.model_of, [None] * fitted.has_shared_model + [*fitted.users])
+    tables = (path / records.VALIDATION).glob("*.csv")
+    return [*filterfalse(_opens, models), *filterfalse(checksums.is_whole, tables)]
 
 
 def _opens(file: Path) -> bool:

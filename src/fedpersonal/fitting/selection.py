@@ -2,9 +2,11 @@
 
 from itertools import groupby
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from flwr.serverapp import Grid
+from torch import Tensor
 
 from fedpersonal import records
 from fedpersonal.config.experiment import Experiment, Trial
@@ -16,14 +18,17 @@ from fedpersonal.errors import RunFailedError
 from fedpersonal.experiments.folder import RunFolder
 from fedpersonal.experiments.runner import open_trial, run_trials
 from fedpersonal.experiments.terminal import progress
+from fedpersonal.fitting.checksums import CHECKSUMS, Checksums, record_checksums
 from fedpersonal.fitting.ranking import Choice, Scores, choose, ranking
 from fedpersonal.fitting.recipes import SHARED
+from fedpersonal.fitting.repeats import repeated_test_rows
 from fedpersonal.metrics import score
 from fedpersonal.models.factory import personal_network
 from fedpersonal.records import SELECTED, Manifest, TrialRecord
 from fedpersonal.report import write_report
 from fedpersonal.report.results import read_results
-from fedpersonal.storage import read_table, write_table
+from fedpersonal.schema import Role
+from fedpersonal.storage import read_table, replace_file, write_table
 
 SELECTION_COLUMNS = ["user", "method", "reason", "train", "validation", "test", "note"]
 
@@ -32,21 +37,31 @@ def is_fitted(folder: RunFolder) -> bool:
     return folder.finished and folder.manifest.cells[-1].method == SELECTED
 
 
-def run_and_select(experiment: Experiment, folder: RunFolder, grid: Grid) -> None:
+def run_and_select(
+    experiment: Experiment, folder: RunFolder, grid: Grid, report: bool = True
+) -> None:
     """A method that fails is only left out. Only the first seed's models are kept."""
+    (folder.path / CHECKSUMS).unlink(missing_ok=True)
     run_trials(experiment, folder, grid)
     done = len(folder.manifest.trials) - len(experiment.trials)
     for seed, trials in groupby(experiment.trials, lambda trial: trial.seed):
         if seed not in experiment.seeds[:done]:
             Selection(experiment, list(trials), folder, grid).run()
-    write_report(read_results(folder.path))
+    record_checksums(folder.path)
+    if report:
+        write_report(read_results(folder.path))
+
+
+def builds_on_others(trial: Trial) -> bool:
+    return bool(trial.rounds or trial.method.starts_from)
 
 
 def validation_scores(trials: list[Trial], manifest: Manifest, folder: Path) -> Scores:
+    checked = Checksums(folder).checked
     return {
         trial.method.label: {
             row["user"]: (int(row["examples"]), float(row["value"]))
-            for row in read_table(folder / records.VALIDATION / f"{trial.name}.csv")
+            for row in read_table(checked(folder / records.VALIDATION / f"{trial.name}.csv"))
         }
         for trial in trials
         if manifest.trials[trial.number].error is None
@@ -68,6 +83,8 @@ class Selection:
         self._keeps = self._seed == experiment.seeds[0]
         self._choices: dict[str, Choice] = {}
         self._rows: list[dict[str, Any]] = []
+        self._repeated = repeated_test_rows(self._dataset) if self._keeps else None
+        self._without_repeats: list[float] = []
 
     def run(self) -> None:
         recorded = [self._folder.manifest.trials[trial.number] for trial in self._trials.values()]
@@ -90,6 +107,9 @@ class Selection:
         self._record(next(record for record in recorded if not record.error))
 
     def _choose(self, user: str, methods: list[str]) -> Choice:
+        if self._dataset.splits[user].role is Role.UNSEEN:
+            helped = [label for label in methods if builds_on_others(self._trials[label])]
+            return Choice((helped or methods)[0], "the best that builds on other users")
         if SHARED in methods and not self._dataset.users[self._positions[user]].validation_rows:
             return Choice(SHARED, "all that so few rows allow")
         return choose(user, methods, self._scores, self._metrics[0])
@@ -104,7 +124,7 @@ class Selection:
         )
         if label == SHARED and self._keeps:
             evaluation.save_model(self._models, None, evaluation.rounds.chosen)
-        rounds, names = evaluation.rounds, [metric.name for metric in self._metrics]
+        rounds = evaluation.rounds
         network = rounds.network.with_frozen(rounds.federation.frozen.tensors)
         model = Learner(
             personal_network(network, schema, rounds.trial.method.architecture), schema.task
@@ -113,12 +133,19 @@ class Selection:
             if self._keeps:
                 evaluation.save_model(self._models, user, weights)
             if len(rows := self._dataset.load(self._positions[user]).held_out):
-                scores = score(names, schema, rows.targets, model.predict(weights, rows.inputs))
-                for metric in scores.items():
-                    values = SELECTED, self._seed, user, "seen", None, len(rows), *metric
-                    self._rows.append(dict(zip(records.USER_COLUMNS, values, strict=True)))
+                self._score(user, rows.targets, model.predict(weights, rows.inputs))
             served.append(user)
         return served
+
+    def _score(self, user: str, targets: Tensor, outputs: Tensor) -> None:
+        names, schema = [metric.name for metric in self._metrics], self._dataset.schema
+        split = self._dataset.splits[user]
+        population = "unseen" if split.role is Role.UNSEEN else "seen"
+        for metric in score(names, schema, targets, outputs).items():
+            values = SELECTED, self._seed, user, population, None, len(targets), *metric
+            self._rows.append(dict(zip(records.USER_COLUMNS, values, strict=True)))
+        if self._repeated is not None and (new := ~self._repeated[split.held_out]).any():
+            self._without_repeats += score(names[:1], schema, targets[new], outputs[new]).values()
 
     def _record(self, like: TrialRecord) -> None:
         if self._keeps:
@@ -128,6 +155,13 @@ class Selection:
                 for user, split in self._dataset.splits.items()
             )
             write_table(self._folder.path / records.SELECTION, SELECTION_COLUMNS, rows)
+        if self._repeated is not None:
+            repeats = records.Repeats(
+                test_rows=sum(len(own.held_out) for own in self._dataset.splits.values()),
+                repeated=int(self._repeated.sum()),
+                score_without=fmean(self._without_repeats) if self._without_repeats else None,
+            )
+            replace_file(self._folder.path / records.REPEATS, repeats.model_dump_json() + "\n")
         changes = {
             "number": len(self._folder.manifest.trials),
             "method": SELECTED,

@@ -1,6 +1,8 @@
 """`forest`: extremely randomized trees (Geurts et al. 2006) on a user's own rows."""
 
-from collections.abc import Iterator
+import warnings
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from typing import Annotated, Any, ClassVar
 
 import numpy as np
@@ -15,6 +17,8 @@ from fedpersonal.schema import Schema, Task
 from fedpersonal.settings import Count
 
 MAX_LEAVES = 2_000
+# Where all leaves together would hold more shares of classes than this, each only votes.
+MAX_STORED_SHARES = 2**24
 # Leaves of one row would follow a quantity's noise.
 REGRESSION_LEAF = 2
 
@@ -47,41 +51,53 @@ class Forest(ExchangeMethod):
         classes, numbered = (
             np.unique(targets, return_inverse=True) if classifies else (None, targets)
         )
+        votes = self.trees * len(own) // leaf * client.schema.outputs > MAX_STORED_SHARES
         # Tree by tree and unchecked: on a few rows, the checks take longer than the growing.
-        with sklearn.config_context(skip_parameter_validation=True):
-            trees = [
+        # Each would also warn that so many classes may be a quantity.
+        with (
+            sklearn.config_context(skip_parameter_validation=True),
+            warnings.catch_warnings(action="ignore", category=UserWarning),
+        ):
+            grown = (
                 kind(max_features=self.features, min_samples_leaf=leaf, random_state=random)
                 .fit(inputs, numbered, check_input=False)
                 .tree_
                 for _ in range(self.trees)
-            ]
-        yield as_tensors(trees, classes, client.schema)
+            )
+            tensors = as_tensors(grown, classes, client.schema, votes and classifies)
+        yield tensors
 
 
-def as_tensors(trees: list[Any], classes: np.ndarray | None, schema: Schema) -> Tensors:
-    def joined(part: str) -> np.ndarray:
-        return np.concatenate([getattr(tree, part) for tree in trees])
+def as_tensors(
+    trees: Iterable[Any], classes: np.ndarray | None, schema: Schema, votes: bool = False
+) -> Tensors:
+    """Takes one tree at a time, since each holds a share of every class for every node.
 
-    sizes = [tree.node_count for tree in trees]
-    roots = np.cumsum([0, *sizes[:-1]])
-    children = np.stack([joined("children_left"), joined("children_right")], 1)
-    leaves, nodes = children[:, 0] < 0, np.arange(len(children))
-    children = np.where(leaves[:, None], nodes[:, None], children + roots.repeat(sizes)[:, None])
-    values = np.ascontiguousarray(joined("value").reshape(len(nodes), -1)[leaves], np.float32)
-    as_bytes = values.view(f"V{values[0].nbytes}").ravel()
-    _, first, place = np.unique(as_bytes, return_index=True, return_inverse=True)
-    answer, answers = np.zeros_like(nodes), np.zeros((len(first), schema.outputs))
-    answer[leaves], answers[:, slice(None) if classes is None else classes] = (
-        place,
-        values[first],
-    )
-    parts = {
-        "roots": roots,
-        "children_of": children,
-        "feature": joined("feature").clip(0),
-        "threshold": joined("threshold"),
-        "answer": answer,
-        "answers": answers,
-    }
+    With `votes`, a leaf gives its commonest class alone.
+    """
+    parts: dict[str, list[np.ndarray]] = defaultdict(list)
+    numbers: dict[bytes, int] = {}  # of each distinct answer
+    root = 0
+    for tree in trees:
+        leaves, nodes = tree.children_left < 0, np.arange(tree.node_count)
+        children = np.stack([tree.children_left, tree.children_right], 1)
+        values = tree.value.reshape(len(nodes), -1)[leaves].astype(np.float32)
+        if votes:
+            values = np.eye(values.shape[1], dtype=np.float32)[values.argmax(1)]
+        answer = np.full(len(nodes), -1)
+        answer[leaves] = [numbers.setdefault(own.tobytes(), len(numbers)) for own in values]
+        parts["roots"].append(np.array([root]))
+        parts["children_of"].append(root + np.where(leaves[:, None], nodes[:, None], children))
+        parts["feature"].append(tree.feature.clip(0))
+        parts["threshold"].append(tree.threshold.copy())
+        parts["answer"].append(answer)
+        root += len(nodes)
+    tables = {name: np.concatenate(own) for name, own in parts.items()}
+    distinct = sorted(numbers)
+    places = np.argsort([numbers[own] for own in distinct])
+    tables["answer"] = np.where(tables["answer"] < 0, 0, places[tables["answer"]])
+    tables["answers"] = np.zeros((len(distinct), schema.outputs), np.float32)
+    values = np.frombuffer(b"".join(distinct), np.float32).reshape(len(distinct), -1)
+    tables["answers"][:, slice(None) if classes is None else classes] = values
     like = Trees(schema).state_dict()
-    return {name: torch.from_numpy(part).to(like[name].dtype) for name, part in parts.items()}
+    return {name: torch.from_numpy(table).to(like[name].dtype) for name, table in tables.items()}

@@ -7,6 +7,9 @@ from fedpersonal.errors import BadInputError
 from fedpersonal.models.tables import Tables, smoothed_logits
 from fedpersonal.schema import Schema, Task
 
+# Of the trees' answers that are held at once.
+MAX_VALUES = 2**22
+
 
 class Trees(Tables):
     """A row goes to `children_of[node, 1]` if its `feature[node]` is over `threshold[node]`.
@@ -37,5 +40,6 @@ class Trees(Tables):
         while earlier is None or not torch.equal(nodes, earlier):
             over = inputs.gather(1, self.feature[nodes].long()) > self.threshold[nodes]
             nodes, earlier = self.children_of[nodes, over.long()], nodes
-        mean = self.answers[self.answer[nodes]].mean(1)
+        parts = self.answer[nodes].split(MAX_VALUES // (len(self.roots) * self.outputs) + 1)
+        mean = torch.cat([self.answers[part].mean(1) for part in parts])
         return smoothed_logits(mean) if self.classifies else mean

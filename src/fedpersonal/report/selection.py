@@ -1,6 +1,7 @@
 """What the report of a fit adds: did personalizing help, and whom?"""
 
 from collections import Counter
+from collections.abc import Iterator
 from statistics import fmean
 
 from fedpersonal import records
@@ -42,7 +43,10 @@ def method_table(results: Results) -> Table:
 def user_table(results: Results) -> Table:
     """Of the first seed, whose models are the ones kept."""
     labels = [SELECTED, *results.manifest.baselines]
-    scores = {row.method: row.trials[0].final_scores("seen") for row in results.rows}
+    scores = {
+        row.method: row.trials[0].final_scores("seen") | row.trials[0].final_scores("unseen")
+        for row in results.rows
+    }
 
     def line(user: dict[str, str]) -> list[str]:
         values = (scores.get(label, {}).get(user["user"]) for label in labels)
@@ -62,22 +66,41 @@ def user_table(results: Results) -> Table:
 def verdict(results: Results) -> list[str]:
     if not is_fit(results):
         return []
-    metric, sentences = results.metric, []
+    return [*_repeats(results), *_comparisons(results, "seen"), *_comparisons(results, "unseen")]
+
+
+def _comparisons(results: Results, population: str) -> Iterator[str]:
+    metric = results.metric
+    models = "The kept models" if population == "seen" else "For unseen users, the kept models"
     for label in results.manifest.baselines:
         for row, floor in measures.comparisons(results, label):
-            if row.method == SELECTED and (gaps := measures.differences(row, floor, "seen")):
+            if row.method == SELECTED and (gaps := measures.differences(row, floor, population)):
                 mean, margin = fmean(gaps), measures.margin(gaps)
                 worse = measures.worse_off(gaps, metric)
                 outcome = "worse than" if measures.worse_off([mean], metric) else "better than"
                 if margin is None or abs(mean) <= margin:
                     outcome = "not clearly different from"
                 unit = "points" if metric.percent else f"in {metric.name}"
-                sentences.append(
-                    f"The kept models are {outcome} `{label}`: "
-                    f"{as_score(mean, metric, '+')} {unit}. {worse:,} of {len(gaps):,} users "
-                    "are worse off."
+                yield (
+                    f"{models} are {outcome} `{label}`: {as_score(mean, metric, '+')} {unit}. "
+                    f"{worse:,} of {len(gaps):,} users are worse off."
                 )
-    return sentences
+
+
+def _repeats(results: Results) -> list[str]:
+    if not (path := results.folder / records.REPEATS).exists():
+        return []
+    with records.reading(path):
+        repeats = records.Repeats.model_validate_json(path.read_bytes())
+    without = "No other test row is left."
+    if repeats.score_without is not None:
+        score = as_score(repeats.score_without, results.metric) + "%" * results.metric.percent
+        others = repeats.test_rows - repeats.repeated
+        without = f"Without them, on the other {others:,}, the kept models score {score}."
+    return [
+        f"Warning: {repeats.repeated:,} of {repeats.test_rows:,} test rows repeat train rows, so "
+        f"the scores may flatter. {without} If they are duplicates, remove them and fit again."
+    ]
 
 
 def _selection(results: Results) -> list[dict[str, str]]:

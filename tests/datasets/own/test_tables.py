@@ -162,15 +162,16 @@ def test_what_is_wrong_or_ambiguous_is_named(rows, message, tmp_path):
         (b"person,answer,x,X\n", "2 columns are called `x`"),
         (b'person,x,answer\na,",1\nb,2,0\nc,",1\n', "line 2: a quotation mark seems to take in"),
         (b"person,answer,x,\na,b,1,5\n", "line 2: it has 4 cells, and the header has 3"),
-        (b"PK\x03\x04", "a workbook"),
-        ("person,answer\né,".encode() + b"\xe9\n", "line 2: unreadable character"),
+        (b"PK\x03\x04", "cannot be read as a compressed file"),
+        (b"PK\x03\x04 xl/workbook.xml", "cannot be read as a workbook"),
+        (b"person,answer\n\xe9,\x81\n", "line 2: unreadable character"),
         (b'{"person": 1}\n{"person": \n', "line 3, column 1: this is not JSON"),
         (
             b"person,answer," + b",".join(b"%d" % n for n in range(limits.MAX_COLUMNS)),
             "over the limit",
         ),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_a_broken_file_is_refused(data, message, tmp_path):
     (tmp_path / "a.csv").write_bytes(data)
@@ -193,11 +194,17 @@ def test_useless_and_leaking_columns_are_dropped_with_their_reasons(tmp_path):
     np.random.default_rng(0).shuffle(rows)
     population = read_table(write(tmp_path / "a.csv", rows, header), drop="INCOME")
     assert {name: why.split()[1] for name, why in population.book.dropped.items()} == {
-        **{"income": "asked", "when": "holds", "counter": "counts", "restarting": "counts"},
+        **{"income": "asked", "when": "holds", "counter": "counts"},
         **{"constant": "is", "uuid": "every"},
     }
     kinds = {column.name: bool(column.scaling) for column in population.book.columns}
-    assert kinds == {"height": True, "city": False, "postcode": False, "stars": True}
+    assert kinds == {
+        "height": True,
+        "city": False,
+        "postcode": False,
+        "stars": True,
+        "restarting": True,
+    }
     assert "counter" not in read_table(tmp_path / "a.csv", keep="counter").book.dropped
 
 
@@ -230,7 +237,10 @@ def test_only_train_rows_shape_the_preprocessing(tmp_path):
 
 def test_labels_that_look_alike_are_named(tmp_path):
     rows = [[*row[:5], "TALL"] if n % 4 == 0 else row for n, row in enumerate(ROWS)]
-    assert "kept apart: TALL, tall" in "".join(summary(read_table(write(tmp_path / "a.csv", rows))))
+    path = write(tmp_path / "a.csv", rows)
+    assert "count as one: tall = TALL" in "".join(summary(read_table(path)))
+    assert read_table(path).book.labels == ["short", "tall"]
+    assert "kept apart: TALL, tall" in "".join(summary(read_table(path, exact="answer")))
 
 
 def test_time_splits_in_order(tmp_path):

@@ -38,7 +38,7 @@ class OwnDataset(FederatedDataset):
             book.encoding = settings.encoding
             self.notes += notes
         self.book, self.schema = book, book.data_schema
-        self._encode, self.targets = source.encoder(book), source.targets(book)
+        self.encode, self.targets = source.encoder(book), source.targets(book)
         if book.kind == "tokens":  # one that is too rare to be kept is only ever tested on
             splits = {
                 user: own._replace(
@@ -65,7 +65,7 @@ class OwnDataset(FederatedDataset):
         return User(TrainRows(train, support), held_out, validation or None)
 
     def _examples(self, rows: np.ndarray) -> Examples:
-        return Examples(torch.from_numpy(self._encode(rows)), torch.from_numpy(self.targets[rows]))
+        return Examples(torch.from_numpy(self.encode(rows)), torch.from_numpy(self.targets[rows]))
 
     def _known(self, rows: np.ndarray) -> np.ndarray:
         return np.asarray(rows[self.targets[rows] != UNKNOWN_LABEL])

@@ -8,7 +8,7 @@ import pandas as pd
 
 from fedpersonal.config.own import DateOrder
 from fedpersonal.datasets.own.table import Table
-from fedpersonal.datasets.own.values import Values
+from fedpersonal.datasets.own.values import Values, matches
 
 # A camera writes its dates with colons too, and a web server's log has one before the hour.
 _CLOCK = (
@@ -40,7 +40,7 @@ NUMBER_LIKE = r"(0?[1-9]|1[0-2])\.(19|20)\d\d|[0-3]\d[0-3]\d(19|20)\d\d"
 def are_dates(texts: pd.Series) -> np.ndarray:
     """With a day, a month and a year. Plain numbers are not, even where they could be."""
     found = np.zeros(len(texts), bool)
-    possible = texts.str.fullmatch(r"\D{0,24}\d{1,4}\D.{2,40}").to_numpy()
+    possible = matches(texts, r"\D{0,24}\d{1,4}\D.{2,40}")
     days, _ = _split(texts[possible])
     formats = dict.fromkeys(each for own in _DAYS.values() for each in own)
     seconds = days.map(lambda own: _seconds(own.where(own.str.fullmatch(_WRITTEN_OUT)), formats))

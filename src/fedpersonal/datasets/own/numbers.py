@@ -5,18 +5,20 @@ from functools import partial
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 from pandas.api.types import is_numeric_dtype
 
 from fedpersonal.config.own import Decimal
 from fedpersonal.datasets.own.table import Table
-from fedpersonal.datasets.own.values import Values
+from fedpersonal.datasets.own.values import Values, matches
 
 MAX_NUMBER = 1e100
 SIGNS = "$€£¥%"
 # Each way's decimal mark, and its mark between thousands.
 _MARKS: dict[Decimal, tuple[str, str]] = {"point": (".", ","), "comma": (",", ".")}
 _GRAMMARS = {
-    decimal: rf"[-+]?\s*[{SIGNS}]?\s*-?"
+    decimal: rf"([-+]?\s*[{SIGNS}]?|[{SIGNS}]\s*-)\s*"
     rf"((\d+|[1-9]\d{{0,2}}([{group} ']\d{{3}})+)([{mark}]\d*)?|[{mark}]\d+)"
     rf"([eE][-+]?\d+)?\s*[{SIGNS}]?"
     for decimal, (mark, group) in _MARKS.items()
@@ -34,14 +36,14 @@ def plain(texts: pd.Series, unit: str | None = None) -> pd.Series:
     return texts.str.removesuffix(unit).str.strip() if unit and unit not in SIGNS else texts
 
 
-def are_numbers(texts: pd.Series) -> pd.Series:
-    return plain(texts).str.fullmatch("|".join([*_GRAMMARS.values(), r"[-+]?(?i:inf(inity)?)"]))
+def are_numbers(texts: pd.Series) -> np.ndarray:
+    return matches(plain(texts), "|".join([*_GRAMMARS.values(), r"[-+]?(?i:inf(inity)?)"]))
 
 
 def signs_of(texts: pd.Series) -> np.ndarray:
     """Each one's currency or percent sign, or ""."""
     signs = np.full(len(texts), "")
-    if (signed := texts.str.contains(f"[{SIGNS}]").to_numpy()).any():
+    if (signed := matches(texts, f".*[{SIGNS}].*")).any():
         signs[signed] = texts[signed].str.replace(f"[^{SIGNS}]", "", regex=True)
     return signs
 
@@ -69,9 +71,9 @@ def read_numbers(
 
 def _parse(texts: pd.Series, decimal: Decimal) -> np.ndarray:
     mark, group = _MARKS[decimal]
-    texts = texts.where(texts.str.fullmatch(_GRAMMARS[decimal]))
-    texts = texts.str.replace(rf"^\+-|[\s'{SIGNS}{group}]", "", regex=True).str.replace(mark, ".")
-    numbers = texts.mask(texts.str.startswith("--")).astype("float64[pyarrow]").to_numpy(float)
+    valid = pa.array(texts.where(matches(texts, _GRAMMARS[decimal])))
+    bare = pc.replace_substring_regex(valid, rf"[\s'{SIGNS}{group}]", "")
+    numbers = np.asarray(pc.replace_substring(bare, mark, ".").cast(pa.float64()))
     return np.where(abs(numbers) < MAX_NUMBER, numbers, np.nan)
 
 
@@ -86,7 +88,7 @@ def _decimal_mark(
     first: dict[str, tuple[str, int]] = {}
     for column, values in columns.items():
         for way, shows in _evidence(values.distinct, separator).items():
-            if (showing := shows.to_numpy()[values.codes] & rows).any():
+            if (showing := shows[values.codes] & rows).any():
                 first.setdefault(way, (column, int(showing.argmax())))
     if "point" in first and "comma" in first:
         column, row = first["point"]
@@ -109,10 +111,10 @@ def _decimal_mark(
     )
 
 
-def _evidence(texts: pd.Series, separator: str) -> dict[str, pd.Series]:
+def _evidence(texts: pd.Series, separator: str) -> dict[str, np.ndarray]:
     """Which texts can be read only with a point, only with a comma, or differently with either."""
-    point, comma = (texts.str.fullmatch(grammar) for grammar in _GRAMMARS.values())
-    dotted, has_comma = (texts.str.contains(mark, regex=False) for mark in ".,")
+    point, comma = (matches(texts, grammar) for grammar in _GRAMMARS.values())
+    dotted, has_comma = (texts.str.contains(mark, regex=False).to_numpy() for mark in ".,")
     # Where commas separate the cells, 1.234 is a fraction unless a cell shows otherwise.
     # Where cells have types, it may have been stored as a number.
     return {

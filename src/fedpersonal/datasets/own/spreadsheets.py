@@ -27,7 +27,9 @@ from fedpersonal.settings import nearest
 SEPARATORS = ",;\t| "
 MAX_TITLE_LINES = 50
 MAX_HEADER_LENGTH = 2**18
-CELLS_AT_ONCE = 2**16
+ROWS_AT_ONCE = 2**10
+_NO_CELLS = pa.array([], pa.string())
+_FILLED_CELL = rb'c r="([A-Z]{1,3})(\d+)"[^>/]*>'
 
 Row = list[str]
 
@@ -48,9 +50,13 @@ def read_csv(text: TextIO, file: Path, known: Sequence[str], notes: dict[str, st
     text.seek(0)
     numbers: list[int] = []
     rows = _rows(islice(text, at, None), separator, width, file, at + 1, numbers)
-    chunks = iter(lambda: list(islice(rows, CELLS_AT_ONCE // width)), [])
-    kind = pa.list_(pa.large_string(), width)
-    body = pa.chunked_array([pa.array(chunk, kind) for chunk in chunks], kind)
+    # As cells and not as rows, whose lists would keep the garbage collector busy.
+    cells = chain.from_iterable(rows)
+    chunks = iter(
+        lambda: pa.array(list(islice(cells, ROWS_AT_ONCE * width)), pa.string()), _NO_CELLS
+    )
+    lists = [pa.FixedSizeListArray.from_arrays(chunk, width) for chunk in chunks]
+    body = pa.chunked_array(lists, pa.list_(pa.string(), width))
     columns = [
         (name, pd.Series(pc.list_element(body, place), dtype="str").str.strip())
         for place, name in zip(range(has_row_names, width), header, strict=False)
@@ -204,6 +210,3 @@ def _check_extent(content: bytes, file: Path) -> None:
         limits.check_columns(columns, file)
         what = f"{file}: the number of cells up to its last"
         limits.check(rows * columns, limits.MAX_CELLS, what, "remove what lies beside the table")
-
-
-_FILLED_CELL = rb'c r="([A-Z]{1,3})(\d+)"[^>/]*>'

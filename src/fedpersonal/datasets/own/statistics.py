@@ -9,10 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from fedpersonal.datasets.own.dates import are_dates
 from fedpersonal.datasets.own.numbers import SIGNS, are_numbers, signs_of
-from fedpersonal.datasets.own.values import Values
+from fedpersonal.datasets.own.values import Values, matches
 
 
 class UserStatistics(NamedTuple):
@@ -47,13 +48,13 @@ def merge(*parts: UserStatistics) -> Statistics:
 def text_statistics(users: Values, values: Values) -> UserStatistics:
     """What the cells look like. A missing one is "", and is counted as a value too."""
     texts = values.distinct
-    numbers = are_numbers(texts).to_numpy()
+    numbers = are_numbers(texts)
     others, signs = texts.mask(numbers, ""), signs_of(texts)
     measures = {
         "filled": texts != "",
         "numbers": numbers,
         "digits": texts.str.isdigit(),
-        "padded": texts.str.fullmatch(r"0\d+"),
+        "padded": matches(texts, r"0\d+"),
         "dates": are_dates(others),
         "spaces": others.str.count(" "),
         **{sign: signs == sign for sign in SIGNS if sign in signs},
@@ -78,7 +79,8 @@ def number_statistics(users: Values, numbers: np.ndarray) -> UserStatistics:
 
 def _by_user(users: Values, values: Values, measures: dict[str, np.ndarray]) -> UserStatistics:
     size, width = len(users.distinct), max(len(values.distinct), 1)
-    pairs, rows = np.unique(users.codes.astype(np.int64) * width + values.codes, return_counts=True)
+    counted = pa.array(users.codes.astype(np.int64) * width + values.codes).value_counts()
+    pairs, rows = (np.asarray(part) for part in counted.flatten())
     codes: Sequence[np.ndarray] = np.divmod(pairs, width)
     levels = [users.distinct, values.distinct]
     index = pd.MultiIndex(levels, codes, names=["user", "value"], verify_integrity=False)

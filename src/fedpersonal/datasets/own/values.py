@@ -9,6 +9,8 @@ from unicodedata import normalize
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 
 _NUMBER = re.compile(r"[-+]?(\d+(\.\d*|,\d\d?)?|\.\d+)(e[-+]?\d\d?)?", re.ASCII)
 _TRUTH = {"false": "0", "true": "1"}
@@ -36,6 +38,11 @@ class Values(NamedTuple):
 
     def take(self, rows: np.ndarray) -> Self:
         return self._replace(codes=self.codes[rows])
+
+
+def matches(texts: pd.Series, pattern: str) -> np.ndarray:
+    """Which match in whole. By Arrow, since pandas would leave such patterns to Python's `re`."""
+    return np.asarray(pc.match_substring_regex(pa.array(texts), f"^(?:{pattern})$"), bool)
 
 
 def factorize(texts: Iterable[str]) -> tuple[list[str], np.ndarray]:
