@@ -32,6 +32,16 @@ def test_a_file_reads_the_same_however_it_is_saved(tmp_path, encoding, line_end)
     assert (experiment.dataset.zeta, experiment.model.name, experiment.rounds) == (0.5, "vgg", 7)
 
 
+def test_numbers_are_read_as_they_look(tmp_path):
+    assert read(tmp_path, "seeds=[010, 08]").seeds == [10, 8]
+    with pytest.raises(BadInputError, match="rounds: must be a valid integer, but it is '1:30'"):
+        read(tmp_path, "rounds=1:30")
+    own = "dataset: {name: own, path: a.csv, label: 2024, user: NO}\nmethods: local"
+    assert read(tmp_path, "dataset.user=a", content=own).dataset.label == "2024"
+    with pytest.raises(BadInputError, match=r"dataset.user: .* quotation marks"):
+        read(tmp_path, content=own)
+
+
 def test_overrides_reach_every_level(tmp_path):
     experiment = read(
         tmp_path,

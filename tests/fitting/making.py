@@ -7,9 +7,12 @@ import torch
 
 from fedpersonal.config.own import OwnSettings
 from fedpersonal.datasets.own import load, reading_anew
+from fedpersonal.fitting.api import train
 
 HEADER = ["person", "height", "income", "city", "when", "answer"]
 QUICK = ["rounds=20", "evaluation.every=10"]
+TINY = {"rounds": 2, "model": "mlp", "methods.local.epochs": 2, "methods.fine-tuned.epochs": 1}
+TINY["methods.forest.trees"] = 10
 
 
 def table_rows(users=("007", "7", "Zoë"), rows=20, seed=0):
@@ -52,3 +55,8 @@ def content(population):
     parts = [part for u in users for part in (u.train.all, u.validation, u.held_out) if part]
     values = [torch.cat([p.inputs.flatten(), p.targets]).tolist() for p in parts]
     return population.users, population.book.labels, values
+
+
+def quick_fit(data, out, *settings, **columns):
+    tiny = [f"{key}={value}" for key, value in TINY.items()]
+    return train(data, columns, out, [*tiny, *settings], report=False)

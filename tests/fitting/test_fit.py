@@ -21,7 +21,7 @@ from fedpersonal.config.files import read_experiment
 from fedpersonal.datasets.own.codebook import UNKNOWN_LABEL
 from fedpersonal.datasets.shards import Shard
 from fedpersonal.deployment.shards import SHARD, write_shards
-from fedpersonal.fitting import selecting
+from fedpersonal.fitting import selection
 from fedpersonal.fitting.ranking import OVERALL, OWN, choose, ranking
 
 ODD = ["=cmd|' /C calc'!A0", "../../<script>x</script>", "007", "7", "NA"]
@@ -35,7 +35,7 @@ COLUMNS = {"user": "person", "label": "answer"}
 
 
 def fit(data, out, *settings, **columns):
-    with patch.object(selecting, "write_report"):
+    with patch.object(selection, "write_report"):
         return fedpersonal.fit(data, out=out, settings=[*QUICK, *settings], **columns)
 
 
@@ -143,7 +143,7 @@ def test_test_rows_choose_nothing(fitted, tmp_path):
 def test_a_fit_resumes_and_notices_changed_data(data, fitted, tmp_path):
     copy = write(tmp_path / "a.csv", ROWS)
     with (
-        patch.object(selecting.Selection, "_record", side_effect=KeyboardInterrupt),
+        patch.object(selection.Selection, "_record", side_effect=KeyboardInterrupt),
         pytest.raises(KeyboardInterrupt),
     ):
         fit(copy, tmp_path / "fit", **COLUMNS)

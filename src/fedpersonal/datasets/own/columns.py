@@ -22,10 +22,20 @@ class Columns:
     def __init__(self, table: Table, settings: OwnSettings, usual: Decimal | None = None) -> None:
         self.table, self._settings, self._usual = table, settings, usual
         self.decimal: Decimal | None = None
-        self.numbers: dict[str, np.ndarray] = {}
+        self.numbers: dict[str, Values] = {}
         self._values: dict[str, Values] = {}
-        ways = (str, str.lower, str.upper, *(f"{{}}{end}".format for end in (".0", ".00", ",0")))
-        self._markers = {way(marker) for marker in settings.missing for way in ways}
+        self._markers = {
+            spelling
+            for marker in settings.missing
+            for spelling in (
+                marker,
+                marker.lower(),
+                marker.upper(),
+                f"{marker}.0",
+                f"{marker}.00",
+                f"{marker},0",
+            )
+        }
 
     def values(self, column: str) -> Values:
         """A missing one is ""."""
@@ -46,20 +56,21 @@ class Columns:
         }
         found, decimal = read_numbers(self.table, bare, self._settings.decimal, self._usual)
         for column, numbers in found.items():
-            unread = np.isnan(numbers) & self.values(column).map(lambda texts: texts != "")
+            unread = numbers.map(np.isnan) & self.values(column).map(lambda texts: texts != "")
             self.table.refuse(column, unread, f"is not a finite number; {remedy}")
             self._check_signs(column, numbers, units[column])
         self.numbers |= found
         self.decimal = decimal or self.decimal
 
-    def _check_signs(self, column: str, numbers: np.ndarray, unit: str | None) -> None:
+    def _check_signs(self, column: str, numbers: Values, unit: str | None) -> None:
         """70% is 70, so 0.7 beside it would be misread. So would euros beside dollars."""
         refuse, signs = partial(self.table.refuse, column), self.values(column).map(signs_of)
-        signed, small = signs != "", (abs(numbers) < MAX_FRACTION) & (numbers != 0)
+        signed = signs != ""
         if usual := unit or next(iter(signs[signed]), ""):
             alike = f"where the column has {usual}; write its numbers alike"
             refuse(signed & (signs != usual), f"has another unit, {alike}")
             if usual == "%":
+                small = numbers.map(lambda own: (abs(own) < MAX_FRACTION) & (own != 0))
                 refuse(small & ~signed, f"may be a fraction or a percentage, {alike}")
 
     def check_percentages(self, column: str, unit: str | None, center: float) -> None:
@@ -79,5 +90,5 @@ class Columns:
         numeric = are_mostly_numbers(merge(text_statistics(users, values)))
         if numeric and not values.distinct.str.fullmatch(NUMBER_LIKE).all():
             self.read_numbers({column: None}, "mend it")
-            return self.numbers[column], None
+            return self.numbers[column].map(np.asarray), None
         return read_dates(self.table, column, values, self._settings.dates)

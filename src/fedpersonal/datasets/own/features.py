@@ -54,14 +54,17 @@ class Feature(NamedTuple):
     notes: dict[str, np.ndarray]
 
 
-def numeric_feature(column: Column, numbers: np.ndarray) -> Feature:
+def numeric_feature(column: Column, values: Values) -> Feature:
     assert column.scaling
+    numbers = values.distinct.to_numpy()
     missing = np.isnan(numbers)
     scaled = np.where(missing, 0, np.arcsinh(column.scaling.standard(numbers)))
     inputs = np.column_stack([scaled, missing][: column.width]).astype(np.float32)
     filled = f"`{column.name}` is missing, which it never was in the fit: its median was filled in"
     return Feature(
-        column.width, inputs.__getitem__, {} if column.flags_missing else {filled: missing}
+        column.width,
+        lambda rows: inputs[values.codes[rows]],
+        {} if column.flags_missing else {filled: missing[values.codes]},
     )
 
 

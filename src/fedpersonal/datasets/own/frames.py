@@ -126,7 +126,7 @@ def texts_of(values: pd.Series, truth: tuple[str, str] = ("False", "True")) -> p
 
 
 def _number_texts(values: pd.Series) -> pd.Series:
-    numbers = pa.array(values.sparse.to_dense() if hasattr(values, "sparse") else values)
+    numbers = pa.array(values.to_numpy() if isinstance(values.dtype, pd.SparseDtype) else values)
     texts = numbers.cast(pa.string())
     if is_float_dtype(values):
         numbers = numbers.cast(pa.float64())

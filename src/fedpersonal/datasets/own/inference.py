@@ -79,7 +79,7 @@ class Inference:
         return merge(text_statistics(self._users.take(rows), values.take(rows)))
 
     def _number_statistics(self, column: str) -> Statistics:
-        numbers = self._columns.numbers[column][self._train]
+        numbers = self._columns.numbers[column].take(self._train)
         return merge(number_statistics(self._users.take(self._train), numbers))
 
     def _input(self, column: str, kind: ColumnType, unit: str) -> tuple[ColumnType, Column | str]:

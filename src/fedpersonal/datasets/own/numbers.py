@@ -1,7 +1,6 @@
 """Texts as numbers, and whether a file writes 1.5 or 1,5."""
 
 import string
-from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -50,7 +49,7 @@ def signs_of(texts: pd.Series) -> np.ndarray:
 
 def read_numbers(
     table: Table, columns: dict[str, Values], given: Decimal | None, usual: Decimal | None
-) -> tuple[dict[str, np.ndarray], Decimal | None]:
+) -> tuple[dict[str, Values], Decimal | None]:
     """The columns with NaN where there is no number, and the decimal mark that they show.
 
     `given` is the user's word. `usual` serves where the file itself shows neither way. Files with
@@ -58,15 +57,20 @@ def read_numbers(
     """
     typed = {column for column in columns if is_numeric_dtype(table.dtypes.get(column, "str"))}
     written = {column: values for column, values in columns.items() if column not in typed}
-    found, shown = {column: np.empty(len(table)) for column in columns}, given
-    for separator in sorted(set(table.separators)):
-        rows = (np.array(table.separators) == separator)[table.places.file]
-        decimal = given or _decimal_mark(table, written, rows, separator, usual)
-        for column, values in columns.items():
-            parse = partial(_parse, decimal="point" if column in typed else decimal or "point")
-            found[column][rows] = values.take(rows).map(parse)
-        shown = shown or decimal
-    return found, shown
+    separators, groups = np.unique(table.separators, return_inverse=True)
+    groups = groups.astype(np.int32)[table.places.file]
+    marks = [
+        given or _decimal_mark(table, written, groups == group, separator, usual)
+        for group, separator in enumerate(separators)
+    ]
+
+    def read(column: str, texts: Values) -> Values:
+        ways: list[Decimal] = ["point" if column in typed else mark or "point" for mark in marks]
+        numbers = np.concatenate([_parse(texts.distinct, way) for way in ways])
+        return Values(texts.codes + groups * len(texts.distinct), pd.Series(numbers))
+
+    found = {column: read(column, texts) for column, texts in columns.items()}
+    return found, next(filter(None, marks), None)
 
 
 def _parse(texts: pd.Series, decimal: Decimal) -> np.ndarray:

@@ -23,7 +23,8 @@ def partition(table: Table, keys: dict[str, Any]) -> np.ndarray:
     name, known = arguments.pop("name", None), sorted(set(partitioners.__all__) - {"Partitioner"})
     if name not in known:
         raise BadInputError(f"dataset.partitioner: unknown name `{name}`; {nearest(name, known)}")
-    kind, columns = getattr(partitioners, name), {_ROW: np.arange(len(table))}
+    kind = getattr(partitioners, name)
+    columns: dict[str, Any] = {_ROW: np.arange(len(table))}
     by, users = arguments.get("partition_by"), np.full(len(table), "", object)
     try:
         if by:

@@ -50,7 +50,7 @@ def read_pictures(
 def _decoded(content: bytes, file: Path, side: int) -> Image.Image:
     with _without_pillows_limit():
         try:
-            image = Image.open(io.BytesIO(content), formats=FORMATS)
+            image: Image.Image = Image.open(io.BytesIO(content), formats=FORMATS)
         except UnidentifiedImageError:
             raise ValueError(f"it is none of {', '.join(FORMATS)}; remove it") from None
         image.draft("RGB", (4 * side, 4 * side))

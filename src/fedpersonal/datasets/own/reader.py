@@ -111,11 +111,12 @@ def _first_non_ascii_word(text: str) -> str:
 @contextmanager
 def parsing(file: Path, kind: str, *errors: type[Exception]) -> Iterator[None]:
     """Says which file a library could not read."""
+    damage = (OSError, EOFError, ValueError, zlib.error, zipfile.BadZipFile, *errors)
     try:
         yield
     except (BadInputError, MemoryError):
         raise
-    except (OSError, EOFError, ValueError, zlib.error, zipfile.BadZipFile, *errors) as error:
+    except damage as error:
         raise BadInputError(f"{file} cannot be read as {kind}: {error}") from None
 
 

@@ -28,7 +28,7 @@ SEPARATORS = ",;\t| "
 MAX_TITLE_LINES = 50
 MAX_HEADER_LENGTH = 2**18
 ROWS_AT_ONCE = 2**10
-_NO_CELLS = pa.array([], pa.string())
+_NO_CELLS = pa.array([], pa.large_string())
 _FILLED_CELL = rb'c r="([A-Z]{1,3})(\d+)"[^>/]*>'
 
 Row = list[str]
@@ -53,12 +53,12 @@ def read_csv(text: TextIO, file: Path, known: Sequence[str], notes: dict[str, st
     # As cells and not as rows, whose lists would keep the garbage collector busy.
     cells = chain.from_iterable(rows)
     chunks = iter(
-        lambda: pa.array(list(islice(cells, ROWS_AT_ONCE * width)), pa.string()), _NO_CELLS
+        lambda: pa.array(list(islice(cells, ROWS_AT_ONCE * width)), pa.large_string()), _NO_CELLS
     )
     lists = [pa.FixedSizeListArray.from_arrays(chunk, width) for chunk in chunks]
-    body = pa.chunked_array(lists, pa.list_(pa.string(), width))
+    body = pa.chunked_array(lists, pa.list_(pa.large_string(), width))
     columns = [
-        (name, pd.Series(pc.list_element(body, place), dtype="str").str.strip())
+        (name, pd.Series(pc.list_element(body, place).combine_chunks(), dtype="str").str.strip())
         for place, name in zip(range(has_row_names, width), header, strict=False)
     ]
     return _tidy(Table.of(columns, Places.of({file: numbers}), separator))
@@ -189,7 +189,7 @@ def _grid(sheet: CalamineSheet) -> pd.DataFrame:
     grid = pd.DataFrame(sheet.to_python(skip_empty_area=False), dtype=object)
     for (top, left), (bottom, _) in sheet.merged_cell_ranges or ():
         if top < len(grid) and left < grid.shape[1]:
-            grid.iloc[top : bottom + 1, left] = grid.iloc[top, left]
+            grid.iloc[top : bottom + 1, left] = grid.iloc[top:, left].array[0]
     return grid.mask(grid == "", np.nan)
 
 

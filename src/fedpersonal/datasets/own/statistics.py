@@ -3,13 +3,12 @@
 Nothing else decides a column's type and inputs, so users need not be on one machine.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
+from scipy.sparse import csr_array
 
 from fedpersonal.datasets.own.dates import are_dates
 from fedpersonal.datasets.own.numbers import SIGNS, are_numbers, signs_of
@@ -17,10 +16,11 @@ from fedpersonal.datasets.own.values import Values, matches
 
 
 class UserStatistics(NamedTuple):
-    """`sums` has a row for each user. `counts` has the number of rows by user and value."""
+    """Each user has a row of `sums`, and a row of `counts` with a column for each of `values`."""
 
     sums: pd.DataFrame
-    counts: pd.Series
+    counts: csr_array
+    values: pd.Series
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,8 @@ class Statistics:
 
 def merge(*parts: UserStatistics) -> Statistics:
     sums = pd.concat([part.sums for part in parts]).sum()
-    counts = pd.concat([part.counts for part in parts]).groupby(level="value", sort=False).sum()
+    rows = pd.concat([pd.Series(part.counts.sum(0), part.values) for part in parts])
+    counts = rows[rows > 0].groupby(level=0, sort=False).sum()
     return Statistics({str(name): total for name, total in sums.items()}, counts)
 
 
@@ -63,10 +64,10 @@ def text_statistics(users: Values, values: Values) -> UserStatistics:
     return _by_user(users, values, by_row)
 
 
-def number_statistics(users: Values, numbers: np.ndarray) -> UserStatistics:
+def number_statistics(users: Values, numbers: Values) -> UserStatistics:
     """Of rows in the order of their file. A missing number is NaN."""
-    filled = ~np.isnan(numbers)
-    known = numbers[filled]
+    filled = numbers.map(pd.notna)
+    known = numbers.take(filled).map(np.asarray)
     measures = {
         "filled": np.ones(len(known)),
         "whole": known == known.round(),
@@ -74,17 +75,15 @@ def number_statistics(users: Values, numbers: np.ndarray) -> UserStatistics:
         "sum": known,
         "squares": known**2,
     }
-    return _by_user(users.take(filled), Values.of(pd.Series(known)), measures)
+    return _by_user(users.take(filled), numbers.take(filled), measures)
 
 
 def _by_user(users: Values, values: Values, measures: dict[str, np.ndarray]) -> UserStatistics:
-    size, width = len(users.distinct), max(len(values.distinct), 1)
-    counted = pa.array(users.codes.astype(np.int64) * width + values.codes).value_counts()
-    pairs, rows = (np.asarray(part) for part in counted.flatten())
-    codes: Sequence[np.ndarray] = np.divmod(pairs, width)
-    levels = [users.distinct, values.distinct]
-    index = pd.MultiIndex(levels, codes, names=["user", "value"], verify_integrity=False)
-    sums = {name: np.bincount(users.codes, own, size) for name, own in measures.items()}
-    sums["rows"] = np.bincount(users.codes, minlength=size)
-    sums["distinct"] = np.bincount(codes[0], minlength=size)
-    return UserStatistics(pd.DataFrame(sums, users.distinct), pd.Series(rows, index))
+    size, ones = len(users.distinct), np.ones(len(users.codes), np.int64)
+    counts = csr_array((ones, (users.codes, values.codes)), (size, len(values.distinct)))
+    sums = {
+        name: np.bincount(users.codes, own, size) if own.any() else np.zeros(size)
+        for name, own in measures.items()
+    }
+    sums |= {"rows": counts.sum(1), "distinct": np.diff(counts.indptr)}
+    return UserStatistics(pd.DataFrame(sums, users.distinct), counts, values.distinct)

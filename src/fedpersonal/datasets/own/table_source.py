@@ -129,7 +129,8 @@ class TableSource(Source):
                 self._label, codebook.target_unit, codebook.target.center
             )
             self._columns.read_numbers({self._label: codebook.target_unit}, "mend it")
-        return codebook.target.standard(self._columns.numbers[self._label]).astype(np.float32)
+        numbers = self._columns.numbers[self._label].map(np.asarray)
+        return codebook.target.standard(numbers).astype(np.float32)
 
 
 def _without_totals(table: Table, notes: list[str]) -> Table:

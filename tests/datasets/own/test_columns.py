@@ -1,0 +1,134 @@
+"""What a column is taken to be, and that only train rows decide it."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from fitting.making import read_table
+
+from fedpersonal.datasets.own.features import numeric_column
+from fedpersonal.datasets.own.statistics import merge, number_statistics, text_statistics
+from fedpersonal.datasets.own.summary import summary
+from fedpersonal.datasets.own.values import Values
+from fedpersonal.errors import BadInputError
+
+N = np.arange(300)
+MIXED = np.random.default_rng(0).permutation(N)
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(columns, **settings):
+        usual = {"person": N // 30, "x": MIXED % 17 / 2, "answer": MIXED % 2}
+        pd.DataFrame(usual | columns).to_csv(tmp_path / "a.csv", index=False)
+        return read_table(tmp_path / "a.csv", **settings)
+
+    return read
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "kind", "is_input"),
+    [
+        ("movieId", MIXED % 40 * 7, "ids", True),
+        ("ITEM_ID", N % 30, "ids", True),
+        ("productid", MIXED % 40, "ids", True),
+        ("area", [f"0{n % 9}115" for n in MIXED], "ids", True),
+        ("paid", MIXED % 40, "numbers", True),
+        ("visit", N % 30, "numbers", True),
+        ("week", N, "numbers", True),
+        ("rownames", N + 1, "ids", False),
+        ("UNIQUE_ID", N % 30, "ids", False),
+        ("order", [f"x{n}" for n in MIXED], "ids", False),
+        ("weight", [f"{n % 50}.5 kg" for n in MIXED], "numbers", True),
+        ("dose", [f"{n % 3} mg" for n in MIXED], "categories", True),
+        ("born", [f"{n % 28 + 1} March 1990" for n in MIXED], "dates", False),
+        ("comment", [f"it was good {n} times" for n in MIXED], "text", False),
+    ],
+)
+def test_a_column_is_said_to_be_what_it_is(name, values, kind, is_input, read):
+    dataset = read({name: values})
+    assert (dataset.book.types[name], name not in dataset.book.dropped) == (kind, is_input)
+    assert any(line.startswith(kind.title()) and name in line for line in summary(dataset))
+    assert name not in read({name: values}, keep=name).book.dropped
+
+
+def test_a_setting_changes_a_type(read):
+    book = read({"movieId": MIXED % 9}, types={"MOVIEID": "numbers", "x": "categories"}).book
+    assert {column.name: column.width for column in book.columns} == {"movieId": 1, "x": 17}
+
+
+def test_time_is_an_input_where_it_counts_and_not_where_it_stamps(read):
+    assert "t" in [column.name for column in read({"t": N % 30}, time="t").book.columns]
+    assert "t" in read({"t": 1_700_000_000 + MIXED % 99}, time="t").book.dropped
+
+
+@pytest.mark.parametrize(
+    ("column", "values", "cell"),
+    [
+        ("x", MIXED % 43 + 10, "07"),
+        ("answer", MIXED % 112 + 100, "099"),
+        ("answer", MIXED % 5 + 1, "2.5"),
+        ("city", ["a", "b"] * 150, "A"),
+        ("n", N, "3"),
+        ("when", ["2024-01-02", "2024-01-03"] * 150, "soon"),
+    ],
+)
+def test_test_rows_decide_nothing(column, values, cell, read):
+    before, changed = read({column: values}), np.array(values, object)
+    changed[np.concatenate([own.held_out for own in before.splits.values()])] = cell
+    assert read({column: changed}).book == before.book
+
+
+def test_one_leading_zero_makes_no_ids(read):
+    values = np.array(MIXED % 43 + 10, object)
+    values[read({}).splits["0"].train[0]] = "07"
+    assert read({"x": values}).schema.input_shape == (1,)
+
+
+def test_ratings_are_ordered_classes(read):
+    book = read({"answer": MIXED % 10 + 1}).book
+    assert book.ordered and book.labels == [str(n) for n in range(1, 11)]
+    assert not read({"answer": MIXED % 5}, task="classification").book.ordered
+    with pytest.raises(BadInputError, match="ordinal labels are numbers"):
+        read({"answer": ["a", "b"] * 150}, task="ordinal")
+
+
+@pytest.mark.parametrize(
+    ("spellings", "classes"),
+    [
+        (["1", "1", "1.00", "0", "0", "+1", "1e0", "0,0"], ["0", "1"]),
+        (["True", "True", "TRUE", "False", "False", "false"], ["False", "True"]),
+        (["Café", "Café", "CAFE\u0301", "bar"], ["Café", "bar"]),
+    ],
+)
+def test_spellings_of_one_value_are_one_class_or_category(spellings, classes, read):
+    values = np.resize(spellings, len(N))
+    book = read({"answer": values, "x": values}, categorical="x", task="classification").book
+    assert book.labels == book.columns[0].categories == classes
+
+
+@pytest.mark.parametrize(
+    ("usual", "cell", "message"),
+    [("{}%", "0.7", "a fraction or a percentage"), ("${}", "€7", "another unit")],
+)
+def test_numbers_in_another_unit_are_refused(usual, cell, message, read):
+    with pytest.raises(BadInputError, match=f"line 301, column `x`: .* {message}"):
+        read({"x": [*map(usual.format, MIXED[1:]), cell]})
+
+
+def test_statistics_merge_across_machines_and_need_no_counts_to_scale():
+    def statistics(rows):
+        users, numbers = Values.of(pd.Series(N[rows] // 30)), MIXED[rows] % 17 / 2
+        texts = Values.of(pd.Series(numbers).astype(str))
+        return text_statistics(users, texts), number_statistics(
+            users, Values.of(pd.Series(numbers))
+        )
+
+    for whole, *parts in zip(*map(statistics, (N, N[:90], N[90:])), strict=True):
+        assert len(whole.sums) == 10
+        one, merged = merge(whole), merge(*parts)
+        assert dict(merged.counts) == dict(one.counts)
+        assert merged.sums | {"rises": 0} == pytest.approx(one.sums | {"rises": 0})
+    withheld = merge(whole._replace(counts=whole.counts[:9]))
+    scaling = numeric_column("x", withheld, len(N), "").scaling
+    values = MIXED % 17 / 2
+    assert (scaling.center, scaling.scale) == pytest.approx((values.mean(), values.std()))
