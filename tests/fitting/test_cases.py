@@ -18,6 +18,7 @@ from typer.testing import CliRunner
 
 import fedpersonal
 from fedpersonal import BadInputError, cli, storage
+from fedpersonal.fitting.output import write_predictions
 from fedpersonal.report.results import read_results
 from fedpersonal.report.selection import verdict
 
@@ -93,7 +94,7 @@ def test_predictions_line_up_and_say_what_was_missing(base):
     notes = fedpersonal.predict(base, CASES / "predict-blank-row.csv")["note"]
     assert ["the row is empty" in note for note in notes] == [False, True, False]
     notes = fedpersonal.predict(base, CASES / "predict-empty-number.csv")["note"]
-    assert [note.count("filled in") for note in notes] == [2, 1, 0]
+    assert [note.count("filled in") for note in notes] == [2, 1, 0, 0]
     shown = command("predict", base, CASES / "predict-user-renamed.csv").stderr
     assert "`person` is missing" in shown and "adapt" not in shown
 
@@ -114,10 +115,10 @@ def test_a_fits_encoding_serves_for_files_that_are_not_unicode(tmp_path):
 
 
 def test_a_forest_of_many_classes_is_grown_in_little_memory(tmp_path):
-    rows = [["ann", n * n % 101, n % 89, f"c{n % 400}"] for n in range(1200)]
+    rows = [["ann", n * n % 101, n % 89, f"c{n % 300}"] for n in range(700)]
     path = write(tmp_path / "a.csv", rows, ["person", "x", "y", "answer"])
     tracemalloc.start()
-    quick_fit(path, tmp_path / "fit", "methods.forest.trees=30", **COLUMNS)
+    quick_fit(path, tmp_path / "fit", "methods.forest.trees=40", **COLUMNS)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 50e6
@@ -192,11 +193,13 @@ def test_output_that_is_cut_short_fails(base, tmp_path):
     assert result.returncode == 1 and b"cannot write the standard output" in result.stderr
 
 
-def test_an_escape_character_does_not_reach_the_terminal(tmp_path):
+def test_an_escape_character_does_not_reach_the_terminal(tmp_path, capsys):
     (path := tmp_path / "a.csv").write_text(BASE.read_text().replace("yes", "\x1b[2Jyes"))
     for label in ("answer", "x\x1b"):
         shown = command("fit", path, "--user", "person", "--label", label, "--check").output
         assert "\x1b" not in shown and "\\x1b" in shown
     folder = quick_fit(path, tmp_path / "fit", **COLUMNS)
-    with patch("typer.testing._NamedTextIOWrapper.isatty", return_value=True):
-        assert "\\x1b[2Jyes" in command("predict", folder, path).stdout
+    with patch.object(sys.stdout, "isatty", return_value=True):
+        write_predictions(fedpersonal.predict(folder, path), None)
+    shown = capsys.readouterr().out
+    assert "\x1b" not in shown and "\\x1b[2Jyes" in shown

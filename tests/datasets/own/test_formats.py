@@ -136,7 +136,7 @@ def test_a_file_that_is_not_unicode_is_shown_as_it_was_read(tmp_path):
         read_table(path, encoding="cyrilic")
 
 
-@pytest.mark.parametrize("repeats", [3, 300])
+@pytest.mark.parametrize("repeats", [10, 300])
 def test_a_history_may_hold_nul_bytes_and_colour_codes(repeats, tmp_path):
     lines = b"ls\ncd\n\x1b[1mvi\n" * repeats
     (tmp_path / "ann").write_bytes(lines + b"\0\0\0ls\n" + lines)

@@ -69,10 +69,11 @@ class Reader:
                 f"{file}, line {line}: unreadable character for {encoding}; save the file as "
                 "UTF-8, or name its encoding, as in --set dataset.encoding=cp1251"
             ) from None
-        if not encoding.startswith("utf") and not text.isascii():
+        # UTF-16 without its mark is a guess too: a few stray NUL bytes can look like it.
+        if encoding not in ("utf-8", "utf-8-sig", "utf-16") and not text.isascii():
             self.notes.setdefault(
                 encoding,
-                f"{as_text(file.name)} is not Unicode, and was read as {encoding}, which gives "
+                f"{as_text(file.name)} is not UTF-8, and was read as {encoding}, which gives "
                 f"{_first_non_ascii_word(text)!r}. If that is wrong, name its encoding, as in "
                 "--set dataset.encoding=cp1251",
             )
