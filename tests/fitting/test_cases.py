@@ -142,7 +142,7 @@ HARM = {
 def test_a_damaged_file_is_named_and_rebuilt(pattern, harm, base, copy):
     HARM[harm](file := next(copy.glob(pattern)))
     with pytest.raises(
-        BadInputError, match=f"{file.name} is (missing|damaged); run `fedpersonal fit"
+        BadInputError, match=f"{file.name} is (missing|damaged).*; run `fedpersonal fit"
     ):
         fedpersonal.predict(copy, BASE)
         fedpersonal.adapt(copy, CASES / "newcomer.csv")

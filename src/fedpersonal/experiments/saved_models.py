@@ -35,7 +35,11 @@ def load_model(
     file = Path(path).expanduser()
     if file.is_dir():
         file = ModelFolder(file, method).file_of(None if user is None else str(user))
-    tensors, notes = load_tensors(file, REMEDY)
+    return network_of(file, REMEDY, network)
+
+
+def network_of(file: Path, remedy: str, network: nn.Module | None = None) -> nn.Module:
+    tensors, notes = load_tensors(file, remedy)
     if "network" not in notes:
         raise BadInputError(f"{file} is not a model; {REMEDY}")
     if network is None:

@@ -6,7 +6,6 @@ from statistics import median
 import numpy as np
 from flwr.clientapp import ClientApp
 
-from fedpersonal import records
 from fedpersonal.clients.handlers import add_handlers
 from fedpersonal.clients.node_factory import node_of
 from fedpersonal.config.own import OwnSettings
@@ -18,7 +17,6 @@ from fedpersonal.datasets.users import random_for
 from fedpersonal.errors import BadInputError, RunFailedError
 from fedpersonal.experiments.folder import locked
 from fedpersonal.experiments.runner import open_trial
-from fedpersonal.fitting.checksums import Checksums
 from fedpersonal.fitting.fitted import Fitted
 from fedpersonal.fitting.ranking import ranking
 from fedpersonal.fitting.selection import builds_on_others, validation_scores
@@ -33,6 +31,7 @@ ENOUGH_ALONE = 0.5
 
 def adapt_users(fitted: Fitted, source: Source, settings: OwnSettings) -> dict[str, str]:
     """Returns each new user's method."""
+    fitted.require(*fitted.damaged)
     experiment, old = fitted.experiment, fitted.users
     splits = _new_users(fitted, source, settings, old)
     dataset = OwnDataset(source, splits, settings, fitted.book)
@@ -49,9 +48,7 @@ def adapt_users(fitted: Fitted, source: Source, settings: OwnSettings) -> dict[s
     node, app = node_of(dataset, experiment.trials[0].job), ClientApp()
     failed: dict[str, str] = {}
     add_handlers(app, lambda context, config: node)
-    with locked(fitted.folder), Checksums(fitted.folder) as checksums:
-        for file in checksums.damaged(f"{records.MODELS}/[0-9]*/*"):  # what adapting starts from
-            checksums.checked(file)
+    with locked(fitted.folder):
         for label in dict.fromkeys(methods.values()):
             evaluation = open_trial(
                 experiment, trials[label], fitted.folder, fitted.manifest.id, InlineGrid(app, 1)
@@ -60,7 +57,6 @@ def adapt_users(fitted: Fitted, source: Source, settings: OwnSettings) -> dict[s
                 [u for u in methods if methods[u] == label]
             ):
                 evaluation.save_model(fitted.models, user, weights)
-                checksums.add(fitted.model_of(user))
             failed |= evaluation.findings.unsaved
     if failed:
         raise RunFailedError(f"no model for {some(list(failed))}: {next(iter(failed.values()))}")

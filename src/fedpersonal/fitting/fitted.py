@@ -16,10 +16,10 @@ from fedpersonal.datasets.own.codebook import Codebook
 from fedpersonal.datasets.own.source import Source
 from fedpersonal.datasets.own.values import likeness
 from fedpersonal.errors import BadInputError
-from fedpersonal.experiments.saved_models import load_model
-from fedpersonal.fitting.checksums import REMEDY, Checksums
+from fedpersonal.experiments.saved_models import network_of
+from fedpersonal.fitting.checksums import REMEDY, damage, damaged_files
 from fedpersonal.fitting.recipes import SHARED
-from fedpersonal.storage import model_file, open_tensors, read_table
+from fedpersonal.storage import model_file, read_table
 from fedpersonal.terminal_text import harmless
 
 # How a file is written may differ from file to file. All else is as it was fitted.
@@ -34,10 +34,16 @@ class Fitted:
             raise BadInputError(
                 f"{folder} is not a finished fit; run `fedpersonal fit` with it as --out"
             )
-        self.checksums = Checksums(folder)
+        self.damaged = damaged_files(folder)
+        self.require(folder / records.CODEBOOK, folder / records.SELECTION)
         self.experiment = read_experiment(folder / records.CONFIG)
         with records.reading(path := folder / records.CODEBOOK):
-            self.book = Codebook.read(self.checksums.checked(path))
+            self.book = Codebook.read(path)
+
+    def require(self, *files: Path) -> None:
+        for file in files:
+            if file in self.damaged:
+                raise damage(file)
 
     def read(
         self, data: Path | pd.DataFrame, overrides: Sequence[str]
@@ -63,7 +69,7 @@ class Fitted:
     def users(self) -> dict[str, int]:
         """Those who were in the fit, with their numbers of train rows."""
         with records.reading(path := self.folder / records.SELECTION):
-            rows = read_table(self.checksums.checked(path))
+            rows = read_table(path)
             return {row["user"]: int(row["train"]) for row in rows}
 
     @cached_property
@@ -83,13 +89,10 @@ class Fitted:
         return self.models / model_file(user)
 
     def knows(self, user: str) -> bool:
-        file = self.model_of(user)
-        return user in self.users or file in self.checksums or file.exists()
+        return user in self.users or self.model_of(user).exists()
 
     def network(self, user: str | None) -> nn.Module:
         """Without a user, the shared one."""
         adapted = user is not None and user not in self.users
         remedy = "run `fedpersonal adapt` on that user's rows again" if adapted else REMEDY
-        file = self.checksums.checked(self.model_of(user), remedy)
-        open_tensors(file, remedy)  # a fit of 207e003 has no checksums
-        return load_model(file)
+        return network_of(self.model_of(user), remedy)

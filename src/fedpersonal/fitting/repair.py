@@ -1,22 +1,20 @@
 """Making a finished fit unfinished again where a file of it is damaged, so that it is rebuilt."""
 
-from itertools import filterfalse
 from pathlib import Path
 
-from fedpersonal import records
 from fedpersonal.config.experiment import Experiment
 from fedpersonal.errors import BadInputError
 from fedpersonal.experiments.folder import RunFolder
 from fedpersonal.experiments.own_data import check_own_data
-from fedpersonal.fitting.checksums import CHECKSUMS, Checksums
+from fedpersonal.fitting.checksums import CHECKSUMS, REMEDY, damaged_files
 from fedpersonal.fitting.fitted import Fitted
 from fedpersonal.fitting.selection import is_fitted
-from fedpersonal.storage import open_tensors
+from fedpersonal.storage import load_tensors
 from fedpersonal.terminal_text import some
 
 
 def reopen_if_damaged(path: Path, experiment: Experiment) -> None:
-    """All is trained again, to the same models. Those that `adapt` made stay, if they are whole."""
+    """All is trained again, to the same models. Those that `adapt` made stay."""
     if not is_fitted(RunFolder(path, experiment)) or not (damaged := _damaged(path)):
         return
     with RunFolder.open(path, experiment) as folder:
@@ -30,21 +28,16 @@ def reopen_if_damaged(path: Path, experiment: Experiment) -> None:
 
 
 def _damaged(path: Path) -> list[Path]:
-    try:
-        checksums = Checksums(path)
-    except BadInputError:
-        return [path / CHECKSUMS]
-    if path / records.CODEBOOK in checksums:
-        return checksums.damaged()
-    fitted = Fitted(path)  # of 207e003
+    if damaged := damaged_files(path):
+        return damaged
+    fitted = Fitted(path)
     models = map(fitted.model_of, [None] * fitted.has_shared_model + [*fitted.users])
-    tables = (path / records.VALIDATION).glob("*.csv")
-    return [*filterfalse(_opens, models), *filterfalse(checksums.is_whole, tables)]
+    return [file for file in models if not _loads(file)]
 
 
-def _opens(file: Path) -> bool:
+def _loads(file: Path) -> bool:
     try:
-        open_tensors(file, "")
+        load_tensors(file, REMEDY)
     except BadInputError:
         return False
     return True

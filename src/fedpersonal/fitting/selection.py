@@ -18,7 +18,7 @@ from fedpersonal.errors import RunFailedError
 from fedpersonal.experiments.folder import RunFolder
 from fedpersonal.experiments.runner import open_trial, run_trials
 from fedpersonal.experiments.terminal import progress
-from fedpersonal.fitting.checksums import CHECKSUMS, Checksums, record_checksums
+from fedpersonal.fitting.checksums import CHECKSUMS, write_checksums
 from fedpersonal.fitting.ranking import Choice, Scores, choose, ranking
 from fedpersonal.fitting.recipes import SHARED
 from fedpersonal.fitting.repeats import repeated_test_rows
@@ -47,7 +47,7 @@ def run_and_select(
     for seed, trials in groupby(experiment.trials, lambda trial: trial.seed):
         if seed not in experiment.seeds[:done]:
             Selection(experiment, list(trials), folder, grid).run()
-    record_checksums(folder.path)
+    write_checksums(folder.path)
     if report:
         write_report(read_results(folder.path))
 
@@ -57,11 +57,10 @@ def builds_on_others(trial: Trial) -> bool:
 
 
 def validation_scores(trials: list[Trial], manifest: Manifest, folder: Path) -> Scores:
-    checked = Checksums(folder).checked
     return {
         trial.method.label: {
             row["user"]: (int(row["examples"]), float(row["value"]))
-            for row in read_table(checked(folder / records.VALIDATION / f"{trial.name}.csv"))
+            for row in read_table(folder / records.VALIDATION / f"{trial.name}.csv")
         }
         for trial in trials
         if manifest.trials[trial.number].error is None

@@ -30,6 +30,7 @@ def read(tmp_path):
     [
         ("movieId", MIXED % 40 * 7, "ids", True),
         ("ITEM_ID", N % 30, "ids", True),
+        ("StockCode", ["85123A", *MIXED[1:] % 40], "ids", True),
         ("productid", MIXED % 40, "ids", True),
         ("area", [f"0{n % 9}115" for n in MIXED], "ids", True),
         ("paid", MIXED % 40, "numbers", True),

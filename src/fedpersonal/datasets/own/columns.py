@@ -1,5 +1,6 @@
 """A table's columns as values, numbers or times. A cell that is none is refused, by its place."""
 
+from collections.abc import Container
 from functools import partial
 
 import numpy as np
@@ -44,10 +45,12 @@ class Columns:
             self._values[column] = Values.of(texts.mask(texts.isin(self._markers), ""))
         return self._values[column]
 
-    def read_numbers(self, units: dict[str, str | None], remedy: str) -> None:
+    def read_numbers(
+        self, units: dict[str, str | None], remedy: str, lenient: Container[str] = ()
+    ) -> None:
         """Adds these columns to `numbers`, with NaN where one is missing.
 
-        A column's unit is None where a fit did not record it.
+        A column's unit is None where a fit did not record it. In a `lenient` one, any text is NaN.
         """
         bare = {
             column: values._replace(distinct=plain(values.distinct, unit))
@@ -57,7 +60,8 @@ class Columns:
         found, decimal = read_numbers(self.table, bare, self._settings.decimal, self._usual)
         for column, numbers in found.items():
             unread = numbers.map(np.isnan) & self.values(column).map(lambda texts: texts != "")
-            self.table.refuse(column, unread, f"is not a finite number; {remedy}")
+            if column not in lenient:
+                self.table.refuse(column, unread, f"is not a finite number; {remedy}")
             self._check_signs(column, numbers, units[column])
         self.numbers |= found
         self.decimal = decimal or self.decimal

@@ -44,7 +44,7 @@ class Inference:
             for column, texts in self._texts.items()
         }
         if roles.time and roles.time not in self._columns.numbers.keys() | roles.keep:
-            del types[roles.time]
+            types.pop(roles.time, None)
         label_type = types.pop(roles.label)
         quantity = task == "regression" or (task is None and label_type == "numbers")
         numeric = [column for column, kind in types.items() if kind == "numbers"]
@@ -54,6 +54,7 @@ class Inference:
             dict(units),
             "mend it, list it in dataset.missing, or say what the column is with dataset.types, "
             "or with dataset.task for the label",
+            lenient={column for column in numeric if self._may_be_ids(column)},
         )
         found: dict[str, Column | str] = dict.fromkeys(roles.drop, "as asked")
         for column, kind in types.items():
@@ -74,6 +75,12 @@ class Inference:
             **self._outputs(task, named, units.get(roles.label)),
         )
 
+    def _may_be_ids(self, column: str) -> bool:
+        """Then an `85123A` among the numbers is no mistake."""
+        guessed = column not in self._roles.types and column != self._roles.label
+        digits = self._texts[column].share("digits") >= column_types.MOSTLY
+        return guessed and digits and column_types.is_id_name(self._names[column])
+
     def _text_statistics(self, column: str, rows: np.ndarray) -> Statistics:
         values = self._columns.values(column)
         return merge(text_statistics(self._users.take(rows), values.take(rows)))
@@ -93,7 +100,9 @@ class Inference:
                     return "ids", "it counts the rows, which can give the label away"
                 if column == roles.time and abs(numbers.share("sum")) > MAX_TIME_AS_INPUT:
                     return "dates", "it holds time stamps, which only order the rows"
-            if not (guessed and column_types.are_ids(name, numbers)):
+            if not (guessed and column_types.are_ids(name, numbers)) and not self._may_be_ids(
+                column
+            ):
                 return kind, features.numeric_column(name, numbers, texts.sums["rows"], unit)
             kind = "ids"
         if may_drop and kind == "dates":

@@ -91,7 +91,8 @@ def _decimal_mark(
     """One column may show how to read the others."""
     first: dict[str, tuple[str, int]] = {}
     for column, values in columns.items():
-        for way, shows in _evidence(values.distinct, separator).items():
+        all_text = isinstance(table.dtypes.get(column), pd.StringDtype)
+        for way, shows in _evidence(values.distinct, "," if all_text else separator).items():
             if (showing := shows[values.codes] & rows).any():
                 first.setdefault(way, (column, int(showing.argmax())))
     if "point" in first and "comma" in first:
@@ -120,7 +121,7 @@ def _evidence(texts: pd.Series, separator: str) -> dict[str, np.ndarray]:
     point, comma = (matches(texts, grammar) for grammar in _GRAMMARS.values())
     dotted, has_comma = (texts.str.contains(mark, regex=False).to_numpy() for mark in ".,")
     # Where commas separate the cells, 1.234 is a fraction unless a cell shows otherwise.
-    # Where cells have types, it may have been stored as a number.
+    # Where cells have types, it may have been stored as a number, unless all are text.
     return {
         "point": point & (~comma | (dotted & (separator == ""))),
         "comma": comma & ~point,

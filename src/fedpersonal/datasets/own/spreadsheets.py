@@ -179,9 +179,10 @@ def read_workbook(content: bytes, file: Path, known: Sequence[str], sheet: str |
     header, body = tops[name][at], grids[name][at + 1 :].infer_objects()
     columns = [(title, texts_of(body[place])) for place, title in enumerate(header)]
     places = Places.of({file: body.index + 1}, "row")
-    stored = zip(header, body.dtypes, strict=True)
-    numeric = {title: dtype for title, dtype in stored if dtype == np.float64}
-    return _tidy(Table.of(columns, places, dtypes=numeric))
+    # A sheet has one type for all numbers, where a label of whole ones should be whole.
+    dtypes = dict(zip(header, body.convert_dtypes().dtypes, strict=True))
+    stored = {title: getattr(kind, "numpy_dtype", kind) for title, kind in dtypes.items()}
+    return _tidy(Table.of(columns, places, dtypes=stored))
 
 
 def _grid(sheet: CalamineSheet) -> pd.DataFrame:
