@@ -23,6 +23,8 @@ from fedpersonal.datasets.shards import Shard
 from fedpersonal.deployment.shards import SHARD, write_shards
 from fedpersonal.fitting import selection
 from fedpersonal.fitting.ranking import OVERALL, OWN, choose, ranking
+from fedpersonal.metrics import metrics_for
+from fedpersonal.schema import Task
 
 ODD = ["=cmd|' /C calc'!A0", "../../<script>x</script>", "007", "7", "NA"]
 ROWS = [
@@ -338,8 +340,9 @@ def test_a_user_leaves_the_overall_winner_only_on_clear_evidence():
         "a": {"few": (3, 0.33), "many": (100, 0.6), "close": (100, 0.8), "x": (9, 1), "y": (9, 1)},
         "b": {"few": (3, 0.67), "many": (100, 0.8), "close": (100, 0.83), "x": (9, 0), "y": (9, 0)},
     }
-    ranked = ranking(scores, "accuracy")
-    choices = [choose(user, ranked, scores, "accuracy") for user in ("few", "many", "close")]
+    accuracy, mse = (metrics_for(task, None)[0] for task in (Task.CLASSIFICATION, Task.REGRESSION))
+    ranked = ranking(scores, accuracy)
+    choices = [choose(user, ranked, scores, accuracy) for user in ("few", "many", "close")]
     assert choices == [("a", OVERALL), ("b", OWN), ("a", OVERALL)]
-    assert ranking(scores, "mse") == ["b", "a"]
-    assert ranking(scores | {"c": {"x": (9, 1)}}, "accuracy") == ["a", "c", "b"]
+    assert ranking(scores, mse) == ["b", "a"]
+    assert ranking(scores | {"c": {"x": (9, 1)}}, accuracy) == ["a", "c", "b"]

@@ -12,7 +12,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 import chardet
 import pyarrow as pa
@@ -59,7 +59,7 @@ class Reader:
     def text(self, file: Path) -> str:
         return self.decoded(unpacked(self.stored(file), file), file).read()
 
-    def decoded(self, content: bytes, file: Path, newline: str | None = None) -> TextIO:
+    def decoded(self, content: bytes, file: Path, newline: str | None = None) -> io.TextIOWrapper:
         encoding = self._encoding or self._detect(content)
         try:
             text = content.decode(encoding).removeprefix("\N{ZERO WIDTH NO-BREAK SPACE}")

@@ -8,12 +8,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
-from typing import TextIO
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
+from pyarrow import csv as arrow_csv
 from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook
 
 from fedpersonal.datasets.own import limits
@@ -28,17 +28,18 @@ SEPARATORS = ",;\t| "
 MAX_TITLE_LINES = 50
 MAX_HEADER_LENGTH = 2**18
 ROWS_AT_ONCE = 2**10
-_NO_CELLS = pa.array([], pa.large_string())
 _FILLED_CELL = rb'c r="([A-Z]{1,3})(\d+)"[^>/]*>'
 
 Row = list[str]
 
 
-def read_csv(text: TextIO, file: Path, known: Sequence[str], notes: dict[str, str]) -> Table:
+def read_csv(
+    text: io.TextIOWrapper, file: Path, known: Sequence[str], notes: dict[str, str]
+) -> Table:
     """`known` are the names of columns that must be there, by which the header is found.
 
-    The parser is Python's, because that of pandas pads a short row without a word, and that of
-    Arrow misreads a quotation after a space. Neither tells a row's line.
+    Arrow parses a regular file. Any other goes to Python's slower parser, which takes a quotation
+    after a space and tells a row's line. That of pandas would pad a short row without a word.
     """
     lines = [line[:MAX_HEADER_LENGTH] for line in islice(text, MAX_TITLE_LINES)]
     tops = {each: [_row(lines[at:], each) for at in range(len(lines))] for each in SEPARATORS}
@@ -48,20 +49,49 @@ def read_csv(text: TextIO, file: Path, known: Sequence[str], notes: dict[str, st
         notes["row names"] = "each row has one cell more than the header; the first is a row name"
     width = has_row_names + max(place for place, name in enumerate(header, 1) if name.strip())
     text.seek(0)
-    numbers: list[int] = []
-    rows = _rows(islice(text, at, None), separator, width, file, at + 1, numbers)
+    cells = None if "\n" in "".join(header) else _regular_cells(text, separator, width, at + 1)
+    if cells is None:
+        numbers: list[int] = []
+        rows = _rows(islice(text, at, None), separator, width, file, at + 1, numbers)
+        cells = _as_columns(rows, width)
+        places = Places.of({file: numbers})
+    else:
+        places = Places.of({file: np.arange(len(cells[0])) + at + 2})
+    texts = (pd.Series(own.combine_chunks(), dtype="str").str.strip() for own in cells)
+    columns = list(zip(header, islice(texts, has_row_names, None), strict=False))
+    return _tidy(Table.of(columns, places, separator))
+
+
+def _regular_cells(
+    text: io.TextIOWrapper, separator: str, width: int, skipped: int
+) -> list[pa.ChunkedArray] | None:
+    """The columns, if each line after the `skipped` ones is one whole row, as a program writes."""
+    assert isinstance(text.buffer, io.BytesIO)
+    content, names = text.buffer.getvalue(), list(map(str, range(width)))
+    if separator == " " or b' "' in content or content.count(b'"') % 2:
+        return None
+    try:
+        table = arrow_csv.read_csv(
+            pa.BufferReader(content),
+            arrow_csv.ReadOptions(skip_rows=skipped, column_names=names, use_threads=False),
+            arrow_csv.ParseOptions(delimiter=separator, newlines_in_values=True),
+            arrow_csv.ConvertOptions(column_types=dict.fromkeys(names, pa.large_string())),
+        )
+    except pa.ArrowInvalid:
+        return None
+    lines = content.count(b"\n") + (not content.endswith(b"\n"))
+    longest = max(pc.max(pc.binary_length(own)).as_py() or 0 for own in table.columns)
+    regular = len(table) == lines - skipped and longest <= csv.field_size_limit()
+    return list(table.columns) if regular else None
+
+
+def _as_columns(rows: Iterator[Row], width: int) -> list[pa.ChunkedArray]:
     # As cells and not as rows, whose lists would keep the garbage collector busy.
-    cells = chain.from_iterable(rows)
-    chunks = iter(
-        lambda: pa.array(list(islice(cells, ROWS_AT_ONCE * width)), pa.large_string()), _NO_CELLS
-    )
-    lists = [pa.FixedSizeListArray.from_arrays(chunk, width) for chunk in chunks]
-    body = pa.chunked_array(lists, pa.list_(pa.large_string(), width))
-    columns = [
-        (name, pd.Series(pc.list_element(body, place).combine_chunks(), dtype="str").str.strip())
-        for place, name in zip(range(has_row_names, width), header, strict=False)
-    ]
-    return _tidy(Table.of(columns, Places.of({file: numbers}), separator))
+    cells, chunks = chain.from_iterable(rows), []
+    while chunk := list(islice(cells, ROWS_AT_ONCE * width)):
+        chunks.append(pa.FixedSizeListArray.from_arrays(pa.array(chunk, pa.large_string()), width))
+    body = pa.chunked_array(chunks, pa.list_(pa.large_string(), width))
+    return [pc.list_element(body, place) for place in range(width)]
 
 
 def _row(lines: list[str], separator: str) -> Row:
