@@ -105,13 +105,15 @@ class TrialRecord(OfTrial):
 class Repeats(BaseModel):
     """repeats.json, where a fit's test rows are copies of rows that it learned from.
 
-    `score_without` them is the kept models', as a mean over users.
+    `score_without` them is the kept models', as a mean over users. It is on the other test rows,
+    unless they were so few that all was `fitted_again` without duplicates.
     """
 
     format: int = FORMAT_VERSION
     test_rows: int
     repeated: int
     score_without: float | None
+    fitted_again: bool = False
 
 
 class Manifest(BaseModel):

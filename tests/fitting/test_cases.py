@@ -58,7 +58,8 @@ def test_row_names_and_spellings_of_a_label():
 def test_the_verdict_warns_of_test_rows_that_repeat_train_rows(base, tmp_path):
     folder = quick_fit(CASES / "duplicates.csv", tmp_path, **COLUMNS)
     repeats = json.loads((folder / "repeats.json").read_text())
-    assert repeats["repeated"] > 0.8 * repeats["test_rows"] and repeats["score_without"] < 0.8
+    assert repeats["repeated"] > 0.8 * repeats["test_rows"]
+    assert 0.25 < repeats["score_without"] < 0.75
     assert "test rows repeat train rows" in verdict(read_results(folder))[0]
     assert "repeat" not in "".join(verdict(read_results(base)))
 

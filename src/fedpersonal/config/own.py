@@ -65,6 +65,8 @@ class OwnSettings(SplitSettings):
     """What a column holds, in place of the guess, as in `{shelf: ids, postcode: categories}`."""
     exact: Texts = []
     """In these columns, values that differ only in case or in a number's spelling stay apart."""
+    drop_duplicates: bool = False
+    """Whether only the first is used of a user's rows that have the same inputs and label."""
     task: TaskName | None = None
     """Whether the label is a class, an ordered class or a quantity. By default, its values tell."""
     missing: Texts = ["?", "NA", "N/A", "#N/A", "NaN", "null"]
@@ -99,7 +101,8 @@ class OwnSettings(SplitSettings):
     @property
     def identity(self) -> dict[str, Any]:
         # Shards that were written before these keys existed must still match.
-        unset = {key for key in ("types", "exact", "encoding", "sheet") if not getattr(self, key)}
+        newer = "types", "exact", "drop_duplicates", "encoding", "sheet"
+        unset = {key for key in newer if not getattr(self, key)}
         return {key: value for key, value in super().identity.items() if key not in unset}
 
     @model_validator(mode="after")

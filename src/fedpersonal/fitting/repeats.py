@@ -12,26 +12,19 @@ MIN_SHARE_TO_WARN = 0.05
 
 def repeated_test_rows(dataset: OwnDataset) -> np.ndarray | None:
     """For each row of the data, whether it is one. None where there are too few to matter."""
-    if dataset.book.kind == "tokens":  # a history is predictable because it repeats
-        return None
-    splits, inputs = dataset.splits.values(), np.zeros(len(dataset.source), np.uint64)
-    for rows in (np.concatenate(own[1:]) for own in splits):
-        for part in np.array_split(rows, len(rows) // 2**12 + 1):
-            inputs[part] = _hashes(dataset.encode(part))
-    whole = _hashes(np.column_stack([inputs, _hashes(dataset.targets)]))
-    learned = np.concatenate([rows for own in splits for rows in (own.train, own.validation)])
+    splits = dataset.splits.values()
     test = np.concatenate([own.held_out for own in splits])
-    same_inputs, copies = (pd.Series(keys[test]).isin(keys[learned]) for keys in (inputs, whole))
-    labels = pd.Series(whole[learned]).groupby(inputs[learned]).nunique()
-    agreeing = copies & pd.Series(inputs[test]).map(labels).eq(1)
-    if (
-        copies.sum() <= MIN_SHARE_TO_WARN * len(test)
-        or agreeing[same_inputs].mean() < MIN_AGREEMENT
-    ):
+    # A history is expected to repeat.
+    if dataset.book.kind == "tokens" or dataset.settings.drop_duplicates or not len(test):
+        return None
+    inputs, whole = dataset.row_hashes()
+    learned = np.concatenate([rows for own in splits for rows in (own.train, own.validation)])
+    # For each test row, how many labels its inputs were learned with, or NaN.
+    labels = pd.Series(inputs[test]).map(
+        pd.Series(whole[learned]).groupby(inputs[learned]).nunique()
+    )
+    copies = pd.Series(whole[test]).isin(whole[learned])
+    agreeing = (copies & (labels == 1)).sum()
+    if copies.mean() <= MIN_SHARE_TO_WARN or agreeing < MIN_AGREEMENT * labels.count():
         return None
     return np.isin(np.arange(len(inputs)), test[copies])
-
-
-def _hashes(rows: np.ndarray) -> np.ndarray:
-    flat = np.ascontiguousarray(rows).reshape(len(rows), -1)
-    return pd.util.hash_array(np.array([row.tobytes() for row in flat], object), categorize=False)

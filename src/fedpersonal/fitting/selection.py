@@ -1,8 +1,12 @@
 """After every method has run: each user's chosen model, its score, and the reason for it."""
 
+import io
+from contextlib import redirect_stdout
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 from statistics import fmean
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from flwr.serverapp import Grid
@@ -10,12 +14,14 @@ from torch import Tensor
 
 from fedpersonal import records
 from fedpersonal.config.experiment import Experiment, Trial
+from fedpersonal.config.files import overridden, parse_experiment
 from fedpersonal.config.own import OwnSettings
 from fedpersonal.core.learner import Learner
 from fedpersonal.datasets.own import load
 from fedpersonal.datasets.own.summary import user_notes
-from fedpersonal.errors import RunFailedError
+from fedpersonal.errors import BadInputError, RunFailedError
 from fedpersonal.experiments.folder import RunFolder
+from fedpersonal.experiments.launch import launch
 from fedpersonal.experiments.runner import open_trial, run_trials
 from fedpersonal.experiments.terminal import progress
 from fedpersonal.fitting.checksums import CHECKSUMS, write_checksums
@@ -31,6 +37,8 @@ from fedpersonal.schema import Role
 from fedpersonal.storage import read_table, replace_file, write_table
 
 SELECTION_COLUMNS = ["user", "method", "reason", "train", "validation", "test", "note"]
+# A score on fewer test rows than this says nothing.
+MIN_UNREPEATED_ROWS = 30
 
 
 def is_fitted(folder: RunFolder) -> bool:
@@ -50,6 +58,20 @@ def run_and_select(
     write_checksums(folder.path)
     if report:
         write_report(read_results(folder.path))
+
+
+def _score_without_duplicates(experiment: Experiment) -> float | None:
+    """The kept models' mean test score, in a second fit that is not kept."""
+    print("Few test rows are new, so fitting again without duplicates, to score that", flush=True)
+    changes = ["dataset.drop_duplicates=true", f"seeds={experiment.seeds[0]}"]
+    keys = overridden(experiment.resolved() | {"runtime": {"engine": "inline"}}, changes)
+    with TemporaryDirectory() as out, redirect_stdout(io.StringIO()):
+        try:
+            launch(parse_experiment(keys), Path(out), work=partial(run_and_select, report=False))
+        except (BadInputError, RunFailedError):  # too few rows are left
+            return None
+        scores = read_results(Path(out)).rows[-1].trials[0].final_scores("seen").values()
+    return fmean(scores) if scores else None
 
 
 def builds_on_others(trial: Trial) -> bool:
@@ -160,6 +182,9 @@ class Selection:
                 repeated=int(self._repeated.sum()),
                 score_without=fmean(self._without_repeats) if self._without_repeats else None,
             )
+            if repeats.test_rows - repeats.repeated < MIN_UNREPEATED_ROWS:
+                repeats.score_without = _score_without_duplicates(self._experiment)
+                repeats.fitted_again = True
             replace_file(self._folder.path / records.REPEATS, repeats.model_dump_json() + "\n")
         changes = {
             "number": len(self._folder.manifest.trials),

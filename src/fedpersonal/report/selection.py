@@ -92,14 +92,14 @@ def _repeats(results: Results) -> list[str]:
         return []
     with records.reading(path):
         repeats = records.Repeats.model_validate_json(path.read_bytes())
-    without = "No other test row is left."
+    without = "Too few other rows are left to score."
     if repeats.score_without is not None:
         score = as_score(repeats.score_without, results.metric) + "%" * results.metric.percent
-        others = repeats.test_rows - repeats.repeated
-        without = f"Without them, on the other {others:,}, the kept models score {score}."
+        how = "in a second fit" if repeats.fitted_again else "on the other test rows"
+        without = f"Without them, {how}, the kept models score {score}."
     return [
         f"Warning: {repeats.repeated:,} of {repeats.test_rows:,} test rows repeat train rows, so "
-        f"the scores may flatter. {without} If they are duplicates, remove them and fit again."
+        f"the scores may flatter. {without} If they are duplicates, --set dataset.drop_duplicates=true."
     ]
 
 

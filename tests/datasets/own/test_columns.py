@@ -31,6 +31,8 @@ def read(tmp_path):
         ("movieId", MIXED % 40 * 7, "ids", True),
         ("ITEM_ID", N % 30, "ids", True),
         ("StockCode", ["85123A", *MIXED[1:] % 40], "ids", True),
+        ("conv_id", [f"{n % 40}.0" if n % 9 else "95cb" for n in MIXED], "ids", True),
+        ("product", MIXED % 40 / 4, "numbers", True),
         ("productid", MIXED % 40, "ids", True),
         ("area", [f"0{n % 9}115" for n in MIXED], "ids", True),
         ("paid", MIXED % 40, "numbers", True),

@@ -67,7 +67,7 @@ def unit_of(texts: Statistics) -> str:
 
 
 def type_of_texts(name: str, texts: Statistics) -> ColumnType:
-    """Numbers may yet prove to be ids: see `are_ids`."""
+    """Numbers may yet prove to be ids, or to count the rows."""
     if are_mostly_numbers(texts) or unit_of(texts) not in SIGNS:
         return "ids" if are_codes(texts) else "numbers"
     if texts.share("dates") >= MOSTLY:
@@ -80,10 +80,6 @@ def type_of_texts(name: str, texts: Statistics) -> ColumnType:
 
 def is_id_name(name: str) -> bool:
     return bool(_ID_NAME.fullmatch(_words(name)))
-
-
-def are_ids(name: str, numbers: Statistics) -> bool:
-    return is_id_name(name) and numbers.share("whole") == 1
 
 
 def are_all_different(column: Statistics) -> bool:

@@ -1,6 +1,5 @@
 """A table's columns as values, numbers or times. A cell that is none is refused, by its place."""
 
-from collections.abc import Container
 from functools import partial
 
 import numpy as np
@@ -45,12 +44,10 @@ class Columns:
             self._values[column] = Values.of(texts.mask(texts.isin(self._markers), ""))
         return self._values[column]
 
-    def read_numbers(
-        self, units: dict[str, str | None], remedy: str, lenient: Container[str] = ()
-    ) -> None:
-        """Adds these columns to `numbers`, with NaN where one is missing.
+    def read_numbers(self, units: dict[str, str | None], remedy: str | None = None) -> None:
+        """Adds these columns to `numbers`, with NaN where there is none. A `remedy` checks them.
 
-        A column's unit is None where a fit did not record it. In a `lenient` one, any text is NaN.
+        A column's unit is None where a fit did not record it.
         """
         bare = {
             column: values._replace(distinct=plain(values.distinct, unit))
@@ -58,13 +55,17 @@ class Columns:
             for values in [self.values(column)]
         }
         found, decimal = read_numbers(self.table, bare, self._settings.decimal, self._usual)
-        for column, numbers in found.items():
-            unread = numbers.map(np.isnan) & self.values(column).map(lambda texts: texts != "")
-            if column not in lenient:
-                self.table.refuse(column, unread, f"is not a finite number; {remedy}")
-            self._check_signs(column, numbers, units[column])
         self.numbers |= found
         self.decimal = decimal or self.decimal
+        for column, numbers in found.items():
+            if remedy:
+                self.check_numbers(column, remedy)
+            self._check_signs(column, numbers, units[column])
+
+    def check_numbers(self, column: str, remedy: str) -> None:
+        filled = self.values(column).map(lambda texts: texts != "")
+        unread = self.numbers[column].map(np.isnan) & filled
+        self.table.refuse(column, unread, f"is not a finite number; {remedy}")
 
     def _check_signs(self, column: str, numbers: Values, unit: str | None) -> None:
         """70% is 70, so 0.7 beside it would be misread. So would euros beside dollars."""

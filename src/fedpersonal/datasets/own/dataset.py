@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 
 from fedpersonal.config.own import OwnSettings
@@ -16,6 +17,7 @@ from fedpersonal.datasets.users import FederatedDataset, User, support_size
 from fedpersonal.schema import Role, UserInfo
 
 SPLIT_COLUMNS = ["seed", "row", "file", "line", "user", "split"]
+ROWS_AT_ONCE = 2**12
 
 
 class OwnDataset(FederatedDataset):
@@ -46,6 +48,14 @@ class OwnDataset(FederatedDataset):
                 )
                 for user, own in splits.items()
             }
+        elif settings.drop_duplicates:
+            first = ~pd.Series(self.row_hashes()[1]).duplicated().to_numpy()
+            splits = {
+                user: Split(own.role, *(rows[first[rows]] for rows in own[1:]))
+                if first[own.train].any()
+                else own
+                for user, own in splits.items()
+            }
         self.splits = splits
         self.users = [
             UserInfo(user, own.role, len(own.train), len(own.validation))
@@ -67,6 +77,14 @@ class OwnDataset(FederatedDataset):
     def _examples(self, rows: np.ndarray) -> Examples:
         return Examples(torch.from_numpy(self.encode(rows)), torch.from_numpy(self.targets[rows]))
 
+    def row_hashes(self) -> tuple[np.ndarray, np.ndarray]:
+        """Of each row's user and inputs, and of those with its label."""
+        rows = np.arange(len(self.source))
+        parts = np.array_split(rows, len(rows) // ROWS_AT_ONCE + 1)
+        encoded = np.concatenate([_hashes(self.encode(part)) for part in parts])
+        inputs = _hashes(np.column_stack([encoded, self.source.owner.astype(np.uint64)]))
+        return inputs, _hashes(np.column_stack([inputs, _hashes(self.targets)]))
+
     def _known(self, rows: np.ndarray) -> np.ndarray:
         return np.asarray(rows[self.targets[rows] != UNKNOWN_LABEL])
 
@@ -86,3 +104,7 @@ class OwnDataset(FederatedDataset):
             zip(*(p.tolist() for p in parts), strict=True)
         ):
             yield [seed, row, files[file], line or None, source.users[user], names[part]]
+
+
+def _hashes(rows: np.ndarray) -> np.ndarray:
+    return pd.util.hash_array(np.array([row.tobytes() for row in rows], object), categorize=False)

@@ -23,6 +23,7 @@ from fedpersonal.terminal_text import some
 
 # Days, visits and years lie below this. Time stamps lie above, and only order the rows.
 MAX_TIME_AS_INPUT = 10_000
+_REMEDY = "mend it, list it in dataset.missing, or "
 
 
 class Inference:
@@ -50,12 +51,7 @@ class Inference:
         numeric = [column for column, kind in types.items() if kind == "numbers"]
         numeric += [roles.label] * quantity
         units = {column: column_types.unit_of(self._texts[column]) for column in numeric}
-        self._columns.read_numbers(
-            dict(units),
-            "mend it, list it in dataset.missing, or say what the column is with dataset.types, "
-            "or with dataset.task for the label",
-            lenient={column for column in numeric if self._may_be_ids(column)},
-        )
+        self._columns.read_numbers(dict(units))
         found: dict[str, Column | str] = dict.fromkeys(roles.drop, "as asked")
         for column, kind in types.items():
             types[column], found[column] = self._input(column, kind, units.get(column, ""))
@@ -74,12 +70,6 @@ class Inference:
             decimal=self._columns.decimal,
             **self._outputs(task, named, units.get(roles.label)),
         )
-
-    def _may_be_ids(self, column: str) -> bool:
-        """Then an `85123A` among the numbers is no mistake."""
-        guessed = column not in self._roles.types and column != self._roles.label
-        digits = self._texts[column].share("digits") >= column_types.MOSTLY
-        return guessed and digits and column_types.is_id_name(self._names[column])
 
     def _text_statistics(self, column: str, rows: np.ndarray) -> Statistics:
         values = self._columns.values(column)
@@ -100,9 +90,12 @@ class Inference:
                     return "ids", "it counts the rows, which can give the label away"
                 if column == roles.time and abs(numbers.share("sum")) > MAX_TIME_AS_INPUT:
                     return "dates", "it holds time stamps, which only order the rows"
-            if not (guessed and column_types.are_ids(name, numbers)) and not self._may_be_ids(
-                column
-            ):
+            # An `85123A` among ids is no mistake.
+            quantities = numbers.share("whole") < 1 and texts.share("numbers") == 1
+            if quantities or not (guessed and column_types.is_id_name(name)):
+                self._columns.check_numbers(
+                    column, f"{_REMEDY}give the column a type in dataset.types"
+                )
                 return kind, features.numeric_column(name, numbers, texts.sums["rows"], unit)
             kind = "ids"
         if may_drop and kind == "dates":
@@ -131,6 +124,7 @@ class Inference:
         """The label has a `unit` if it was read as numbers."""
         label, table = self._roles.label, self._columns.table
         if unit is not None:
+            self._columns.check_numbers(label, f"{_REMEDY}set dataset.task=classification")
             numbers = self._number_statistics(label)
             if (task := task or column_types.task_of(numbers)) == "regression":
                 target = features.standard_scaling(numbers)
