@@ -99,7 +99,8 @@ def _repeats(results: Results) -> list[str]:
         without = f"Without them, {how}, the kept models score {score}."
     return [
         f"Warning: {repeats.repeated:,} of {repeats.test_rows:,} test rows repeat train rows, so "
-        f"the scores may flatter. {without} If they are duplicates, --set dataset.drop_duplicates=true."
+        f"the scores may flatter. {without} If they are duplicates, leave them out with "
+        "--set dataset.drop_duplicates=true."
     ]
 
 
