@@ -89,7 +89,7 @@ def test_a_stored_number_is_not_read_with_the_decimal_comma_of_a_text(tmp_path):
     x, y = (column.scaling.center for column in read_table(path).book.columns)
     assert x - y == pytest.approx(0.625)
     workbook(path, data=[["person", "x", "y", "answer"], *([u, str(a), *r] for u, a, *r in rows)])
-    assert read_table(path).book.columns[0].scaling.center == pytest.approx(1000 * x)
+    assert read_table(path, keep="x").book.columns[0].scaling.center == pytest.approx(1000 * x)
 
 
 def test_what_would_unpack_past_a_limit_is_refused(plain, frame, tmp_path):

@@ -94,7 +94,7 @@ def _flat_columns(
     frame: pd.DataFrame, file: Path, truth: tuple[str, str] = ("False", "True"), depth: int = 0
 ) -> Iterator[tuple[str, pd.Series]]:
     """`{"a": [1, 2]}` has the columns `a.0` and `a.1`."""
-    limits.check(depth, MAX_NESTING - 1, f"{file}: its nesting", "flatten it")
+    limits.check(depth, MAX_NESTING, f"{file}: its nesting", "flatten it")
     limits.check_columns(frame.shape[1], file)
     for name, values in frame.items():
         may_nest = values.dtype == object and infer_dtype(values).startswith("mixed")

@@ -23,6 +23,7 @@ from fedpersonal.errors import BadInputError
 
 UNICODE = "ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"
 MAX_NUL_SHARE = 0.25
+_DAMAGE: tuple[type[Exception], ...] = OSError, EOFError, ValueError, zlib.error, zipfile.BadZipFile
 
 
 class Reader:
@@ -112,12 +113,11 @@ def _first_non_ascii_word(text: str) -> str:
 @contextmanager
 def parsing(file: Path, kind: str, *errors: type[Exception]) -> Iterator[None]:
     """Says which file a library could not read."""
-    damage = (OSError, EOFError, ValueError, zlib.error, zipfile.BadZipFile, *errors)
     try:
         yield
     except (BadInputError, MemoryError):
         raise
-    except damage as error:
+    except _DAMAGE + errors as error:
         raise BadInputError(f"{file} cannot be read as {kind}: {error}") from None
 
 

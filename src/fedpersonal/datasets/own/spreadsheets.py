@@ -210,7 +210,7 @@ def read_workbook(content: bytes, file: Path, known: Sequence[str], sheet: str |
     columns = [(title, texts_of(body[place])) for place, title in enumerate(header)]
     places = Places.of({file: body.index + 1}, "row")
     # A sheet has one type for all numbers, where a label of whole ones should be whole.
-    dtypes = dict(zip(header, body.convert_dtypes().dtypes, strict=True))
+    dtypes = dict(zip(header, body.convert_dtypes(convert_string=False).dtypes, strict=True))
     stored = {title: getattr(kind, "numpy_dtype", kind) for title, kind in dtypes.items()}
     return _tidy(Table.of(columns, places, dtypes=stored))
 
