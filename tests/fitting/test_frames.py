@@ -1,9 +1,15 @@
 """DataFrames in and out, and the estimators."""
 
 import pickle
+import sys
+from functools import partial
+from pathlib import Path
 
+import joblib
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from fitting.making import TINY, quick_fit
 from sklearn.base import clone, is_classifier, is_regressor
@@ -15,6 +21,7 @@ from sklearn.preprocessing import StandardScaler
 
 import fedpersonal
 from fedpersonal import PersonalizedClassifier, PersonalizedRegressor
+from fedpersonal.datasets.own.frames import from_frame, read_parquet
 from fedpersonal.datasets.own.labels import label_type, typed_labels
 
 COLUMNS = {"user": "person", "label": "answer"}
@@ -89,3 +96,44 @@ def test_the_regressor_takes_an_array_from_a_pipeline():
     scale = make_column_transformer((StandardScaler(), ["x"]), ("passthrough", ["person"]))
     model = make_pipeline(scale, PersonalizedRegressor(user=-1, settings=TINY))
     assert is_regressor(model) and model.fit(FRAME, targets).score(FRAME, targets) > 0.95
+
+
+@pytest.mark.parametrize(
+    "dtype", ["category", "Int8", "int64[pyarrow]", "Sparse[int]", ">i4", ">f8", "longdouble", "O"]
+)
+def test_a_column_of_any_dtype_is_read(dtype):
+    numbers = pd.Series([3, 1, 3], index=[7, 7, 2])
+    assert from_frame(numbers.astype(dtype).to_frame("a"), Path()).cells.a.tolist() == list("313")
+
+
+def test_lists_of_arrow_are_columns_and_long_ids_with_gaps_keep_their_digits(tmp_path):
+    lists = pd.array([[1, 2], None], pd.ArrowDtype(pa.list_(pa.int8())))
+    assert list(from_frame(pd.DataFrame({"a": lists}), Path()).names) == ["a.0", "a.1"]
+    pq.write_table(pa.table({"id": [2**60 + 1, None], "y": [0, 1]}), path := tmp_path / "a")
+    table = read_parquet(path.read_bytes(), path)
+    assert table.cells.id.tolist() == [str(2**60 + 1), ""] and table.dtypes["y"] == "int64"
+
+
+def test_categories_are_fitted_and_predicted_as_such(tmp_path):
+    grades = pd.cut(FRAME.x, 3, labels=["low", "mid", "high"])
+    frame = FRAME.astype({"person": "category", "city": "category"}).assign(answer=grades)
+    answers = fedpersonal.predict(quick_fit(frame, tmp_path, **COLUMNS), frame)
+    assert answers.prediction.dtype == grades.dtype and (answers.prediction == grades).mean() > 0.8
+
+
+def test_an_estimator_takes_numpys_values_and_no_index_for_a_feature():
+    rows = FRAME[["person", "x"]]
+    model = PersonalizedRegressor(
+        np.int64(0), settings=TINY | {"rounds": np.int64(2)}, random_state=np.random.RandomState(0)
+    )
+    assert len(model.fit(rows.rename_axis("batch"), FRAME.flag).predict(rows)) == len(rows)
+    with pytest.raises(ValueError, match="none at position 9"):
+        model.set_params(user=9).fit(rows, FRAME.x)
+
+
+def test_estimators_in_threads_score_as_they_do_in_turn():
+    model, output = PersonalizedClassifier("person", settings=TINY), sys.stdout
+    score = partial(cross_val_score, model, FRAME[["person", "x"]], FRAME.answer, cv=2)
+    with joblib.parallel_config("threading"):
+        assert score(n_jobs=2, error_score="raise").tolist() == score().tolist()
+    assert sys.stdout is output

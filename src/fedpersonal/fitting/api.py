@@ -74,7 +74,7 @@ def _planned(data: Data, columns: dict[str, Any], settings: Changes) -> Iterator
     frame = data if isinstance(data, pd.DataFrame) else None
     path = str(_data(data)) if frame is None else IN_MEMORY
     with reading_anew(frame):
-        yield plan({"path": path, **columns}, _overrides(settings))
+        yield plan({"path": path, **columns}, overrides_of(settings))
 
 
 @overload
@@ -93,7 +93,7 @@ def predict(
     Of a DataFrame they are one too, with its index and with labels of their own type.
     """
     fitted = Fitted(_path(folder))
-    columns = predictions(fitted, *fitted.read(_data(data), _overrides(settings)))
+    columns = predictions(fitted, *fitted.read(_data(data), overrides_of(settings)))
     return as_frame(columns, fitted.book, data.index) if isinstance(data, pd.DataFrame) else columns
 
 
@@ -101,13 +101,13 @@ def adapt(folder: AnyPath, data: Data, *, settings: Changes = ()) -> dict[str, s
     """Add a model to `folder` for each new user of `data`. Returns the method of each."""
     fitted = Fitted(_path(folder))
     with using_threads(1):
-        return adapt_users(fitted, *fitted.read(_data(data), _overrides(settings)))
+        return adapt_users(fitted, *fitted.read(_data(data), overrides_of(settings)))
 
 
 def encode(folder: AnyPath, data: Data, *, settings: Changes = ()) -> torch.Tensor:
     """The rows of `data` as inputs for the networks that `load_model` gives."""
     fitted = Fitted(_path(folder))
-    source, _ = fitted.read(_data(data), _overrides(settings))
+    source, _ = fitted.read(_data(data), overrides_of(settings))
     return torch.from_numpy(source.encoder(fitted.book)(np.arange(len(source))))
 
 
@@ -123,10 +123,15 @@ def _path(given: AnyPath, wanted: str = "a path") -> Path:
     return Path(given).expanduser().absolute()
 
 
-def _overrides(settings: Changes) -> list[str]:
+def _plain(value: Any) -> Any:
+    """A grid of settings is often made with NumPy."""
+    return value.tolist() if isinstance(value, np.generic | np.ndarray) else str(value)
+
+
+def overrides_of(settings: Changes) -> list[str]:
     if isinstance(settings, Mapping):
         return [
-            f"{key}={json.dumps(value, ensure_ascii=False, default=str)}"
+            f"{key}={json.dumps(value, ensure_ascii=False, default=_plain)}"
             for key, value in settings.items()
         ]
     return [settings] if isinstance(settings, str) else list(settings)

@@ -2,26 +2,31 @@
 
 import io
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+import threading
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, redirect_stdout
+from functools import partial
+from numbers import Integral
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
-from sklearn.utils import check_array, check_consistent_length, column_or_1d
+from sklearn.utils import check_array, check_consistent_length, check_random_state, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from fedpersonal import records
-from fedpersonal.fitting.api import train
+from fedpersonal.fitting.api import Changes, overrides_of, train
 from fedpersonal.fitting.fitted import Fitted
 from fedpersonal.fitting.predictions import all_outputs
 from fedpersonal.settings import listed
 
 _LABEL = "(label)"
 _NEEDED = records.MANIFEST, records.CONFIG, records.CODEBOOK, records.SELECTION
+# The standard output, torch's seed and the data that was read belong to the whole process.
+_ONE_AT_A_TIME = threading.Lock()
 
 
 class _Personalized(BaseEstimator):  # type: ignore[misc]
@@ -31,8 +36,8 @@ class _Personalized(BaseEstimator):  # type: ignore[misc]
         *,
         time: str | int | None = None,
         drop: Sequence[str | int] = (),
-        settings: Mapping[str, Any] | None = None,
-        random_state: int | None = 0,
+        settings: Changes | None = None,
+        random_state: int | np.random.RandomState | None = 0,
         verbose: bool = False,
     ) -> None:
         self.user = user
@@ -52,28 +57,36 @@ class _Personalized(BaseEstimator):  # type: ignore[misc]
             rows = check_array(rows, dtype=None, ensure_all_finite=False, estimator=self)
         validate_data(self, rows, reset=reset, skip_check_array=True)
         names = getattr(self, "feature_names_in_", None)
-        return pd.DataFrame(rows) if names is None else pd.DataFrame(rows, columns=names)
+        frame = pd.DataFrame(rows) if names is None else pd.DataFrame(rows, columns=names)
+        # To scikit-learn an index is no feature, even if it has a name.
+        roles = self.user, self.time
+        return frame.rename_axis([name if name in roles else None for name in frame.index.names])
+
+    def _column(self, frame: pd.DataFrame, given: Any) -> str | None:
+        if isinstance(given, Integral) and given not in frame.columns:
+            if not -frame.shape[1] <= int(given) < frame.shape[1]:
+                raise ValueError(f"X has {frame.shape[1]} columns, and none at position {given}")
+            given = frame.columns[int(given)]
+        return None if given is None else str(given)
 
     def _fit(self, rows: Any, targets: np.ndarray, task: str) -> Self:
         frame = self._frame(rows, reset=True)
         check_consistent_length(frame, targets)
-
-        def name(column: Any) -> Any:
-            by_position = isinstance(column, int) and column not in frame.columns
-            return frame.columns[column] if by_position else column
-
+        name, seed = partial(self._column, frame), self.random_state or 0
+        if not isinstance(seed, Integral):
+            seed = check_random_state(seed).randint(2**31)
         if self.user is None:
             raise ValueError("`user` must name the column that tells users apart")
         # Whoever uses an estimator holds out test rows of their own.
-        settings = {"dataset.task": task, "dataset.test_share": 0, "seeds": self.random_state or 0}
+        settings = {"dataset.task": task, "dataset.test_share": 0, "seeds": seed}
         columns = {"user": name(self.user), "time": name(self.time), "label": _LABEL}
         quiet = nullcontext() if self.verbose else redirect_stdout(io.StringIO())
-        with tempfile.TemporaryDirectory() as out, quiet:
+        with _ONE_AT_A_TIME, tempfile.TemporaryDirectory() as out, quiet:
             folder = train(
                 frame.assign(**{_LABEL: targets}),
                 columns | {"drop": list(map(name, listed(self.drop)))},
                 Path(out),
-                settings | dict(self.settings or {}),
+                [*overrides_of(settings), *overrides_of(self.settings or ())],
                 report=False,
             )
             models = (folder / records.MODELS / records.SELECTED).iterdir()
@@ -84,7 +97,7 @@ class _Personalized(BaseEstimator):  # type: ignore[misc]
 
     @contextmanager
     def _fitted(self) -> Iterator[Fitted]:
-        with tempfile.TemporaryDirectory() as folder:
+        with _ONE_AT_A_TIME, tempfile.TemporaryDirectory() as folder:
             for name, content in self.files_.items():
                 Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
                 Path(folder, name).write_bytes(content)
@@ -125,7 +138,9 @@ class PersonalizedRegressor(RegressorMixin, _Personalized):  # type: ignore[misc
     """A regressor for each user, with the parameters of `PersonalizedClassifier`."""
 
     def fit(self, X: Any, y: Any) -> Self:
-        targets = check_array(column_or_1d(y, warn=True), ensure_2d=False, input_name="y")
+        targets = check_array(
+            column_or_1d(y, warn=True), dtype=float, ensure_2d=False, input_name="y"
+        )
         return self._fit(X, targets, "regression")
 
     def predict(self, X: Any) -> np.ndarray:

@@ -35,9 +35,10 @@ def from_frame(frame: pd.DataFrame, file: Path) -> Table:
     levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
     frame = frame.reset_index(levels) if levels else frame
     names = [".".join(filter(None, map(str, n))) if isinstance(n, tuple) else str(n) for n in frame]
-    frame = frame.set_axis(names, axis=1).reset_index(drop=True).infer_objects()
+    frame = frame.set_axis(names, axis=1).reset_index(drop=True)
     places = Places.of({file: np.arange(len(frame)) + 1}, "row")
-    dtypes = dict(zip(names, frame.dtypes, strict=True))
+    # Only the types are inferred: as floats, which a gap would make of them, long ids lose digits.
+    dtypes = dict(zip(names, frame.infer_objects().dtypes, strict=True))
     return Table.of(list(_flat_columns(frame, file)), places, dtypes=dtypes)
 
 
@@ -47,13 +48,7 @@ def read_parquet(content: bytes, file: Path) -> Table:
         rows, columns = stored.metadata.num_rows, stored.metadata.num_columns
         limits.check_columns(columns, file)
         limits.check(rows * columns, limits.MAX_CELLS, f"{file}: the number of cells", "use fewer")
-        # As floats, which a gap would make of them, long ids would lose digits.
-        whole = {pa.int64(): pd.Int64Dtype()} if _has_gaps(table := stored.read()) else {}
-        return from_frame(table.to_pandas(types_mapper=whole.get), file)
-
-
-def _has_gaps(table: pa.Table) -> bool:
-    return any(column.null_count for column in table.columns if column.type == pa.int64())
+        return from_frame(stored.read().to_pandas(integer_object_nulls=True), file)
 
 
 def read_json(text: TextIO, file: Path, is_array: bool) -> Table:
@@ -97,6 +92,8 @@ def _flat_columns(
     limits.check(depth, MAX_NESTING, f"{file}: its nesting", "flatten it")
     limits.check_columns(frame.shape[1], file)
     for name, values in frame.items():
+        if isinstance(values.dtype, pd.ArrowDtype) and values.dtype.type in _NESTED:
+            values = values.astype(object)
         may_nest = values.dtype == object and infer_dtype(values).startswith("mixed")
         if may_nest and (nested := values.map(lambda cell: isinstance(cell, _NESTED))).any():
             inner = _spread(map(_parts, values), file).add_prefix(f"{name}.")
@@ -116,7 +113,7 @@ def texts_of(values: pd.Series, truth: tuple[str, str] = ("False", "True")) -> p
     """A missing value is "". A whole number has no `.0`, so that the id 302.0 is 302."""
     if isinstance(values.dtype, pd.CategoricalDtype):
         names = texts_of(values.cat.categories.to_series()).array
-        return pd.Series(names.take(values.cat.codes, allow_fill=True, fill_value=""))
+        return pd.Series(names.take(np.asarray(values.cat.codes), allow_fill=True, fill_value=""))
     if is_integer_dtype(values) or is_float_dtype(values):
         return _number_texts(values)
     if values.dtype != object or infer_dtype(values) == "string":
@@ -126,7 +123,11 @@ def texts_of(values: pd.Series, truth: tuple[str, str] = ("False", "True")) -> p
 
 
 def _number_texts(values: pd.Series) -> pd.Series:
-    numbers = pa.array(values.to_numpy() if isinstance(values.dtype, pd.SparseDtype) else values)
+    if isinstance(values.dtype, np.dtype | pd.SparseDtype):
+        # Arrow takes no sparse array, no other byte order and no float of over 64 bits.
+        kind = values.to_numpy().dtype
+        values = pd.Series(values.to_numpy(f"{kind.kind}{min(kind.itemsize, 8)}"))
+    numbers = pa.array(values)
     texts = numbers.cast(pa.string())
     if is_float_dtype(values):
         numbers = numbers.cast(pa.float64())
