@@ -63,7 +63,7 @@ class _Personalized(BaseEstimator):  # type: ignore[misc]
         return frame.rename_axis([name if name in roles else None for name in frame.index.names])
 
     def _column(self, frame: pd.DataFrame, given: Any) -> str | None:
-        if isinstance(given, Integral) and given not in frame.columns:
+        if given not in frame.columns and isinstance(given, Integral):
             if not -frame.shape[1] <= int(given) < frame.shape[1]:
                 raise ValueError(f"X has {frame.shape[1]} columns, and none at position {given}")
             given = frame.columns[int(given)]

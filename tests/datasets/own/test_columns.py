@@ -35,6 +35,15 @@ def read(tmp_path):
         ("product", MIXED % 40 / 4, "numbers", True),
         ("productid", MIXED % 40, "ids", True),
         ("area", [f"0{n % 9}115" for n in MIXED], "ids", True),
+        ("questionid", MIXED % 40, "ids", True),
+        ("id", MIXED * 7 % 100, "ids", True),
+        ("school", MIXED % 13 + 6, "numbers", True),
+        ("code", MIXED % 40, "numbers", True),
+        ("lines_of_code", MIXED % 40, "numbers", True),
+        ("id_length", MIXED % 40, "numbers", True),
+        ("film", MIXED % 2, "numbers", True),
+        ("index", MIXED * 7 % 100, "numbers", True),
+        ("price", [f"₹{n % 90}" for n in MIXED], "numbers", True),
         ("paid", MIXED % 40, "numbers", True),
         ("visit", N % 30, "numbers", True),
         ("week", N, "numbers", True),
@@ -52,6 +61,26 @@ def test_a_column_is_said_to_be_what_it_is(name, values, kind, is_input, read):
     assert (dataset.book.types[name], name not in dataset.book.dropped) == (kind, is_input)
     assert any(line.startswith(kind.title()) and name in line for line in summary(dataset))
     assert name not in read({name: values}, keep=name).book.dropped
+
+
+def test_ids_without_a_telling_name_are_known_by_their_counts(read):
+    random, rows = np.random.default_rng(0), np.arange(6000)
+    popularity = random.lognormal(size=200)
+    minutes = random.integers(0, 100, len(rows))
+    columns = {
+        "d": random.choice(200, len(rows), p=popularity / popularity.sum()),
+        "x": minutes,
+        "rounded": np.where(rows % 2, minutes, minutes // 5 * 5),
+        "skewed": random.geometric(0.05, len(rows)),
+        "of_the_user": random.integers(0, 100, 200)[rows // 30],
+    }
+    types = read(columns | {"person": rows // 30, "answer": rows % 2}).book.types
+    assert types == dict.fromkeys(columns, "numbers") | {"d": "ids"}
+
+
+def test_a_large_quantity_keeps_its_spread(read):
+    small, large = (read({"answer": start + MIXED / 10}).book.target for start in (0, 1e10))
+    assert large.scale == pytest.approx(small.scale)
 
 
 def test_a_setting_changes_a_type(read):

@@ -147,6 +147,22 @@ def test_a_history_may_hold_nul_bytes_and_colour_codes(repeats, tmp_path):
     assert f"ann has 3 NUL byte(s), from line {3 * repeats + 1}" in said(dataset)
 
 
+def test_colour_codes_in_windows_1252_are_text_and_a_pickle_is_not(frame, tmp_path):
+    (path := tmp_path / "ann").write_text("ls\n\x1b[1mcafé\n" * 99, "cp1252")
+    assert read(path).book.labels[1:] == ["\x1b[1mcafé", "ls"]
+    frame.to_pickle(path)
+    with pytest.raises(BadInputError, match=r"is not text .* Parquet"):
+        read_table(path)
+
+
+def test_several_rows_of_totals_are_left_out_but_not_a_user_called_sum(plain, tmp_path):
+    totals = [[word, "99", "99", "", "", "tall"] for word in ("Sum", "Average:")]
+    assert content(read_table(write(tmp_path / "a.csv", ROWS + totals))) == content(
+        read_table(plain)
+    )
+    assert "Sum" in read_table(write(tmp_path / "a.csv", table_rows(["Ann", "Sum"]))).splits
+
+
 def test_row_names_totals_and_spaces_as_separators(plain, tmp_path):
     named = write(tmp_path / "a.txt", [[n, *row] for n, row in enumerate(ROWS)], delimiter="\t")
     totals = write(tmp_path / "b.csv", [*ROWS, ["Total", "99", "99", "", "", "99"]])

@@ -43,6 +43,10 @@ class Column(BaseModel):
     exact: bool = False
 
     @property
+    def has_gaps(self) -> bool:
+        return self.flags_missing or "" in self.categories
+
+    @property
     def width(self) -> int:
         return len(self.categories) or 1 + self.flags_missing
 

@@ -3,6 +3,7 @@
 import re
 
 import numpy as np
+import pandas as pd
 
 from fedpersonal.config.own import ColumnType, TaskName
 from fedpersonal.datasets.own.numbers import SIGNS, are_numbers
@@ -21,12 +22,17 @@ MIN_WORDS_OF_TEXT = 3
 # Whole numbers with more values than this are a quantity, unless they count from 0 or 1.
 MAX_NUMBERED_CLASSES = 20
 MAX_RATING_RANGE = 10
+# Fewer numbers than this do not show by their counts whether they are ids.
+MIN_IDS_TO_TELL = 50
 
-_THINGS = "item|movie|film|book|song|track|product|article|store|shop|school|user|customer|patient"
+_THINGS = "item|movie|film|book|song|product|article|store|shop|user|customer|patient"
+# Alone, these also name quantities, as `school` does the years of it.
+_OTHER_THINGS = "school|track|question|problem|skill|game|video|venue|hotel|teacher|subject"
 _ID_NAME = re.compile(
-    rf"id .*|(.* )?(id|[gu]uid|key|code|sku|isbn|zip|zipcode|postcode)"
-    rf"|({_THINGS})( ?(id|no|nr|number))?"
+    rf"id .*|(.* )?(id|[gu]uid|sku|isbn|zip|zipcode|postcode)|.* (key|code)"
+    rf"|{_THINGS}|({_THINGS}|{_OTHER_THINGS}) ?(id|idx|no|nr|number)"
 )
+_QUANTITY_NAME = re.compile(r"\b(of|per|n|num|count|total|len|length|score)\b(?! id$)")
 _ROW_NAME = re.compile(
     r"(unique|row|record|sample|example|line)? ?(id|no|nr|number|names?|index|idx)?"
     r"|(unnamed|column|level) \d+"
@@ -75,11 +81,40 @@ def type_of_texts(name: str, texts: Statistics) -> ColumnType:
     many = len(texts.counts) > MAX_CATEGORIES or are_all_different(texts)
     if many and texts.share("spaces") + 1 >= MIN_WORDS_OF_TEXT:
         return "text"
-    return "ids" if are_all_different(texts) or is_id_name(name) else "categories"
+    return "ids" if are_all_different(texts) or _is_id_name(name) else "categories"
 
 
-def is_id_name(name: str) -> bool:
-    return bool(_ID_NAME.fullmatch(_words(name)))
+def _is_id_name(name: str) -> bool:
+    words = _words(name)
+    return bool(_ID_NAME.fullmatch(words)) and not _QUANTITY_NAME.search(words)
+
+
+def are_ids(name: str, numbers: Statistics, texts: Statistics) -> bool:
+    """Of a column that is mostly numbers. An `85123A` among ids is no mistake."""
+    if texts.share("numbers") < 1:
+        return _is_id_name(name)
+    if numbers.share("whole") < 1 or len(numbers.counts) <= 2:
+        return False
+    return _is_id_name(name) or _number_items(numbers)
+
+
+def _number_items(numbers: Statistics) -> bool:
+    """Items are numbered from 0 or 1, and one may be far more popular than the next.
+
+    Neighbouring quantities are about equally common, unless people round them to fives.
+    """
+    counts = numbers.counts.sort_index()
+    values = counts.index.to_numpy()
+    if len(counts) < MIN_IDS_TO_TELL or counts.mean() < 4 or numbers.share("distinct") < 0.5:
+        return False
+    numbered = 0 <= values[0] < 5 and values[-1] < 3 * len(values)
+    uneven = counts.var() > 2 * counts.mean()  # twice what chance would give
+    rounded = counts[values % 5 == 0].sum() > counts.sum() / 3
+    if not numbered or not uneven or rounded:
+        return False
+    sizes = pd.Series(np.log(counts.to_numpy()))
+    trend = abs(sizes.corr(pd.Series(values)))
+    return bool(max(sizes.autocorr(1), sizes.autocorr(2), trend) < 0.25)
 
 
 def are_all_different(column: Statistics) -> bool:
@@ -95,10 +130,13 @@ def counts_rows(name: str, numbers: Statistics, table_rows: int) -> bool:
     words = _words(name)
     if numbers.share("whole") < 1 or numbers.sums["filled"] < MIN_TO_TELL:
         return False
-    if _ROW_NAME.fullmatch(words) and words and numbers.share("distinct") >= MOSTLY:
-        return True
-    if not are_all_different(numbers) or _TIME_NAME.fullmatch(words):
-        return False
+    named = bool(words and _ROW_NAME.fullmatch(words))
+    if not are_all_different(numbers):
+        # A counter may start again for each user. The items that a user chose leave gaps.
+        without_gaps = MOSTLY * numbers.sums["span"] <= table_rows
+        return named and without_gaps and numbers.share("distinct") >= MOSTLY
+    if named or _TIME_NAME.fullmatch(words):
+        return named
     without_gaps = MOSTLY * np.ptp(numbers.counts.index) <= table_rows
     return numbers.share("rises") == 1 or (without_gaps and numbers.share("distinct") == 1)
 

@@ -24,18 +24,8 @@ class Columns:
         self.decimal: Decimal | None = None
         self.numbers: dict[str, Values] = {}
         self._values: dict[str, Values] = {}
-        self._markers = {
-            spelling
-            for marker in settings.missing
-            for spelling in (
-                marker,
-                marker.lower(),
-                marker.upper(),
-                f"{marker}.0",
-                f"{marker}.00",
-                f"{marker},0",
-            )
-        }
+        self._markers = {case(m) for m in settings.missing for case in (str, str.lower, str.upper)}
+        self._markers |= {m + zeros for m in settings.missing for zeros in (".0", ".00", ",0")}
 
     def values(self, column: str) -> Values:
         """A missing one is ""."""

@@ -90,9 +90,7 @@ class Inference:
                     return "ids", "it counts the rows, which can give the label away"
                 if column == roles.time and abs(numbers.share("sum")) > MAX_TIME_AS_INPUT:
                     return "dates", "it holds time stamps, which only order the rows"
-            # An `85123A` among ids is no mistake.
-            quantities = numbers.share("whole") < 1 and texts.share("numbers") == 1
-            if quantities or not (guessed and column_types.is_id_name(name)):
+            if not (guessed and column_types.are_ids(name, numbers, texts)):
                 self._columns.check_numbers(
                     column, f"{_REMEDY}give the column a type in dataset.types"
                 )

@@ -13,7 +13,7 @@ from fedpersonal.datasets.own.table import Table
 from fedpersonal.datasets.own.values import Values, matches
 
 MAX_NUMBER = 1e100
-SIGNS = "$€£¥%"
+SIGNS = "$€£¥₹₩₽₺₪%"
 # Each way's decimal mark, and its mark between thousands.
 _MARKS: dict[Decimal, tuple[str, str]] = {"point": (".", ","), "comma": (",", ".")}
 _GRAMMARS = {

@@ -65,6 +65,10 @@ class Reader:
         try:
             text = content.decode(encoding).removeprefix("\N{ZERO WIDTH NO-BREAK SPACE}")
         except UnicodeDecodeError as error:
+            if b"\0\0" in content[:1000]:
+                raise BadInputError(
+                    f"{file} is not text in {encoding}; save it as UTF-8, Parquet or .xlsx"
+                ) from None
             line = content.count(b"\n", 0, error.start) + 1
             raise BadInputError(
                 f"{file}, line {line}: unreadable character for {encoding}; save the file as "
@@ -83,12 +87,12 @@ class Reader:
 
     def _detect(self, content: bytes) -> str:
         found = chardet.detect(
-            content,
+            content.replace(b"\x1b", b" "),  # colour codes would make it take a history for binary
             include_encodings=[*UNICODE, "cp1252"],
             max_bytes=len(content) + 1,
             compat_names=False,
         )["encoding"]
-        # It names no encoding for text with many control characters, such as colour codes.
+        # It names none for a short file with a few NUL bytes.
         return found if found in UNICODE else self._usual or found or "utf-8"
 
     def _without_nuls(self, text: str, file: Path) -> str:

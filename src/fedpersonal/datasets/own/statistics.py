@@ -36,6 +36,9 @@ class Statistics:
 
     def mean_and_deviation(self) -> tuple[float, float]:
         mean = self.share("sum")
+        if self.counts.sum() == self.sums["filled"]:  # squares lose the spread of large numbers
+            squares = (self.counts.index.to_numpy() - mean) ** 2
+            return mean, float(np.average(squares, weights=self.counts)) ** 0.5
         return mean, max(self.share("squares") - mean**2, 0) ** 0.5
 
 
@@ -68,6 +71,10 @@ def number_statistics(users: Values, numbers: Values) -> UserStatistics:
     """Of rows in the order of their file. A missing number is NaN."""
     filled = numbers.map(pd.notna)
     known = numbers.take(filled).map(np.asarray)
+    owners, lowest = users.codes[filled], np.full(len(users.distinct), np.inf)
+    highest = -lowest
+    np.minimum.at(lowest, owners, known)
+    np.maximum.at(highest, owners, known)
     measures = {
         "filled": np.ones(len(known)),
         "whole": known == known.round(),
@@ -75,7 +82,9 @@ def number_statistics(users: Values, numbers: Values) -> UserStatistics:
         "sum": known,
         "squares": known**2,
     }
-    return _by_user(users.take(filled), numbers.take(filled), measures)
+    found = _by_user(users.take(filled), numbers.take(filled), measures)
+    found.sums["span"] = (highest - lowest).clip(0)
+    return found
 
 
 def _by_user(users: Values, values: Values, measures: dict[str, np.ndarray]) -> UserStatistics:

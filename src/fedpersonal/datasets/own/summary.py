@@ -82,7 +82,7 @@ def _columns(population: OwnDataset, limit: int) -> list[Line]:
         if names := [name + units.get(name, "") for name, own in book.types.items() if own == kind]:
             lines.append((kind.capitalize(), some(names, limit)))
     lines.append(("", f"(to change a type, --set dataset.types.COLUMN={'|'.join(kinds)})"))
-    if names := [c.name for c in book.columns if c.flags_missing or "" in c.categories]:
+    if names := [column.name for column in book.columns if column.has_gaps]:
         lines.append(("Missing", f"in {some(names, limit)} (see dataset.missing)"))
     by_reason: dict[str, list[str]] = {}
     for name, reason in book.dropped.items():

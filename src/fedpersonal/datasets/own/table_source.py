@@ -21,7 +21,7 @@ from fedpersonal.datasets.own.table import Table, key
 from fedpersonal.datasets.own.values import Values, places_in
 from fedpersonal.errors import BadInputError
 
-_TOTAL = "total", "totals", "grand total"
+_TOTAL = "total", "totals", "grand total", "sum", "average", "mean"
 
 
 def read_tables(
@@ -89,10 +89,8 @@ class TableSource(Source):
     def _read_fitted(self, fitted: Codebook) -> None:
         table = self._table
         for column in fitted.columns if table.omits_missing else ():
-            if (column.flags_missing or "" in column.categories) and key(
-                column.name
-            ) not in table.names:
-                table.cells[key(column.name)], table.names[key(column.name)] = "", column.name
+            if column.has_gaps and (name := key(column.name)) not in table.names:
+                table.cells[name], table.names[name] = "", column.name
         numeric = [(table.find(c.name), c.unit, c.scaling) for c in fitted.columns if c.scaling]
         for name, unit, scaling in numeric:
             self._columns.check_percentages(name, unit, scaling.center)
@@ -134,12 +132,16 @@ class TableSource(Source):
 
 
 def _without_totals(table: Table, notes: list[str]) -> Table:
-    """Without a last row of a file that starts with `Total`, where no other row does."""
+    """Without the last rows of a file that start with `Total` or `Mean`, where no others do."""
     if not len(table):
         return table
-    totals = table.cells.iloc[:, 0].str.lower().str.rstrip(":").isin(_TOTAL).to_numpy()
+    first = table.cells.iloc[:, 0].str.lower().str.rstrip(":")
+    totals = first.isin(_TOTAL).to_numpy()
     last = np.diff(table.places.file, append=-1) != 0
-    if not totals.any() or (totals & ~last).any():
+    # One of them may follow another, but the rows of a user called Sum are no totals.
+    followed = np.roll(totals, -1)
+    repeated = pd.DataFrame({"file": table.places.file[totals], "word": first[totals]}).duplicated()
+    if not totals.any() or (totals & ~last & ~followed).any() or repeated.any():
         return table
     notes.append(f"{table.places.name(int(totals.argmax()))} holds totals, and is not used")
     return table.only(~totals)
