@@ -99,6 +99,7 @@ def test_time_is_an_input_where_it_counts_and_not_where_it_stamps(read):
         ("x", MIXED % 43 + 10, "07"),
         ("answer", MIXED % 112 + 100, "099"),
         ("answer", MIXED % 5 + 1, "2.5"),
+        ("answer", MIXED % 2, "maybe"),
         ("city", ["a", "b"] * 150, "A"),
         ("n", N, "3"),
         ("when", ["2024-01-02", "2024-01-03"] * 150, "soon"),

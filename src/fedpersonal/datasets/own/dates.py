@@ -12,7 +12,7 @@ from fedpersonal.datasets.own.values import Values, matches
 
 # A camera writes its dates with colons too, and a web server's log has one before the hour.
 _CLOCK = (
-    r"^(?P<before>|.*?(?:[\st]|/\d{4}:))"
+    r"^(?P<before>|.*?(?:[\st]|[/a-z]\d{4}:))"
     r"(?P<clock>\d\d?:\d\d(?::\d\d(?:[.,]\d+)?)?\s*(?:[ap]\.?m\b\.?)?\s*(?:z\b|utc|gmt)?"
     r"(?:[-+]\d\d(?::?\d\d)?$)?)(?P<after>.*)$"
 )
@@ -83,7 +83,8 @@ def _split(texts: pd.Series) -> tuple[Values, Values]:
     clocks = clocks.str.replace(r"\s|z|utc|gmt|\.(m)\.?", r"\1", regex=True).str.replace(",", ".")
     days = Values.of(texts.str.replace(_CLOCK, r"\1 \3", regex=True))
     words = days.distinct.str.replace(_FILLER, r"\1", regex=True).str.replace("sept ", "sep ")
-    words = words.str.replace(r"[-\s/.,:]+", " ", regex=True).str.strip()
+    words = words.str.replace(r"^(\d\d?)([a-z]{3})(\d)", r"\1 \2 \3", regex=True)  # as SAS writes
+    words = words.str.replace(r"[-\s/.,:年月日]+", " ", regex=True).str.strip()
     weeks = words.str.replace(r"( w\d\d)$", r"\1 1", regex=True)
     return days._replace(distinct=weeks), Values.of(clocks)
 

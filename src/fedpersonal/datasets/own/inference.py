@@ -122,9 +122,12 @@ class Inference:
         """The label has a `unit` if it was read as numbers."""
         label, table = self._roles.label, self._columns.table
         if unit is not None:
-            self._columns.check_numbers(label, f"{_REMEDY}set dataset.task=classification")
             numbers = self._number_statistics(label)
-            if (task := task or column_types.task_of(numbers)) == "regression":
+            task = task or column_types.task_of(numbers)
+            # Among classes, a word that only test rows have is a label that training never saw.
+            if task == "regression" or numbers.sums["filled"] < self._texts[label].sums["filled"]:
+                self._columns.check_numbers(label, f"{_REMEDY}set dataset.task=classification")
+            if task == "regression":
                 target = features.standard_scaling(numbers)
                 return {"task": Task.REGRESSION, "target": target, "target_unit": unit}
         names = self._categories(label, self._text_statistics(label, named))
