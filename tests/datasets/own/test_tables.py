@@ -84,6 +84,13 @@ def test_it_reads_as_the_clean_file(way, tmp_path, clean):
     assert content(read_table(write(tmp_path / "a.csv", rows, **options), time="when")) == clean
 
 
+@pytest.mark.parametrize(("style", "order"), [("%d%m%y", "day-first"), ("%-m%d%y", "month-first")])
+def test_six_digits_are_dates_when_told_and_get_a_note_otherwise(style, order, tmp_path, clean):
+    path = write(tmp_path / "a.csv", dated(style))
+    assert content(read_table(path, time="when", dates=order)) == clean
+    assert any("read as numbers" in note for note in read_table(path, time="when").source.notes)
+
+
 def test_json_lines_and_a_file_for_each_user_read_as_the_table(tmp_path, clean):
     def record(row):
         typed = [row[0], float(row[1]), float(row[2]) if row[2] else None, *row[3:]]

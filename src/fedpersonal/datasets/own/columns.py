@@ -6,7 +6,7 @@ import numpy as np
 
 from fedpersonal.config.own import Decimal, OwnSettings
 from fedpersonal.datasets.own.column_types import are_mostly_numbers
-from fedpersonal.datasets.own.dates import NUMBER_LIKE, read_dates
+from fedpersonal.datasets.own.dates import NUMBER_LIKE, SHORT_DATE, read_dates
 from fedpersonal.datasets.own.numbers import plain, read_numbers, signs_of
 from fedpersonal.datasets.own.statistics import merge, text_statistics
 from fedpersonal.datasets.own.table import Table
@@ -83,7 +83,12 @@ class Columns:
         missing = values.map(lambda texts: texts == "")
         self.table.refuse(column, missing, "is no time; fill it in, or remove the row")
         numeric = are_mostly_numbers(merge(text_statistics(users, values)))
-        if numeric and not values.distinct.str.fullmatch(NUMBER_LIKE).all():
+        order, short = self._settings.dates, values.distinct.str.fullmatch(SHORT_DATE).all()
+        if short and order in ("day-first", "month-first"):
+            apart = values.distinct.str.replace(SHORT_DATE, r"\1-\2-\3", regex=True)
+            values = values._replace(distinct=apart)
+        elif numeric and not values.distinct.str.fullmatch(NUMBER_LIKE).all():
             self.read_numbers({column: None}, "mend it")
-            return self.numbers[column].map(np.asarray), None
-        return read_dates(self.table, column, values, self._settings.dates)
+            doubt = "as numbers, and not as dates that end in the year"
+            return self.numbers[column].map(np.asarray), doubt if short and not order else None
+        return read_dates(self.table, column, values, order)

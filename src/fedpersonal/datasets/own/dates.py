@@ -35,6 +35,8 @@ _DAYS: dict[DateOrder, list[str]] = {
 _WRITTEN_OUT = r"(\d\d?|\d{4}|[a-z]{3,9}) (\d\d?|[a-z]{3,9}) \d{1,4}"
 # Numbers that would sort wrongly as such.
 NUMBER_LIKE = r"(0?[1-9]|1[0-2])\.(19|20)\d\d|[0-3]\d[0-3]\d(19|20)\d\d"
+# As 311224, perhaps without its first zero. Such a number may as well start with its year.
+SHORT_DATE = r"^(0?[1-9]|[12]\d|3[01])(0[1-9]|[12]\d|3[01])(\d\d)$"
 
 
 def are_dates(texts: pd.Series) -> np.ndarray:
