@@ -4,7 +4,7 @@ from dataclasses import replace
 from statistics import fmean
 
 import pytest
-from helpers import manifest, run
+from helpers import history, manifest, run
 
 from fedpersonal.core.examples import Examples
 from fedpersonal.datasets.images import ImageDataset
@@ -65,3 +65,9 @@ def test_no_choice_is_claimed_where_none_was_made(override, tmp_path):
     run(tmp_path, *SHORT, f"methods=[{UNTRAINED}, nearest]", override)
     (table,) = paired_tables(read_results(tmp_path), "unseen")
     assert table.title.startswith("Against local") and "did best" not in table.caption
+
+
+def test_a_floor_costs_no_traffic(tmp_path):
+    run(tmp_path, *SHORT, "methods=[nearest]")
+    (line,) = history(tmp_path)
+    assert line["bytes_down"] == line["bytes_up"] == 0 < line["message_bytes_down"]
