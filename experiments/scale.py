@@ -30,12 +30,27 @@ def write_table(path: Path, users: int) -> None:
                 writer.writerow([f"user {user}", *row, *texts, "abc"[label]])
 
 
+def reading_seconds(table: Path) -> float:
+    # Here, so that a fit's peak memory does not count a parent that has torch loaded.
+    from fedpersonal.config.own import OwnSettings
+    from fedpersonal.datasets.own import load
+
+    started = time.monotonic()
+    load(OwnSettings(name="own", path=str(table), user="user", label="label"), 0)
+    return time.monotonic() - started
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("users", type=int, nargs="*", default=[500, 5000])
-    for users in parser.parse_args().users:
+    parser.add_argument("--read", action="store_true", help="time the reading alone")
+    arguments = parser.parse_args()
+    for users in arguments.users:
         with tempfile.TemporaryDirectory() as folder:
             write_table(table := Path(folder, "table.csv"), users)
+            if arguments.read:
+                print(f"{users:,} users: read in {reading_seconds(table):.1f} s", flush=True)
+                continue
             columns = ["--user", "user", "--label", "label", "--out", Path(folder, "fit")]
             started = time.monotonic()
             fit = subprocess.Popen([sys.executable, "-m", "fedpersonal", "fit", table, *columns])

@@ -33,7 +33,7 @@ MODEL = "model"
 
 
 class Tasks:
-    """One request. `run` fills `results`, and for `train` the node's `update`."""
+    """One request. `run` returns the users' results, and for `train` sets the node's `update`."""
 
     def __init__(self, node: Node, request: protocol.Request, tensors: Tensors) -> None:
         tensors = {name: tensor.to(node.device) for name, tensor in tensors.items()}
