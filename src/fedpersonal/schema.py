@@ -3,7 +3,7 @@
 import math
 from dataclasses import asdict, dataclass
 from enum import StrEnum
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 
 class Role(StrEnum):
@@ -31,12 +31,27 @@ class InputField(NamedTuple):
     dtype: str
 
 
+class InputColumn(NamedTuple):
+    """`width` neighbouring inputs of a table's row, which stem from the column `name`.
+
+    A `number` is the asinh of a scaled value, perhaps with a flag for a missing one. `plain`
+    inputs are numbers as they are, and `categories` are one-hot. `ids` and `text` are sparse: their
+    inputs name one value or several distinct n-grams, from 1 to `size` - 1, and 0 names none.
+    """
+
+    name: str
+    kind: Literal["number", "plain", "categories", "ids", "text"]
+    width: int
+    size: int = 0
+
+
 @dataclass(frozen=True)
 class Schema:
     """What all rows are like. `outputs` counts the classes, tokens or predicted quantities.
 
     A standardized target t is `center + sqrt(unit) * t` in the data's own terms. Where a row has
-    several inputs, `fields` says how they are packed into one vector.
+    several inputs, `fields` says how they are packed into one vector. A table has `columns`, with
+    the sparse ones last. Classes that are `ordered` run from the lowest to the highest.
     """
 
     task: Task
@@ -45,15 +60,25 @@ class Schema:
     unit: float = 1.0
     center: float = 0.0
     fields: tuple[InputField, ...] = ()
+    columns: tuple[InputColumn, ...] = ()
+    ordered: bool = False
 
     def __post_init__(self) -> None:
         fields = (InputField(key, tuple(shape), dtype) for key, shape, dtype in self.fields)
         self.__dict__.update(
-            task=Task(self.task), input_shape=tuple(self.input_shape), fields=tuple(fields)
+            task=Task(self.task),
+            input_shape=tuple(self.input_shape),
+            fields=tuple(fields),
+            columns=tuple(InputColumn(*column) for column in self.columns),
         )
 
     def as_json(self) -> dict[str, Any]:
         return asdict(self)
+
+    @property
+    def dense_width(self) -> int:
+        """How many inputs come before the sparse ones."""
+        return math.prod(self.input_shape) - sum(own.width for own in self.columns if own.size)
 
     @property
     def target_shape(self) -> tuple[int, ...]:
