@@ -72,6 +72,8 @@ class Request(Body):
     method: AnyMethod
     seed: int
     round: int = 0
+    # Counts the sums that the method has asked for.
+    step: int = 0
     task: str
     users: list[str] = []
     payloads: list[int | None] = []

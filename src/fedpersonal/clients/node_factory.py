@@ -13,6 +13,7 @@ from fedpersonal.clients.consent import is_simulated
 from fedpersonal.clients.node import Node
 from fedpersonal.config.experiment import Job
 from fedpersonal.config.keys import first_difference
+from fedpersonal.config.own import OwnSettings
 from fedpersonal.core.devices import choose_device, reuse_freed_memory
 from fedpersonal.core.learner import Learner
 from fedpersonal.core.stacking import Stacking
@@ -23,7 +24,7 @@ from fedpersonal.errors import BadInputError
 from fedpersonal.models.factory import initial_network
 
 SHARD = "shard"
-# Of rows that one worker keeps on its GPU.
+# Of rows that one worker keeps on its GPU. Half as many are kept in main memory.
 RESIDENT_BYTES = 2**30
 
 
@@ -78,7 +79,10 @@ def node_of(dataset: FederatedDataset, job: Job) -> Node:
         dataset.schema, job.seed, arguments, dataset.example().to(device), job.model.head
     )
     positions = {user.id: position for position, user in enumerate(dataset.users)}
-    load = ResidentUsers(lambda user: dataset.load(positions[user]), device)
+    load: Callable[[str], User] = lambda user: dataset.load(positions[user])  # noqa: E731
+    # Someone's own rows take longer to encode than a method of sums takes to use them.
+    if device.type != "cpu" or isinstance(job.dataset, OwnSettings):
+        load = ResidentUsers(load, device)
     stacking = Stacking.one_by_one("runtime.stack_users is off")
     if job.stack_users:
         stacking = Stacking.choose(Learner(network, dataset.schema.task), device.type)
@@ -101,17 +105,14 @@ class ResidentUsers:
 
     def __init__(self, load: Callable[[str], User], device: torch.device) -> None:
         self._load, self._device = load, device
-        self._room = RESIDENT_BYTES
+        self._room = RESIDENT_BYTES // (2 if device.type == "cpu" else 1)
         self._kept: dict[str, User] = {}
 
     def __call__(self, name: str) -> User:
         if name in self._kept:
             return self._kept[name]
-        user = self._load(name)
-        if self._device.type == "cpu":
-            return user
-        user = user.to(self._device)
-        parts = user.train.all, user.held_out
+        user = self._load(name).to(self._device)
+        parts = filter(None, (user.train.all, user.validation, user.held_out))
         size = sum(part.inputs.nbytes + part.targets.nbytes for part in parts)
         if size <= self._room:
             self._kept[name], self._room = user, self._room - size

@@ -11,18 +11,19 @@ from fedpersonal.clients.cohort import Group, Stack, for_each_user, seed_globall
 from fedpersonal.clients.flops import UpdateCost
 from fedpersonal.clients.node import Node
 from fedpersonal.clients.store import STATE, Store
+from fedpersonal.clients.sums import Sums
 from fedpersonal.core.aggregation import WeightedMean
 from fedpersonal.core.examples import Examples, Randomness, TrainRows
 from fedpersonal.core.learner import Learner
 from fedpersonal.core.seeding import chance, derive_seed
 from fedpersonal.core.sgd import after_epochs
 from fedpersonal.core.stacking import Stacking
-from fedpersonal.core.tensors import Tensors, all_finite, cloned, floating, under_prefix, upcast
+from fedpersonal.core.tensors import Tensors, check_finite, cloned, floating, under_prefix, upcast
 from fedpersonal.datasets.users import User
 from fedpersonal.errors import DROPPED, NO_ROWS, describe, located
 from fedpersonal.methods import checks
 from fedpersonal.methods.base import Client
-from fedpersonal.methods.exchange import ExchangeMethod, Result, Skip
+from fedpersonal.methods.exchange import COHORT, ExchangeMethod, Result, Skip
 from fedpersonal.metrics import score
 from fedpersonal.models.factory import personal_network, personal_weights
 from fedpersonal.schema import Role
@@ -64,6 +65,8 @@ class Tasks:
                     self._evaluate()
                 case protocol.EXPORT:
                     self._for_each_user(self._export)
+                case _ if task.startswith(COHORT):
+                    return Sums(self.node, self.request, self.shared, self.store).run()
                 case _:
                     payloads = self.request.payloads or [None] * len(self.request.users)
                     return list(map(self._call, self.request.users, payloads))
@@ -149,7 +152,7 @@ class Tasks:
             generator = group.generator(request.seed, "train", request.round)
             client = self._client_of(group, generator, request.round - 1)
             tensors, loss, weight = checks.client_update(method, client, personal)
-            _check_finite(tensors | {"the loss": loss}, "update")
+            check_finite(tensors | {"the loss": loss}, "update")
             shares = [weight] * len(group.users) if isinstance(weight, int | float) else weight
             each = zip(group.users.items(), shares, loss.view(-1).tolist(), strict=True)
             results = {
@@ -207,7 +210,7 @@ class Tasks:
                 if epochs in asked and len(rows):
                     scores[epochs] = self._score(learner, weights, rows)
                 if epochs == keep:
-                    models = _unstacked(group, _check_finite(weights, "model"))
+                    models = _unstacked(group, check_finite(weights, "model"))
             for name, model in models.items():
                 self.store.keep_model(name, model, keep)
             for at, (name, user) in enumerate(group.users.items()):
@@ -292,7 +295,7 @@ class Tasks:
             if method.shares_samples and not node.consent.given:
                 raise Skip(NO_CONSENT)
             seed_globally(derive_seed(self.request.seed, task, name), node.device)
-            return Result(tensors=_check_finite(method.find_task(task)(client, payload), "result"))
+            return Result(tensors=check_finite(method.find_task(task)(client, payload), "result"))
         finally:
             for each in deliveries:  # others' samples stay no longer than they are needed
                 self.store.remove(each, name)
@@ -301,7 +304,7 @@ class Tasks:
         def fitted(client: Client) -> Tensors:
             seed_globally(derive_seed(self.request.seed, "personal", name), self.node.device)
             own = next(checks.personalize(method, client)) if len(client.rows.all) else {}
-            return _check_finite(own, "result")
+            return check_finite(own, "result")
 
         own, validation, result = fitted(client), self._load(name).validation, Result()
         if validation:
@@ -324,9 +327,3 @@ def _unstacked(group: Group, weights: Tensors) -> dict[str, Tensors]:
         user: cloned({name: each[at] for name, each in stacked.items()})
         for at, user in enumerate(group.users)
     }
-
-
-def _check_finite(tensors: Tensors, what: str) -> Tensors:
-    if not all_finite(tensors):
-        raise FloatingPointError(f"its {what} is not finite; try a lower rate")
-    return tensors

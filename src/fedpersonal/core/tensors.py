@@ -57,11 +57,26 @@ def scaled(tensors: Tensors, factor: Tensor) -> Tensors:
     return {name: tensor * factor for name, tensor in tensors.items()}
 
 
+def summed(parts: Iterable[Tensors]) -> Tensors:
+    """Of parts with the same names and shapes."""
+    total: Tensors = {}
+    for part in parts:
+        check_like(part, total or part)
+        total = {name: total[name] + tensor for name, tensor in part.items()} if total else part
+    return total
+
+
 def all_finite(tensors: Tensors) -> bool:
     """A NaN or an infinity shows in a tensor's extremes, which are quicker to find."""
     measured = (t.detach() for t in tensors.values() if t.is_floating_point() and t.numel())
     extremes = [extreme for tensor in measured for extreme in tensor.aminmax()]
     return not extremes or bool(torch.stack(extremes).isfinite().all())
+
+
+def check_finite(tensors: Tensors, what: str) -> Tensors:
+    if not all_finite(tensors):
+        raise FloatingPointError(f"its {what} is not finite; try a lower rate")
+    return tensors
 
 
 def upcast(tensor: Tensor) -> Tensor:

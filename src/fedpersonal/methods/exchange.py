@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, SerializeAsAny, field_validat
 from pydantic.functional_validators import AfterValidator
 from torch import Tensor
 
+from fedpersonal.core.examples import Examples
 from fedpersonal.core.tensors import Tensors
 from fedpersonal.errors import one_line
 from fedpersonal.methods.base import Client, Method
@@ -16,6 +17,10 @@ from fedpersonal.metrics import MAX_SCORE
 from fedpersonal.schema import Schema, UserInfo
 
 MIN_MESSAGE_BYTES = 2**12
+# Where shared tensors have learned from validation rows too, this names them as they were before.
+UNREFITTED = "unrefitted:"
+# Before the name of a task whose results are summed.
+COHORT = "sum of "
 
 Reason = Annotated[str, AfterValidator(one_line)]
 Score = Annotated[float, Field(gt=-MAX_SCORE, lt=MAX_SCORE)]
@@ -57,6 +62,22 @@ class Result(BaseModel):
     tensors: dict[str, Tensor] = Field(default_factory=dict, exclude=True)
 
 
+@dataclass(frozen=True)
+class Cohort:
+    """Some users of one node, who take a step together. It never holds test rows.
+
+    `state` is as the previous `aggregate` left it for these users, and never leaves the node.
+    `candidate(number)` has what each of them keeps of that trial of a fit.
+    """
+
+    schema: Schema
+    shared: Tensors
+    train: list[Examples]
+    validation: list[Examples]
+    state: Tensors = field(default_factory=dict)
+    candidate: Callable[[int], list[Tensors]] = lambda number: []
+
+
 @dataclass
 class UserRecord:
     """One user's line in `sharing/`. `parts` counts the deliveries that wait on its node."""
@@ -81,6 +102,10 @@ class Federation(Protocol):
     @property
     def training_users(self) -> list[str]: ...
 
+    @property
+    def refits(self) -> bool:
+        """Whether the final models may learn from validation rows too."""
+
     def info(self, user: str) -> UserInfo: ...
 
     def consents(self, user: str) -> bool:
@@ -90,6 +115,12 @@ class Federation(Protocol):
 
     def call(self, task: str, calls: Sequence[Call], shared: Tensors | None = None) -> list[Result]:
         """A result for each call, in order. The task sees `shared` as `client.weights`."""
+
+    def aggregate(self, task: str, shared: Tensors | None = None, refit: bool = False) -> Tensors:
+        """The sum of a `cohort_task` over all training users. No user's own part leaves its node.
+
+        With `refit`, validation rows count as train rows.
+        """
 
     def relay(self, wanted: Mapping[str, Mapping[str, Sequence[int]]]) -> None:
         """Moves train rows, given by receiver and giver, as far as their nodes consent.
@@ -109,6 +140,14 @@ def task(name: str) -> Callable[[F], F]:
         return function
 
     return mark
+
+
+def cohort_task(name: str) -> Callable[[F], F]:
+    """Marks `function(self, cohort) -> tensors` as one that a Federation may aggregate.
+
+    The tensors must be sums over the cohort's users, so that it does not matter who is with whom.
+    """
+    return task(COHORT + name)
 
 
 class ExchangeMethod(Method):
@@ -137,11 +176,11 @@ class ExchangeMethod(Method):
         """The tensors in which the user's model differs from the shared one."""
         yield {}
 
-    def find_task(self, name: str) -> Callable[[Client, Tensors], Tensors]:
+    def find_task(self, name: str) -> Callable[..., Tensors]:
         for kind in type(self).__mro__:
             for attribute, member in vars(kind).items():
                 if isfunction(member) and getattr(member, "task", None) == name:
-                    found: Callable[[Client, Tensors], Tensors] = getattr(self, attribute)
+                    found: Callable[..., Tensors] = getattr(self, attribute)
                     return found
         raise LookupError(f"`{self.name}` has no task {name!r}")
 

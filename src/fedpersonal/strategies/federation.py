@@ -11,11 +11,11 @@ from flwr.app import ConfigRecord, Message
 from flwr.serverapp import Grid
 
 from fedpersonal import protocol
-from fedpersonal.core.tensors import Tensors, packed_bytes
-from fedpersonal.errors import ABSENCES, BadInputError
+from fedpersonal.core.tensors import Tensors, packed_bytes, summed
+from fedpersonal.errors import ABSENCES, BadInputError, RunFailedError, all_failed
 from fedpersonal.frozen import Frozen
 from fedpersonal.methods.base import Method
-from fedpersonal.methods.exchange import Call, Result, UserRecord
+from fedpersonal.methods.exchange import COHORT, Call, Result, UserRecord
 from fedpersonal.metrics import metrics_for
 from fedpersonal.schema import Role, Schema, UserInfo
 from fedpersonal.strategies.directory import UserDirectory
@@ -40,6 +40,7 @@ class Progress:
     received_bytes: int = 0
     accounts: dict[str, UserRecord] = field(default_factory=dict)
     samples: int = 0
+    sums: int = 0
 
 
 class GridFederation:
@@ -59,6 +60,7 @@ class GridFederation:
         # Told of each lot of samples as soon as it has left its owners.
         self.on_fetch: Callable[[Counter[tuple[str, str]]], None] = lambda moved: None
         self.stacked, self.stack_error = False, ""
+        self._left_out = set[str]()
 
     @property
     def directory(self) -> UserDirectory:
@@ -76,6 +78,10 @@ class GridFederation:
     def training_users(self) -> list[str]:
         return self.directory.users[Role.TRAINING]
 
+    @property
+    def refits(self) -> bool:
+        return self._schedule.refit
+
     def info(self, user: str) -> UserInfo:
         return self.directory.info(user)
 
@@ -84,6 +90,24 @@ class GridFederation:
 
     def record(self, user: str) -> UserRecord:
         return self.progress.accounts.setdefault(user, UserRecord())
+
+    def aggregate(self, task: str, shared: Tensors | None = None, refit: bool = False) -> Tensors:
+        """A user who fails is left out. Without a node the sums would change their meaning."""
+        users, label = self.training_users, self.method.label
+        self.progress.sums += 1
+        results = self.call(
+            COHORT + task, list(map(Call, users)), shared, step=self.progress.sums, refit=refit
+        )
+        failed = {user: own.error for user, own in zip(users, results, strict=True) if own.error}
+        if len(failed) == len(users):
+            raise all_failed(label, failed)
+        for user, reason in failed.items():
+            if reason in ABSENCES:
+                raise RunFailedError(f"{label}: it needs every user, and {user}: {reason}")
+            if user not in self._left_out:
+                logger.warning("%s: left out %s: %s", label, user, reason)
+        self._left_out.update(failed)
+        return summed(result.tensors for result in results if result.tensors)
 
     def relay(self, wanted: Mapping[str, Mapping[str, Sequence[int]]]) -> None:
         def on_fetch(moved: Counter[tuple[str, str]]) -> None:
