@@ -1,7 +1,7 @@
 """What a server may know about the data and the network: their shapes, never a row."""
 
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from enum import StrEnum
 from typing import Any, Literal, NamedTuple
 
@@ -74,6 +74,12 @@ class Schema:
 
     def as_json(self) -> dict[str, Any]:
         return asdict(self)
+
+    def agrees_with(self, other: "Schema") -> bool:
+        """A shard of an earlier release does not describe its columns."""
+        if self.columns and other.columns:
+            return self == other
+        return replace(self, columns=other.columns, ordered=other.ordered) == other
 
     @property
     def dense_width(self) -> int:

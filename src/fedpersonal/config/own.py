@@ -55,6 +55,8 @@ class OwnSettings(SplitSettings):
     """The column to predict."""
     time: Text | None = None
     """A column of dates or numbers. Each user's latest rows by it are the test rows."""
+    group: Text | None = None
+    """Rows that share a value of this column are all train, all validation or all test rows."""
     drop: Texts = []
     """These columns are left out."""
     keep: Texts = []
@@ -65,6 +67,16 @@ class OwnSettings(SplitSettings):
     """What a column holds, in place of the guess, as in `{shelf: ids, postcode: categories}`."""
     exact: Texts = []
     """In these columns, values that differ only in case or in a number's spelling stay apart."""
+    sparse: bool = False
+    """Whether free text and columns of over 30 values are given as numbers that name n-grams and
+    values. `mixed` reads those, and a network cannot. `fit` sets it unless it trains a network."""
+    ngrams: bool = False
+    """Whether free text is an input even without `sparse`, as hashed n-grams. `fit` sets it."""
+    calendar: bool = False
+    """Whether `time` gives a trend, and dates their weekday, season and hour. `fit` sets it."""
+    lags: Annotated[int, Field(ge=0, le=100)] = 0
+    """With `time`, this many of a user's last labels are inputs, and so are their running means.
+    `fit` sets 3."""
     drop_duplicates: bool = False
     """Whether only the first is used of a user's rows that have the same inputs and label."""
     task: TaskName | None = None
@@ -101,7 +113,8 @@ class OwnSettings(SplitSettings):
     @property
     def identity(self) -> dict[str, Any]:
         # Shards that were written before these keys existed must still match.
-        newer = "types", "exact", "drop_duplicates", "encoding", "sheet"
+        newer = ["types", "exact", "drop_duplicates", "encoding", "sheet"]
+        newer += ["group", "sparse", "ngrams", "calendar", "lags"]
         unset = {key for key in newer if not getattr(self, key)}
         return {key: value for key, value in super().identity.items() if key not in unset}
 

@@ -115,7 +115,7 @@ def _check_agreement(registrations: list[Registration], distinct: bool = True) -
             pair = f"partitions {first.partition} and {registration.partition}"
         if registration.data_hash != first.data_hash:
             raise BadInputError(f"{pair} have different copies of the data")
-        if registration.data_schema != first.data_schema:
+        if not registration.data_schema.agrees_with(first.data_schema):
             raise BadInputError(
                 f"{pair} differ in their rows: {first.data_schema} and {registration.data_schema}"
             )

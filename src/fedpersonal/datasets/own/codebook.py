@@ -8,11 +8,12 @@ import numpy as np
 from pydantic import BaseModel
 
 from fedpersonal.config.own import ColumnType, Decimal, Unit
+from fedpersonal.datasets.own.ngrams import NGRAMS
 from fedpersonal.errors import BadInputError
-from fedpersonal.schema import Schema, Task
+from fedpersonal.schema import InputColumn, Schema, Task
 
-# Version 1 lacks the fields that have a default of None or False here, and `types`.
-CODEBOOK_VERSION = 2
+# Earlier versions lack fields, whose defaults here give the inputs that those versions meant.
+CODEBOOK_VERSION = 3
 # A label that no training row has. Torch's loss ignores it, and no prediction equals it.
 UNKNOWN_LABEL = -100
 # Token 0 also stands for those before a user's first.
@@ -32,7 +33,8 @@ class Column(BaseModel):
 
     With `flags_missing`, a second input is 1 there. Its `unit` is the sign or word beside it, or
     "". Each of the `categories` has an input that is 1 for it alone, however it is spelt unless
-    the column is `exact`; "" stands for a missing value.
+    the column is `exact`; "" stands for a missing value. If it is `sparse`, its one input is 1 plus
+    the category's place, or 0. Free text has `ngrams` inputs.
     """
 
     name: str
@@ -41,6 +43,8 @@ class Column(BaseModel):
     unit: str | None = None
     categories: list[str] = []
     exact: bool = False
+    sparse: bool = False
+    ngrams: int = 0
 
     @property
     def has_gaps(self) -> bool:
@@ -48,7 +52,19 @@ class Column(BaseModel):
 
     @property
     def width(self) -> int:
-        return len(self.categories) or 1 + self.flags_missing
+        if self.categories:
+            return 1 if self.sparse else len(self.categories)
+        return self.ngrams or 1 + self.flags_missing
+
+    @property
+    def inputs(self) -> InputColumn:
+        if self.sparse and self.ngrams:
+            return InputColumn(self.name, "text", self.width, NGRAMS)
+        if self.sparse:
+            return InputColumn(self.name, "ids", 1, 1 + len(self.categories))
+        if self.categories:
+            return InputColumn(self.name, "categories", self.width)
+        return InputColumn(self.name, "plain" if self.ngrams else "number", self.width)
 
 
 class LabelType(BaseModel):
@@ -108,9 +124,17 @@ class Codebook(BaseModel):
         return next((n for n in names if _rounded(ours.get(n)) != _rounded(theirs.get(n))), None)
 
     @property
+    def inputs(self) -> list[InputColumn]:
+        """Of a table, in their order."""
+        return sorted((column.inputs for column in self.columns), key=lambda own: bool(own.size))
+
+    @property
     def data_schema(self) -> Schema:
         scaling = (self.target.scale**2, self.target.center) if self.target else (1.0, 0.0)
-        return Schema(self.task, self.input_shape, len(self.labels) or 1, *scaling)
+        outputs, columns = len(self.labels) or 1, tuple(self.inputs)
+        return Schema(
+            self.task, self.input_shape, outputs, *scaling, columns=columns, ordered=self.ordered
+        )
 
     def numbers_of(self, names: list[str], unknown: int = UNKNOWN_LABEL) -> np.ndarray:
         numbers = {label: number for number, label in enumerate(self.labels)}

@@ -7,7 +7,7 @@ import pandas as pd
 
 from fedpersonal.config.own import ColumnType, TaskName
 from fedpersonal.datasets.own.numbers import SIGNS, are_numbers
-from fedpersonal.datasets.own.statistics import Statistics
+from fedpersonal.datasets.own.statistics import MIN_WORDS_OF_PHRASE, Statistics
 
 # Above this share of numbers or dates, the other cells of a column are taken for mistakes.
 MOSTLY = 0.9
@@ -18,7 +18,10 @@ MIN_TO_TELL = 12
 # With a smaller share of leading zeros, they are slips of typing.
 MIN_PADDED_SHARE = 0.01
 MAX_CATEGORIES = 100
-MIN_WORDS_OF_TEXT = 3
+# With sparse inputs, a column with more values than the first is given as ids, up to the second.
+MAX_ONE_HOT, MAX_IDS = 30, 2**18
+# Chat is mostly of a word or two, and names of places or products seldom have more.
+MIN_SHARE_OF_PHRASES = 0.15
 # Whole numbers with more values than this are a quantity, unless they count from 0 or 1.
 MAX_NUMBERED_CLASSES = 20
 MAX_RATING_RANGE = 10
@@ -78,8 +81,10 @@ def type_of_texts(name: str, texts: Statistics) -> ColumnType:
         return "ids" if are_codes(texts) else "numbers"
     if texts.share("dates") >= MOSTLY:
         return "dates"
-    many = len(texts.counts) > MAX_CATEGORIES or are_all_different(texts)
-    if many and texts.share("spaces") + 1 >= MIN_WORDS_OF_TEXT:
+    many = len(texts.counts) > min(MAX_CATEGORIES, max(MAX_ONE_HOT, texts.sums["filled"] / 4))
+    wordy = texts.share("spaces") + 1 >= MIN_WORDS_OF_PHRASE
+    wordy |= texts.share("phrases") >= MIN_SHARE_OF_PHRASES
+    if wordy and (many or are_all_different(texts)):
         return "text"
     return "ids" if are_all_different(texts) or _is_id_name(name) else "categories"
 

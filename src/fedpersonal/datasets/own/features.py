@@ -7,11 +7,14 @@ from unicodedata import normalize
 import numpy as np
 
 from fedpersonal.datasets.own.codebook import Column, Scaling
-from fedpersonal.datasets.own.column_types import MAX_CATEGORIES
+from fedpersonal.datasets.own.column_types import MAX_CATEGORIES, MAX_IDS, MAX_ONE_HOT
+from fedpersonal.datasets.own.ngrams import DENSE_WIDTH, WIDTHS, Ngrams
 from fedpersonal.datasets.own.statistics import Statistics
 from fedpersonal.datasets.own.values import Values, places_in
 
 EMPTY, CONSTANT = "it is empty", "it is constant"
+# This share of a column's texts may have more n-grams than its inputs hold.
+MAX_SHARE_CUT = 0.02
 
 
 def numeric_column(name: str, numbers: Statistics, rows: float, unit: str) -> Column | str:
@@ -38,20 +41,27 @@ def standard_scaling(numbers: Statistics) -> Scaling:
     return Scaling(center=mean, scale=deviation or 1.0)
 
 
-def categorical_column(name: str, names: list[str], exact: bool) -> Column | str:
+def categorical_column(name: str, names: list[str], exact: bool, sparse: bool) -> Column | str:
     """Of categories with the commonest first. Or why it is left out."""
     if len(names) == 1:
         return CONSTANT if names[0] else EMPTY
-    commonest = {normalize("NFKC", text) for text in names[:MAX_CATEGORIES]}
-    return Column(name=name, categories=sorted(commonest), exact=exact)
+    sparse &= len(names) > MAX_ONE_HOT
+    commonest = {normalize("NFKC", text) for text in names[: MAX_IDS if sparse else MAX_CATEGORIES]}
+    return Column(name=name, categories=sorted(commonest), exact=exact, sparse=sparse)
+
+
+def text_column(name: str, texts: Statistics, sparse: bool) -> Column:
+    enough = (width for width in WIDTHS[:-1] if texts.share(f"over {width}") <= MAX_SHARE_CUT)
+    width = next(enough, WIDTHS[-1]) if sparse else DENSE_WIDTH
+    return Column(name=name, ngrams=width, sparse=sparse)
 
 
 class Feature(NamedTuple):
-    """`inputs` gives some rows' `width` inputs. `notes` tell which rows are unlike the fit's."""
+    """`inputs` gives some rows' inputs. `notes` tell which rows are unlike the fit's."""
 
-    width: int
     inputs: Callable[[np.ndarray], np.ndarray]
     notes: dict[str, np.ndarray]
+    sparse: bool = False
 
 
 def numeric_feature(column: Column, values: Values) -> Feature:
@@ -62,7 +72,6 @@ def numeric_feature(column: Column, values: Values) -> Feature:
     inputs = np.column_stack([scaled, missing][: column.width]).astype(np.float32)
     filled = f"`{column.name}` is missing, which it never was in the fit: its median was filled in"
     return Feature(
-        column.width,
         lambda rows: inputs[values.codes[rows]],
         {} if column.flags_missing else {filled: missing[values.codes]},
     )
@@ -71,8 +80,17 @@ def numeric_feature(column: Column, values: Values) -> Feature:
 def categorical_feature(column: Column, values: Values) -> Feature:
     places = values.map(lambda texts: places_in(column.categories, texts, column.exact, -1))
     new = {f"the fit knows no such value of `{column.name}`": places < 0}
-    return Feature(column.width, lambda rows: places[rows, None] == np.arange(column.width), new)
+    if column.sparse:
+        return Feature(lambda rows: places[rows, None] + 1, new, sparse=True)
+    return Feature(lambda rows: places[rows, None] == np.arange(column.width), new)
+
+
+def text_feature(column: Column, values: Values) -> Feature:
+    ngrams = Ngrams(values.distinct)
+    inputs = ngrams.sparse if column.sparse else ngrams.dense
+    return Feature(lambda rows: inputs(values.codes[rows], column.width), {}, column.sparse)
 
 
 def encode(features: Sequence[Feature], rows: np.ndarray) -> np.ndarray:
-    return np.concatenate([feature.inputs(rows) for feature in features], 1, dtype=np.float32)
+    in_order = sorted(features, key=lambda feature: feature.sparse)
+    return np.concatenate([feature.inputs(rows) for feature in in_order], 1, dtype=np.float32)

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from fedpersonal.config.own import ColumnType, TaskName
+from fedpersonal.config.own import ColumnType, OwnSettings, TaskName
 from fedpersonal.datasets.own import column_types, features, labels
 from fedpersonal.datasets.own.codebook import Codebook, Column
 from fedpersonal.datasets.own.columns import Columns
@@ -23,13 +23,23 @@ from fedpersonal.terminal_text import some
 
 # Days, visits and years lie below this. Time stamps lie above, and only order the rows.
 MAX_TIME_AS_INPUT = 10_000
+# Texts that recur so often, as the titles of films do, also name things.
+MIN_ROWS_OF_TITLE = 10
 _REMEDY = "mend it, list it in dataset.missing, or "
 
 
 class Inference:
     """`notes` tell of the guesses that the codebook does not show."""
 
-    def __init__(self, columns: Columns, roles: Roles, users: Values, train: np.ndarray) -> None:
+    def __init__(
+        self,
+        columns: Columns,
+        roles: Roles,
+        users: Values,
+        train: np.ndarray,
+        settings: OwnSettings,
+    ) -> None:
+        self._settings = settings
         self._columns, self._roles, self._names = columns, roles, columns.table.names
         self._users, self._train = users, train
         self.notes: list[str] = []
@@ -56,6 +66,7 @@ class Inference:
         for column, kind in types.items():
             types[column], found[column] = self._input(column, kind, units.get(column, ""))
         kept = [own for own in found.values() if isinstance(own, Column)]
+        kept += [own for column, kind in types.items() for own in self._titles(column, kind)]
         dropped = {names[c]: why for c in names if isinstance(why := found.get(c), str)}
         if not kept:
             why = "".join(f"; `{name}`: {reason}" for name, reason in dropped.items())
@@ -98,11 +109,22 @@ class Inference:
             kind = "ids"
         if may_drop and kind == "dates":
             return kind, "it holds dates; to split by them, give it to --time"
+        sparse = self._settings.sparse
+        if kind == "text" and (sparse or self._settings.ngrams) and len(texts.counts) > 1:
+            return kind, features.text_column(name, texts, sparse)
         if may_drop and column_types.are_all_different(texts):
             return kind, "nearly every row has another value"
-        return kind, features.categorical_column(
-            name, self._categories(column, texts), column in roles.exact
-        )
+        return kind, self._categorical(column)
+
+    def _categorical(self, column: str) -> Column | str:
+        names, exact = self._categories(column, self._texts[column]), column in self._roles.exact
+        return features.categorical_column(self._names[column], names, exact, self._settings.sparse)
+
+    def _titles(self, column: str, kind: ColumnType) -> list[Column]:
+        texts = self._texts[column]
+        recur = 1 < len(texts.counts) <= texts.sums["filled"] / MIN_ROWS_OF_TITLE
+        found = kind == "text" and self._settings.sparse and recur and self._categorical(column)
+        return [found] if isinstance(found, Column) else []
 
     def _categories(self, column: str, texts: Statistics) -> list[str]:
         """The commonest first."""

@@ -11,8 +11,11 @@ import pandas as pd
 from scipy.sparse import csr_array
 
 from fedpersonal.datasets.own.dates import are_dates
+from fedpersonal.datasets.own.ngrams import NGRAMS_PER_CHARACTER, UNSPACED, WIDTHS
 from fedpersonal.datasets.own.numbers import SIGNS, are_numbers, signs_of
 from fedpersonal.datasets.own.values import Values, matches
+
+MIN_WORDS_OF_PHRASE = 3
 
 
 class UserStatistics(NamedTuple):
@@ -54,16 +57,24 @@ def text_statistics(users: Values, values: Values) -> UserStatistics:
     texts = values.distinct
     numbers = are_numbers(texts)
     others, signs = texts.mask(numbers, ""), signs_of(texts)
+    # In a script without spaces, a word has about two characters.
+    unspaced = others.str.count(f"[{UNSPACED}]").to_numpy()
+    spaces = others.str.count(" ").to_numpy() + (unspaced // 2 - 1).clip(0)
+    ngrams = NGRAMS_PER_CHARACTER * (others.str.len().to_numpy() + unspaced)
     measures = {
         "filled": texts != "",
         "numbers": numbers,
         "digits": texts.str.isdigit(),
         "padded": matches(texts, r"0\d+"),
         "dates": are_dates(others),
-        "spaces": others.str.count(" "),
+        "spaces": spaces,
+        "phrases": spaces + 1 >= MIN_WORDS_OF_PHRASE,
+        **{f"over {width}": ngrams > width for width in WIDTHS[:-1]},
         **{sign: signs == sign for sign in SIGNS if sign in signs},
     }
-    by_row = {name: np.asarray(own)[values.codes] for name, own in measures.items()}
+    by_row = {
+        name: np.asarray(own)[values.codes if own.any() else []] for name, own in measures.items()
+    }
     return _by_user(users, values, by_row)
 
 

@@ -90,7 +90,11 @@ def _columns(population: OwnDataset, limit: int) -> list[Line]:
     for reason, names in by_reason.items():
         setting = "" if reason in (EMPTY, CONSTANT, "as asked") else " (see dataset.keep)"
         lines.append(("Dropped", f"{some(names, limit)}: {reason}{setting}"))
-    if names := [column.name for column in book.columns if column.width >= MAX_CATEGORIES]:
+    if names := [
+        column.name
+        for column in book.columns
+        if len(column.categories) == MAX_CATEGORIES and not column.sparse
+    ]:
         commonest = f"only the {MAX_CATEGORIES} commonest values are told apart"
         lines.append(("Note", f"{commonest} in {some(names, limit)}"))
     return lines

@@ -58,6 +58,7 @@ class TableSource(Source):
             raise BadInputError(f"{table.places.files[0]} has no rows")
         self._table, self._label = table, key(settings.label or "")
         self._columns = Columns(table, settings, fitted.decimal if fitted else None)
+        self._coded: tuple[Codebook | None, list[features.Feature]] = None, []
         self._roles = None if fitted else Roles.of(table, settings)
         labels = pd.Series("", table.cells.index)
         if self._label in table.names:
@@ -89,7 +90,7 @@ class TableSource(Source):
     def _read_fitted(self, fitted: Codebook) -> None:
         table = self._table
         for column in fitted.columns if table.omits_missing else ():
-            if column.has_gaps and (name := key(column.name)) not in table.names:
+            if (column.has_gaps or column.ngrams) and (name := key(column.name)) not in table.names:
                 table.cells[name], table.names[name] = "", column.name
         numeric = [(table.find(c.name), c.unit, c.scaling) for c in fitted.columns if c.scaling]
         for name, unit, scaling in numeric:
@@ -98,21 +99,27 @@ class TableSource(Source):
 
     def codebook(self, train: np.ndarray, named: np.ndarray) -> tuple[Codebook, list[str]]:
         assert self._roles
-        inference = Inference(self._columns, self._roles, self._by_user, train)
+        inference = Inference(self._columns, self._roles, self._by_user, train, self._settings)
         return inference.codebook(self._settings.task, named), inference.notes
 
     def _feature(self, column: Column) -> features.Feature:
         name = self._table.find(column.name)
         if column.scaling:
             return features.numeric_feature(column, self._columns.numbers[name])
-        return features.categorical_feature(column, self._columns.values(name))
+        feature = features.text_feature if column.ngrams else features.categorical_feature
+        return feature(column, self._columns.values(name))
+
+    def _features(self, codebook: Codebook) -> list[features.Feature]:
+        if self._coded[0] is not codebook:
+            self._coded = codebook, list(map(self._feature, codebook.columns))
+        return self._coded[1]
 
     def encoder(self, codebook: Codebook) -> Encoder:
-        return partial(features.encode, list(map(self._feature, codebook.columns)))
+        return partial(features.encode, self._features(codebook))
 
     def row_notes(self, codebook: Codebook) -> dict[str, np.ndarray]:
         filled = self._table.filled
-        notes = (self._feature(column).notes.items() for column in codebook.columns)
+        notes = (feature.notes.items() for feature in self._features(codebook))
         return {"the row is empty": ~filled} | {
             n: rows & filled for own in notes for n, rows in own
         }
