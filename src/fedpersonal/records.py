@@ -19,7 +19,7 @@ from fedpersonal.storage import FORMAT_VERSION, check_format, read_table
 CONFIG, MANIFEST, HISTORY, USERS = "config.yaml", "run.json", "history.jsonl", "users.csv"
 SELECTED, CODEBOOK = "selected", "codebook.json"
 SELECTION, SPLITS, UNDERSTOOD = "selection.csv", "splits.csv", "data.txt"
-REPEATS = "repeats.json"
+REPEATS, DIAGNOSTICS = "repeats.json", "diagnostics.json"
 TABLES, FIGURES = "tables", "figures"
 MODELS, CHECKPOINTS, VALIDATION = "models", "checkpoints", "validation"
 REPORT, ERROR, LOCK = "report.html", "error.txt", ".lock"

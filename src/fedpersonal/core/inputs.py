@@ -91,9 +91,9 @@ def evaluating(layers: Sequence[nn.Module]) -> Iterator[None]:
             layer.training = True
 
 
-def predict(module: nn.Module, inputs: Tensor) -> Tensor:
+def predict(module: nn.Module, inputs: Tensor, batch_size: int = SCORING_BATCH) -> Tensor:
     """With the module's own weights."""
     dtype = input_dtype(module)
     with torch.no_grad(), evaluating(list(module.modules())):
-        parts = inputs.split(SCORING_BATCH)
+        parts = inputs.split(batch_size)
         return torch.cat([call(module, unpack(part, (), dtype)) for part in parts])

@@ -17,7 +17,7 @@ _OF_A_RUN = {
     *(records.CONFIG, records.MANIFEST, records.HISTORY, records.USERS, records.CODEBOOK),
     *(records.SELECTION, records.SPLITS, records.UNDERSTOOD, records.REPEATS, records.REPORT),
     *(records.TABLES, records.FIGURES, records.MODELS, records.CHECKPOINTS, records.VALIDATION),
-    *(records.ERROR, records.LOCK, CHECKSUMS, "sharing"),
+    *(records.ERROR, records.LOCK, records.DIAGNOSTICS, CHECKSUMS, "sharing"),
 }
 
 

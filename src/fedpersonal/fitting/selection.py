@@ -23,8 +23,10 @@ from fedpersonal.errors import BadInputError, RunFailedError
 from fedpersonal.experiments.folder import RunFolder
 from fedpersonal.experiments.launch import launch
 from fedpersonal.experiments.runner import open_trial, run_trials
+from fedpersonal.experiments.saved_models import network_of
 from fedpersonal.experiments.terminal import progress
-from fedpersonal.fitting.checksums import CHECKSUMS, write_checksums
+from fedpersonal.fitting.checksums import CHECKSUMS, REMEDY, write_checksums
+from fedpersonal.fitting.diagnostics import Collector
 from fedpersonal.fitting.ranking import Choice, Scores, choose, ranking
 from fedpersonal.fitting.recipes import SHARED
 from fedpersonal.fitting.repeats import repeated_test_rows
@@ -34,7 +36,7 @@ from fedpersonal.records import SELECTED, Manifest, TrialRecord
 from fedpersonal.report import write_report
 from fedpersonal.report.results import read_results
 from fedpersonal.schema import Role
-from fedpersonal.storage import read_table, replace_file, write_table
+from fedpersonal.storage import model_file, read_table, replace_file, write_table
 
 SELECTION_COLUMNS = ["user", "method", "reason", "train", "validation", "test", "note"]
 # A score on fewer test rows than this says nothing.
@@ -106,6 +108,7 @@ class Selection:
         self._rows: list[dict[str, Any]] = []
         self._repeated = repeated_test_rows(self._dataset) if self._keeps else None
         self._without_repeats: list[float] = []
+        self._diagnostics = Collector(self._dataset)
 
     def run(self) -> None:
         recorded = [self._folder.manifest.trials[trial.number] for trial in self._trials.values()]
@@ -165,6 +168,10 @@ class Selection:
         for metric in score(names, schema, targets, outputs).items():
             values = SELECTED, self._seed, user, population, None, len(targets), *metric
             self._rows.append(dict(zip(records.USER_COLUMNS, values, strict=True)))
+        if self._keeps:
+            self._diagnostics.add(
+                user, network_of(self._models / model_file(user), REMEDY), outputs
+            )
         if self._repeated is not None and (new := ~self._repeated[split.held_out]).any():
             self._without_repeats += score(names[:1], schema, targets[new], outputs[new]).values()
 
@@ -176,6 +183,7 @@ class Selection:
                 for user, split in self._dataset.splits.items()
             )
             write_table(self._folder.path / records.SELECTION, SELECTION_COLUMNS, rows)
+            self._diagnostics.write(self._folder.path)
         if self._repeated is not None:
             repeats = records.Repeats(
                 test_rows=sum(len(own.held_out) for own in self._dataset.splits.values()),
