@@ -73,7 +73,10 @@ def fit(
     user: Annotated[str | None, _column("The column that tells users apart.")] = None,
     label: Annotated[str | None, _column("The column to predict.")] = None,
     drop: Annotated[list[str] | None, _column("Leave this column out; may be repeated.")] = None,
-    time: Annotated[str | None, _column("Split each user's rows in this order.")] = None,
+    time: Annotated[str | None, _column("Test on the latest rows, and learn from time.")] = None,
+    group: Annotated[
+        str | None, _column("Keep rows that share it in one part of the split.")
+    ] = None,
     overrides: Overrides = None,
     out: Out = None,
     check: Annotated[
@@ -85,7 +88,13 @@ def fit(
         if check:
             from fedpersonal.fitting import api
 
-            columns = {"user": user, "label": label, "time": time, "drop": drop or []}
+            columns = {
+                "user": user,
+                "label": label,
+                "time": time,
+                "group": group,
+                "drop": drop or [],
+            }
             print(*api.check(data, columns, overrides or ()), sep="\n")
             return
         fedpersonal.fit(
@@ -94,6 +103,7 @@ def fit(
             label=label,
             drop=drop or (),
             time=time,
+            group=group,
             out=out,
             settings=overrides or (),
         )

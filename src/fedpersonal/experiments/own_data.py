@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fedpersonal import records
 from fedpersonal.config.experiment import Experiment
@@ -10,6 +10,9 @@ from fedpersonal.config.own import OwnSettings
 from fedpersonal.errors import BadInputError
 from fedpersonal.experiments.folder import RunFolder
 from fedpersonal.storage import FORMAT_VERSION, read_table, replace_file, write_table
+
+if TYPE_CHECKING:
+    from fedpersonal.datasets.own.dataset import OwnDataset
 
 
 def check_own_data(experiment: Experiment, folder: RunFolder) -> None:
@@ -48,9 +51,22 @@ def describe_own_data(experiment: Experiment, folder: Path) -> None:
     write_table(folder / records.SPLITS, dataset.SPLIT_COLUMNS, rows)
     first = load(settings, seeds[0])
     write_codebook(folder, first.codebook)
+    write_history(folder, first)
     text = "\n".join(summary.summary(first))
     replace_file(folder / records.UNDERSTOOD, text + "\n")
     print(text, flush=True)
+
+
+def write_history(folder: Path, dataset: "OwnDataset") -> None:
+    """One that is there and whole stays, since `adapt` may have added to it."""
+    from fedpersonal.datasets.own.history import History
+    from fedpersonal.datasets.own.table_source import TableSource
+
+    if dataset.book.lags and isinstance(dataset.source, TableSource):
+        try:
+            History.read(folder / records.LABEL_HISTORY, "")
+        except BadInputError:
+            dataset.source.own_history(dataset.book).write(folder / records.LABEL_HISTORY)
 
 
 def write_codebook(folder: Path, codebook: dict[str, Any]) -> None:

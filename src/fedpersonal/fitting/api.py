@@ -41,12 +41,13 @@ def fit(
     label: str | None = None,
     drop: str | Sequence[str] = (),
     time: str | None = None,
+    group: str | None = None,
     out: AnyPath | None = None,
     settings: Changes = (),
 ) -> Path:
     """Give each user of `data` a model. Returns the folder that holds them and the report."""
     names = [drop] if isinstance(drop, str) else list(drop)
-    columns = {"user": user, "label": label, "time": time, "drop": names}
+    columns = {"user": user, "label": label, "time": time, "group": group, "drop": names}
     folder = train(data, columns, None if out is None else _path(out), settings)
     show_results(read_results(folder))
     return folder
@@ -100,8 +101,12 @@ def predict(
 def adapt(folder: AnyPath, data: Data, *, settings: Changes = ()) -> dict[str, str]:
     """Add a model to `folder` for each new user of `data`. Returns the method of each."""
     fitted = Fitted(_path(folder))
+    source, read_with = fitted.read(_data(data), overrides_of(settings))
+    source.history = None  # a user who is adapted again starts anew
     with using_threads(1):
-        return adapt_users(fitted, *fitted.read(_data(data), overrides_of(settings)))
+        methods = adapt_users(fitted, source, read_with)
+    fitted.add_to_history(source, methods, replace=True)
+    return methods
 
 
 def encode(folder: AnyPath, data: Data, *, settings: Changes = ()) -> torch.Tensor:

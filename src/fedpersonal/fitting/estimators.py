@@ -35,6 +35,7 @@ class _Personalized(BaseEstimator):  # type: ignore[misc]
         user: str | int | None = None,
         *,
         time: str | int | None = None,
+        group: str | int | None = None,
         drop: Sequence[str | int] = (),
         settings: Changes | None = None,
         random_state: int | np.random.RandomState | None = 0,
@@ -42,6 +43,7 @@ class _Personalized(BaseEstimator):  # type: ignore[misc]
     ) -> None:
         self.user = user
         self.time = time
+        self.group = group
         self.drop = drop
         self.settings = settings
         self.random_state = random_state
@@ -59,7 +61,7 @@ class _Personalized(BaseEstimator):  # type: ignore[misc]
         names = getattr(self, "feature_names_in_", None)
         frame = pd.DataFrame(rows) if names is None else pd.DataFrame(rows, columns=names)
         # To scikit-learn an index is no feature, even if it has a name.
-        roles = self.user, self.time
+        roles = self.user, self.time, self.group
         return frame.rename_axis([name if name in roles else None for name in frame.index.names])
 
     def _column(self, frame: pd.DataFrame, given: Any) -> str | None:
@@ -84,7 +86,7 @@ class _Personalized(BaseEstimator):  # type: ignore[misc]
         with _ONE_AT_A_TIME, tempfile.TemporaryDirectory() as out, quiet:
             folder = train(
                 frame.assign(**{_LABEL: targets}),
-                columns | {"drop": list(map(name, listed(self.drop)))},
+                columns | {"group": name(self.group), "drop": list(map(name, listed(self.drop)))},
                 Path(out),
                 [*overrides_of(settings), *overrides_of(self.settings or ())],
                 report=False,
@@ -92,6 +94,7 @@ class _Personalized(BaseEstimator):  # type: ignore[misc]
             models = (folder / records.MODELS / records.SELECTED).iterdir()
             # In memory, so that the estimator can be pickled and leaves nothing behind.
             files = [*(folder / each for each in _NEEDED), *models]
+            files += folder.glob(records.LABEL_HISTORY)
             self.files_ = {str(file.relative_to(folder)): file.read_bytes() for file in files}
         return self
 
@@ -113,8 +116,8 @@ class _Personalized(BaseEstimator):  # type: ignore[misc]
 class PersonalizedClassifier(ClassifierMixin, _Personalized):  # type: ignore[misc]
     """A classifier for each user. A user whom `fit` did not see gets the shared one.
 
-    `user`, `time` and `drop` are columns of X, by name or position, and `settings` has dotted
-    keys, all as for `fedpersonal.fit`. With `verbose`, it prints what it understood.
+    `user`, `time`, `group` and `drop` are columns of X, by name or position, and `settings` has
+    dotted keys, all as for `fedpersonal.fit`. With `verbose`, it prints what it understood.
     """
 
     def fit(self, X: Any, y: Any) -> Self:

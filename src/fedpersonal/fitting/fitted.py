@@ -1,7 +1,7 @@
 """A finished fit, and new data read in the way that it read its own."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -13,7 +13,9 @@ from fedpersonal.config.files import overridden, read_experiment
 from fedpersonal.config.own import IN_MEMORY, OwnSettings
 from fedpersonal.datasets.own import read_source
 from fedpersonal.datasets.own.codebook import Codebook
+from fedpersonal.datasets.own.history import History
 from fedpersonal.datasets.own.source import Source
+from fedpersonal.datasets.own.table_source import TableSource
 from fedpersonal.datasets.own.values import likeness
 from fedpersonal.errors import BadInputError
 from fedpersonal.experiments.saved_models import network_of
@@ -23,7 +25,7 @@ from fedpersonal.storage import model_file, read_table
 from fedpersonal.terminal_text import harmless
 
 # How a file is written may differ from file to file. All else is as it was fitted.
-OF_THE_FILE = "decimal", "encoding", "sheet", "missing", "user", "label"
+OF_THE_FILE = "decimal", "dates", "encoding", "sheet", "missing", "user", "label"
 
 
 class Fitted:
@@ -61,9 +63,23 @@ class Fitted:
             keys["user"] = "user"
         settings = OwnSettings.parse(overridden({"dataset": keys}, overrides)["dataset"], "dataset")
         source = read_source(settings, self.book, frame)
+        source.history = self.history
         for note in source.notes:
             print(harmless(f"Note: {note}"), file=sys.stderr)
         return source, settings
+
+    @property
+    def history(self) -> History | None:
+        """The users' labels with their times, if the fit has lags."""
+        return History.read(self.folder / records.LABEL_HISTORY, REMEDY) if self.book.lags else None
+
+    def add_to_history(self, source: Source, users: Collection[str], replace: bool = False) -> None:
+        """Stores these users' labelled rows, beside or in place of those that are stored."""
+        if (stored := self.history) and isinstance(source, TableSource):
+            if replace:
+                stored = stored.of_users(sorted({*stored.users} - {*users}))
+            rows = source.own_history(self.book).of_users(users)
+            stored.joined(rows.take(~rows.is_in(stored))).write(self.folder / records.LABEL_HISTORY)
 
     @cached_property
     def users(self) -> dict[str, int]:

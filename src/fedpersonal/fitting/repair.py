@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from fedpersonal import records
 from fedpersonal.config.experiment import Experiment
 from fedpersonal.errors import BadInputError
 from fedpersonal.experiments.folder import RunFolder
@@ -32,7 +33,8 @@ def _damaged(path: Path) -> list[Path]:
         return damaged
     fitted = Fitted(path)
     models = map(fitted.model_of, [None] * fitted.has_shared_model + [*fitted.users])
-    return [file for file in models if not _loads(file)]
+    files = [*models] + [path / records.LABEL_HISTORY] * bool(fitted.book.lags)
+    return [file for file in files if not _loads(file)]
 
 
 def _loads(file: Path) -> bool:

@@ -4,12 +4,14 @@ import numpy as np
 import pandas as pd
 import pytest
 from fitting.making import read_table
+from sklearn.utils import murmurhash3_32
 
 from fedpersonal.datasets.own.features import numeric_column
 from fedpersonal.datasets.own.statistics import merge, number_statistics, text_statistics
 from fedpersonal.datasets.own.summary import summary
 from fedpersonal.datasets.own.values import Values
 from fedpersonal.errors import BadInputError
+from fedpersonal.schema import Schema
 
 N = np.arange(300)
 MIXED = np.random.default_rng(0).permutation(N)
@@ -165,3 +167,67 @@ def test_statistics_merge_across_machines_and_need_no_counts_to_scale():
     scaling = numeric_column("x", withheld, len(N), "").scaling
     values = MIXED % 17 / 2
     assert (scaling.center, scaling.scale) == pytest.approx((values.mean(), values.std()))
+
+
+def sparse_inputs(dataset, name):
+    names = np.concatenate([[own.name] * own.width for own in dataset.schema.columns])
+    return dataset.encode(N)[:, names == name].astype(int)
+
+
+def test_many_values_are_one_id_that_comes_last(read):
+    items = np.array([f"i{n % 60:02}" for n in MIXED], object)
+    test = read({}).splits["0"].held_out[0]
+    items[test] = "new"
+    dataset = read({"a": items, "b": ["p", "q"] * 150, "answer": MIXED % 5}, sparse=True)
+    known = ["new", *dataset.book.columns[0].categories]
+    assert dataset.schema.columns == (
+        ("b", "categories", 2, 0),
+        ("x", "number", 1, 0),
+        ("a", "ids", 1, len(known)),
+    )
+    assert dataset.schema.ordered and dataset.schema.dense_width == 3
+    assert sparse_inputs(dataset, "a")[:, 0].tolist() == [
+        known.index(item) if item in known else 0 for item in items
+    ]
+
+
+def test_a_text_is_its_distinct_ngrams_with_words_first(read):
+    texts = ["Go GO", "go", "", "x " + " ".join(f"w{n}" for n in range(900)), "\uff47\uff4f"]
+    texts += [f"on day {n}" for n in N[5:]]
+    dataset = read({"said": texts}, sparse=True)
+    assert dataset.schema.columns[-1] == ("said", "text", 32, 2**17)
+    twice, once, empty, long, wide = sparse_inputs(dataset, "said")[:5]
+    word = abs(murmurhash3_32("go")) % (2**16 - 1) + 1
+    parts = [abs(murmurhash3_32(own)) % 2**16 + 2**16 for own in (" go", "go ", " go ")]
+    assert once.tolist() == wide.tolist() == [word, *sorted(parts)] + [0] * 28
+    assert set(once) < set(twice) and np.count_nonzero(twice) == 5 and not empty.any()
+    assert len(set(long)) == 32 and 0 < long.min() < long.max() < 2**16
+
+
+@pytest.mark.parametrize(
+    ("values", "kind"),
+    [
+        ([f"see you at {n}" if n % 4 == 0 else f"ok{n % 70}" for n in MIXED], "text"),
+        ([f"今天天气很好我们去公园{chr(0x4E00 + n)}" for n in MIXED], "text"),
+        ([f"{chr(0x4E00 + n % 150)}州市" for n in MIXED], "ids"),
+        ([f"San Town{n % 150}" for n in MIXED], "ids"),
+        ([f"{n:08x}-aa" for n in MIXED], None),
+    ],
+)
+def test_chat_and_scripts_without_spaces_are_text_and_names_are_not(values, kind, read):
+    kinds = {own.name: own.kind for own in read({"c": values}, sparse=True).schema.columns}
+    assert kinds.get("c") == kind
+
+
+def test_a_network_gets_text_as_vectors_that_are_alike_for_texts_that_are(read):
+    texts = [f"{'a splendid meal' if n % 2 else 'dreadful service here'} {n}" for n in N]
+    dataset = read({"said": texts}, ngrams=True)
+    assert dataset.schema.columns[0] == ("said", "plain", 384, 0)
+    vectors = dataset.encode(N)[:, :384] / 4
+    assert vectors[0] @ vectors[2] > 0.7 > 0.3 > abs(vectors[0] @ vectors[1])
+
+
+def test_a_schema_without_columns_agrees_with_the_one_that_has_them(read):
+    schema, other = (read({name: MIXED % 7, "answer": MIXED % 5}).schema for name in "ab")
+    assert schema.agrees_with(Schema(schema.task, schema.input_shape, schema.outputs))
+    assert not schema.agrees_with(other) and Schema(**schema.as_json()) == schema

@@ -25,7 +25,17 @@ from fedpersonal.datasets.own.tokens import read_tokens
 from fedpersonal.errors import BadInputError
 
 FILES = ()
-OF_A_TABLE = "user", "time", "drop", "keep", "categorical", "types", "exact", "partitioner"
+OF_A_TABLE = (
+    "user",
+    "time",
+    "group",
+    "drop",
+    "keep",
+    "categorical",
+    "types",
+    "exact",
+    "partitioner",
+)
 Read = Callable[[list[Path], Reader, OwnSettings, Codebook | None], Source]
 
 _frame: ContextVar[pd.DataFrame | None] = ContextVar("frame", default=None)

@@ -7,7 +7,7 @@ from typing import Literal, Self
 import numpy as np
 from pydantic import BaseModel
 
-from fedpersonal.config.own import ColumnType, Decimal, Unit
+from fedpersonal.config.own import ColumnType, DateOrder, Decimal, Unit
 from fedpersonal.datasets.own.ngrams import NGRAMS
 from fedpersonal.errors import BadInputError
 from fedpersonal.schema import InputColumn, Schema, Task
@@ -18,6 +18,9 @@ CODEBOOK_VERSION = 3
 UNKNOWN_LABEL = -100
 # Token 0 also stands for those before a user's first.
 OTHER_TOKEN = "(another token)"
+# A season or an hour is given as so many sines and cosines.
+HARMONICS = 3
+_CALENDAR = {"trend": 1, "weekday": 7, "season": 2 * HARMONICS, "hour": 2 * HARMONICS}
 
 
 class Scaling(BaseModel):
@@ -67,6 +70,44 @@ class Column(BaseModel):
         return InputColumn(self.name, "plain" if self.ngrams else "number", self.width)
 
 
+class Time(BaseModel):
+    """The column of times, in seconds if they `are_dates`, and the `parts` that it gives as inputs.
+
+    `gap` is the usual time from one of a user's labels to the next.
+    """
+
+    name: str
+    are_dates: bool
+    scaling: Scaling
+    gap: float
+    parts: list[str]
+
+    @property
+    def inputs(self) -> list[InputColumn]:
+        return [
+            InputColumn(self.name, "categories" if part == "weekday" else "plain", _CALENDAR[part])
+            for part in self.parts
+        ]
+
+
+class LagInputs(BaseModel):
+    """A user's last `count` labels, their mean and their recent mean, each of `width` inputs.
+
+    A flag for no history and the time since the last label follow. `classes` have an input each.
+    With `names_last`, the last class is also given as an id.
+    """
+
+    name: str
+    count: int
+    classes: list[int]
+    width: int
+    names_last: bool
+
+    @property
+    def dense_width(self) -> int:
+        return (self.count + 2) * self.width + 2
+
+
 class LabelType(BaseModel):
     """The label's dtype in pandas. For a categorical one, that of its `categories`."""
 
@@ -92,9 +133,12 @@ class Codebook(BaseModel):
     target: Scaling | None = None
     target_unit: str | None = None
     columns: list[Column] = []
+    time: Time | None = None
+    lags: LagInputs | None = None
     types: dict[str, ColumnType] = {}
     dropped: dict[str, str] = {}
     decimal: Decimal | None = None
+    dates: DateOrder | None = None
     encoding: str | None = None
     tokens: Unit | None = None
     grey_levels: Scaling | None = None
@@ -126,7 +170,12 @@ class Codebook(BaseModel):
     @property
     def inputs(self) -> list[InputColumn]:
         """Of a table, in their order."""
-        return sorted((column.inputs for column in self.columns), key=lambda own: bool(own.size))
+        inputs = [column.inputs for column in self.columns]
+        inputs += self.time.inputs if self.time else []
+        if lags := self.lags:
+            inputs.append(InputColumn(lags.name, "plain", lags.dense_width))
+            inputs += [InputColumn(lags.name, "ids", 1, 1 + len(self.labels))] * lags.names_last
+        return sorted(inputs, key=lambda own: bool(own.size))
 
     @property
     def data_schema(self) -> Schema:

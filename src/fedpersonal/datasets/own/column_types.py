@@ -81,7 +81,7 @@ def type_of_texts(name: str, texts: Statistics) -> ColumnType:
         return "ids" if are_codes(texts) else "numbers"
     if texts.share("dates") >= MOSTLY:
         return "dates"
-    many = len(texts.counts) > min(MAX_CATEGORIES, max(MAX_ONE_HOT, texts.sums["filled"] / 4))
+    many = texts.distinct > min(MAX_CATEGORIES, max(MAX_ONE_HOT, texts.sums["filled"] / 4))
     wordy = texts.share("spaces") + 1 >= MIN_WORDS_OF_PHRASE
     wordy |= texts.share("phrases") >= MIN_SHARE_OF_PHRASES
     if wordy and (many or are_all_different(texts)):
@@ -124,7 +124,7 @@ def _number_items(numbers: Statistics) -> bool:
 
 def are_all_different(column: Statistics) -> bool:
     filled = column.sums["filled"]
-    return filled >= MIN_TO_TELL and len(column.counts) >= MOSTLY * filled
+    return filled >= MIN_TO_TELL and column.distinct >= MOSTLY * filled
 
 
 def counts_rows(name: str, numbers: Statistics, table_rows: int) -> bool:

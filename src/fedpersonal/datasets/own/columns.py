@@ -1,19 +1,36 @@
 """A table's columns as values, numbers or times. A cell that is none is refused, by its place."""
 
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
-from fedpersonal.config.own import Decimal, OwnSettings
+from fedpersonal.config.own import DateOrder, Decimal, OwnSettings
+from fedpersonal.datasets.own.codebook import Codebook
 from fedpersonal.datasets.own.column_types import are_mostly_numbers
-from fedpersonal.datasets.own.dates import NUMBER_LIKE, SHORT_DATE, read_dates
-from fedpersonal.datasets.own.numbers import plain, read_numbers, signs_of
+from fedpersonal.datasets.own.dates import (
+    NUMBER_LIKE,
+    SHORT_DATE,
+    are_compact_dates,
+    read_dates,
+    unix_seconds,
+)
+from fedpersonal.datasets.own.numbers import are_numbers, plain, read_numbers, signs_of
 from fedpersonal.datasets.own.statistics import merge, text_statistics
 from fedpersonal.datasets.own.table import Table
 from fedpersonal.datasets.own.values import Values
 
 # Beside percentages, a bare number below this may be a fraction.
 MAX_FRACTION = 2
+
+
+class Times(NamedTuple):
+    """Numbers that put the rows in order. `guess` says how they were read, where that was one."""
+
+    values: np.ndarray
+    are_dates: bool
+    order: DateOrder | None = None
+    guess: str | None = None
 
 
 class Columns:
@@ -77,18 +94,52 @@ class Columns:
                 "is a percentage, where the fit had plain numbers; write it as those were",
             )
 
-    def times(self, column: str, users: Values) -> tuple[np.ndarray, str | None]:
-        """Numbers that put the rows in order, and the order that dates were taken to have."""
+    def times(self, column: str, users: Values) -> Times:
         values = self.values(column)
         missing = values.map(lambda texts: texts == "")
         self.table.refuse(column, missing, "is no time; fill it in, or remove the row")
         numeric = are_mostly_numbers(merge(text_statistics(users, values)))
-        order, short = self._settings.dates, values.distinct.str.fullmatch(SHORT_DATE).all()
-        if short and order in ("day-first", "month-first"):
-            apart = values.distinct.str.replace(SHORT_DATE, r"\1-\2-\3", regex=True)
-            values = values._replace(distinct=apart)
-        elif numeric and not values.distinct.str.fullmatch(NUMBER_LIKE).all():
+        # Where times only order the rows, numbers do that as well as dates.
+        wants_dates = self._settings.calendar or bool(self._settings.lags)
+        return self._times(column, values, numeric, wants_dates, None)
+
+    def fitted_times(self, column: str, fitted: Codebook) -> np.ndarray:
+        """On the fit's scale. A missing one is NaN."""
+        assert fitted.time
+        values = self.values(column)
+        filled = values.map(lambda texts: texts != "")
+        if not filled.any():
+            return np.full(len(filled), np.nan)
+        if not fitted.time.are_dates:
+            return self._numeric_times(column)
+        texts = values.distinct.replace("", values.distinct[values.codes[filled.argmax()]])
+        numeric = bool(are_numbers(texts).all())
+        times = self._times(column, values._replace(distinct=texts), numeric, True, fitted.dates)
+        if not times.are_dates:
+            self.table.refuse(column, filled, "is no date, as the fit's were; write 2024-12-31")
+        return np.where(filled, times.values, np.nan)
+
+    def _times(
+        self, column: str, values: Values, numeric: bool, wants_dates: bool, usual: DateOrder | None
+    ) -> Times:
+        texts = values.distinct
+        order, short = self._settings.dates, texts.str.fullmatch(SHORT_DATE).all()
+        if short and (order or usual) in ("day-first", "month-first"):
+            values = values._replace(
+                distinct=texts.str.replace(SHORT_DATE, r"\1-\2-\3", regex=True)
+            )
+        elif numeric and not (
+            texts.str.fullmatch(NUMBER_LIKE).all() or (wants_dates and are_compact_dates(texts))
+        ):
+            numbers = self._numeric_times(column)
+            if wants_dates and (seconds := unix_seconds(numbers)) is not None:
+                return Times(seconds, True, guess="as Unix time")
+            doubt = "as numbers, and not as dates that end in the year (see dataset.dates)"
+            return Times(numbers, False, guess=doubt if short and not order else None)
+        seconds, found = read_dates(self.table, column, values, order, usual)
+        return Times(seconds, True, found, found and f"{found} (see dataset.dates)")
+
+    def _numeric_times(self, column: str) -> np.ndarray:
+        if column not in self.numbers:
             self.read_numbers({column: None}, "mend it")
-            doubt = "as numbers, and not as dates that end in the year"
-            return self.numbers[column].map(np.asarray), doubt if short and not order else None
-        return read_dates(self.table, column, values, order)
+        return self.numbers[column].map(np.asarray)

@@ -11,8 +11,10 @@ import torch
 from fedpersonal.config.own import OwnSettings
 from fedpersonal.core.examples import Examples, TrainRows
 from fedpersonal.datasets.own.codebook import UNKNOWN_LABEL, Codebook
-from fedpersonal.datasets.own.source import Source
-from fedpersonal.datasets.own.splits import Split
+from fedpersonal.datasets.own.lags import Lags
+from fedpersonal.datasets.own.source import Encoder, Source
+from fedpersonal.datasets.own.splits import Split, parts_of
+from fedpersonal.datasets.own.table_source import TableSource
 from fedpersonal.datasets.users import FederatedDataset, User, support_size
 from fedpersonal.schema import Role, UserInfo
 
@@ -40,7 +42,10 @@ class OwnDataset(FederatedDataset):
             book.encoding = settings.encoding
             self.notes += notes
         self.book, self.schema = book, book.data_schema
-        self.encode, self.targets = source.encoder(book), source.targets(book)
+        self.targets, self._lags = source.targets(book), None
+        if book.lags and isinstance(source, TableSource):
+            self._lags = source.lags(book, parts_of(splits, len(source)))
+        self.encode = self._encoder(self._lags)
         if book.kind == "tokens":  # one that is too rare to be kept is only ever tested on
             splits = {
                 user: own._replace(
@@ -76,6 +81,25 @@ class OwnDataset(FederatedDataset):
 
     def _examples(self, rows: np.ndarray) -> Examples:
         return Examples(torch.from_numpy(self.encode(rows)), torch.from_numpy(self.targets[rows]))
+
+    def _encoder(self, lags: Lags | None) -> Encoder:
+        if isinstance(self.source, TableSource):
+            return self.source.encoder(self.book, lags)
+        return self.source.encoder(self.book)
+
+    @cached_property
+    def _frozen(self) -> Lags | None:
+        return self._lags.frozen if self._lags else None
+
+    @cached_property
+    def frozen_inputs(self) -> Encoder:
+        """As `encode`, but test rows see only the labels of train and validation rows."""
+        return self._encoder(self._frozen)
+
+    def last_labels(self, rows: np.ndarray, frozen: bool = False) -> np.ndarray | None:
+        """The target that each row's user had last, or NaN. None if the rows have no lags."""
+        lags = self._frozen if frozen else self._lags
+        return lags.last_labels(rows) if lags else None
 
     def row_hashes(self) -> tuple[np.ndarray, np.ndarray]:
         """Of each row's user and inputs, and of those with its label."""

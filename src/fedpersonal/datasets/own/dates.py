@@ -50,10 +50,26 @@ def are_dates(texts: pd.Series) -> np.ndarray:
     return found
 
 
+def are_compact_dates(texts: pd.Series) -> bool:
+    """As 20241231."""
+    possible = texts.str.fullmatch(r"(19|20)\d{6}").all()
+    return bool(possible) and not np.isnan(_seconds(texts, ["%Y%m%d"])).any()
+
+
+def unix_seconds(numbers: np.ndarray) -> np.ndarray | None:
+    """If they may be seconds since 1970, or thousandths, millionths or billionths of them."""
+    low, high = np.nanmin(numbers), np.nanmax(numbers)
+    units = (unit for unit in (1, 1e3, 1e6, 1e9) if 3e8 <= low / unit <= high / unit < 2**32)
+    return next((numbers / unit for unit in units), None)
+
+
 def read_dates(
-    table: Table, column: str, values: Values, given: DateOrder | None
+    table: Table, column: str, values: Values, given: DateOrder | None, usual: DateOrder | None
 ) -> tuple[np.ndarray, DateOrder | None]:
-    """With their order, where another would have been possible. No zone counts as UTC."""
+    """With their order, where another would have been possible. No zone counts as UTC.
+
+    `given` is the user's word. `usual`, a fit's, serves where the dates allow several orders.
+    """
     texts = values.distinct
     if texts.str.match(r"\d{4}").all() and not np.isnan(iso := _seconds(texts, ["ISO8601"])).any():
         return iso[values.codes], None
@@ -69,6 +85,8 @@ def read_dates(
         for order in orders
     }
     unread = {order: np.isnan(seconds) for order, seconds in readings.items()}
+    if usual and usual in orders and not unread[usual].any():
+        return readings[usual], None
     best = min(orders, key=lambda order: unread[order].sum())
     table.refuse(column, np.all([*unread.values()], 0), "is no date; write it as 2024-12-31 23:59")
     table.refuse(column, unread[best], f"is no {best} date; write all dates alike")

@@ -2,127 +2,102 @@
 
 from typing import Any
 
-import numpy as np
-
-from fedpersonal.config.own import ColumnType, OwnSettings, TaskName
+from fedpersonal.config.own import ColumnType, OwnSettings
 from fedpersonal.datasets.own import column_types, features, labels
-from fedpersonal.datasets.own.codebook import Codebook, Column
-from fedpersonal.datasets.own.columns import Columns
-from fedpersonal.datasets.own.roles import Roles
+from fedpersonal.datasets.own.calendars import time_of
+from fedpersonal.datasets.own.codebook import Codebook, Column, LagInputs
+from fedpersonal.datasets.own.evidence import Evidence
 from fedpersonal.datasets.own.source import check_classes
-from fedpersonal.datasets.own.statistics import (
-    Statistics,
-    merge,
-    number_statistics,
-    text_statistics,
-)
-from fedpersonal.datasets.own.values import Values, look_alike, spellings
+from fedpersonal.datasets.own.statistics import Statistics
+from fedpersonal.datasets.own.values import look_alike, places_in, spellings
 from fedpersonal.errors import BadInputError
 from fedpersonal.schema import Task
 from fedpersonal.terminal_text import some
 
-# Days, visits and years lie below this. Time stamps lie above, and only order the rows.
+# Days, visits and years lie below this. Time stamps lie above, and are no quantity.
 MAX_TIME_AS_INPUT = 10_000
 # Texts that recur so often, as the titles of films do, also name things.
 MIN_ROWS_OF_TITLE = 10
+MAX_CLASSES_OF_LAGS = 10
 _REMEDY = "mend it, list it in dataset.missing, or "
 
 
 class Inference:
     """`notes` tell of the guesses that the codebook does not show."""
 
-    def __init__(
-        self,
-        columns: Columns,
-        roles: Roles,
-        users: Values,
-        train: np.ndarray,
-        settings: OwnSettings,
-    ) -> None:
-        self._settings = settings
-        self._columns, self._roles, self._names = columns, roles, columns.table.names
-        self._users, self._train = users, train
+    def __init__(self, evidence: Evidence, settings: OwnSettings) -> None:
+        self._evidence, self._settings = evidence, settings
+        self._roles, self._names, self._texts = evidence.roles, evidence.names, evidence.texts
+        self._numbers: dict[str, Statistics] = {}
         self.notes: list[str] = []
-        # In the order of their names, so that their order in the file changes nothing.
-        used = sorted(self._names.keys() - {roles.user} - roles.drop)
-        self._texts = {column: self._text_statistics(column, train) for column in used}
 
-    def codebook(self, task: TaskName | None, named: np.ndarray) -> Codebook:
-        """The classes are those of the `named` rows."""
-        roles, names = self._roles, self._names
+    def codebook(self) -> Codebook:
+        roles, names, task = self._roles, self._names, self._settings.task
         types = {
             column: roles.types.get(column) or column_types.type_of_texts(names[column], texts)
             for column, texts in self._texts.items()
         }
-        if roles.time and roles.time not in self._columns.numbers.keys() | roles.keep:
+        if roles.time and not self._evidence.time_is_number and roles.time not in roles.keep:
             types.pop(roles.time, None)
         label_type = types.pop(roles.label)
         quantity = task == "regression" or (task is None and label_type == "numbers")
         numeric = [column for column, kind in types.items() if kind == "numbers"]
         numeric += [roles.label] * quantity
         units = {column: column_types.unit_of(self._texts[column]) for column in numeric}
-        self._columns.read_numbers(dict(units))
+        self._numbers = self._evidence.numbers(units)
         found: dict[str, Column | str] = dict.fromkeys(roles.drop, "as asked")
         for column, kind in types.items():
             types[column], found[column] = self._input(column, kind, units.get(column, ""))
         kept = [own for own in found.values() if isinstance(own, Column)]
         kept += [own for column, kind in types.items() for own in self._titles(column, kind)]
-        dropped = {names[c]: why for c in names if isinstance(why := found.get(c), str)}
-        if not kept:
-            why = "".join(f"; `{name}`: {reason}" for name, reason in dropped.items())
-            file = self._columns.table.places.files[0]
-            raise BadInputError(f"{file} has no column left to learn from{why[:600]}")
-        return Codebook(
+        book = Codebook(
             kind="table",
-            input_shape=(sum(column.width for column in kept),),
+            input_shape=(),
             columns=kept,
             types={names[column]: types[column] for column in names if column in types},
-            dropped=dropped,
-            decimal=self._columns.decimal,
-            **self._outputs(task, named, units.get(roles.label)),
+            dropped={names[c]: why for c in names if isinstance(why := found.get(c), str)},
+            **self._outputs(units.get(roles.label)),
         )
-
-    def _text_statistics(self, column: str, rows: np.ndarray) -> Statistics:
-        values = self._columns.values(column)
-        return merge(text_statistics(self._users.take(rows), values.take(rows)))
-
-    def _number_statistics(self, column: str) -> Statistics:
-        numbers = self._columns.numbers[column].take(self._train)
-        return merge(number_statistics(self._users.take(self._train), numbers))
+        self._add_time(book)
+        book.input_shape = (sum(own.width for own in book.inputs),)
+        if not book.inputs:
+            why = "".join(f"; `{name}`: {reason}" for name, reason in book.dropped.items())
+            origin = self._evidence.origin
+            raise BadInputError(f"{origin} has no column left to learn from{why[:600]}")
+        return book
 
     def _input(self, column: str, kind: ColumnType, unit: str) -> tuple[ColumnType, Column | str]:
         """The column's type, and its inputs or why it has none."""
         name, texts, roles = self._names[column], self._texts[column], self._roles
-        may_drop = column not in roles.keep
+        may_drop, evidence = column not in roles.keep, self._evidence
         if kind == "numbers":
-            numbers, guessed = self._number_statistics(column), column not in roles.types
+            numbers, guessed = self._numbers[column], column not in roles.types
             if may_drop and guessed:
-                if column_types.counts_rows(name, numbers, len(self._columns.table)):
+                if evidence.counts_rows(column):
                     return "ids", "it counts the rows, which can give the label away"
                 if column == roles.time and abs(numbers.share("sum")) > MAX_TIME_AS_INPUT:
                     return "dates", "it holds time stamps, which only order the rows"
-            if not (guessed and column_types.are_ids(name, numbers, texts)):
-                self._columns.check_numbers(
-                    column, f"{_REMEDY}give the column a type in dataset.types"
-                )
+            if not (guessed and evidence.holds_ids(column)):
+                evidence.check_numbers(column, f"{_REMEDY}give the column a type in dataset.types")
                 return kind, features.numeric_column(name, numbers, texts.sums["rows"], unit)
             kind = "ids"
         if may_drop and kind == "dates":
             return kind, "it holds dates; to split by them, give it to --time"
         sparse = self._settings.sparse
-        if kind == "text" and (sparse or self._settings.ngrams) and len(texts.counts) > 1:
+        if kind == "text" and (sparse or self._settings.ngrams) and texts.distinct > 1:
             return kind, features.text_column(name, texts, sparse)
         if may_drop and column_types.are_all_different(texts):
             return kind, "nearly every row has another value"
         return kind, self._categorical(column)
 
     def _categorical(self, column: str) -> Column | str:
-        names, exact = self._categories(column, self._texts[column]), column in self._roles.exact
+        texts, exact = self._texts[column], column in self._roles.exact
+        names = self._categories(column, texts)
         return features.categorical_column(self._names[column], names, exact, self._settings.sparse)
 
     def _titles(self, column: str, kind: ColumnType) -> list[Column]:
         texts = self._texts[column]
-        recur = 1 < len(texts.counts) <= texts.sums["filled"] / MIN_ROWS_OF_TITLE
+        recur = 1 < texts.distinct <= texts.sums["filled"] / MIN_ROWS_OF_TITLE
         found = kind == "text" and self._settings.sparse and recur and self._categorical(column)
         return [found] if isinstance(found, Column) else []
 
@@ -138,24 +113,22 @@ class Inference:
             self.notes.append(f"in `{name}`, these look alike, and are kept apart: {some(alike)}")
         return list(groups)
 
-    def _outputs(
-        self, task: TaskName | None, named: np.ndarray, unit: str | None
-    ) -> dict[str, Any]:
+    def _outputs(self, unit: str | None) -> dict[str, Any]:
         """The label has a `unit` if it was read as numbers."""
-        label, table = self._roles.label, self._columns.table
+        label, evidence, task = self._roles.label, self._evidence, self._settings.task
         if unit is not None:
-            numbers = self._number_statistics(label)
-            task = task or column_types.task_of(numbers)
+            numbers = self._numbers[label]
+            task = task or evidence.task()
             # Among classes, a word that only test rows have is a label that training never saw.
             if task == "regression" or numbers.sums["filled"] < self._texts[label].sums["filled"]:
-                self._columns.check_numbers(label, f"{_REMEDY}set dataset.task=classification")
+                evidence.check_numbers(label, f"{_REMEDY}set dataset.task=classification")
             if task == "regression":
                 target = features.standard_scaling(numbers)
                 return {"task": Task.REGRESSION, "target": target, "target_unit": unit}
-        names = self._categories(label, self._text_statistics(label, named))
+        names = self._categories(label, evidence.labels)
         names = sorted(names if label in self._roles.exact else labels.whole(names))
-        check_classes(names, table.places.files[0])
-        stored = labels.label_type(table.dtypes.get(label))
+        check_classes(names, evidence.origin)
+        stored = evidence.label_type
         ordered = task == "ordinal" or bool(task is None and stored and stored.ordered)
         return {
             "task": Task.CLASSIFICATION,
@@ -163,3 +136,35 @@ class Inference:
             "ordered": ordered,
             "label_type": stored,
         }
+
+    def _add_time(self, book: Codebook) -> None:
+        evidence, roles, settings = self._evidence, self._roles, self._settings
+        if not (roles.time and evidence.times and (settings.calendar or settings.lags)):
+            return
+        name = self._names[roles.time]
+        book.time = time_of(
+            name,
+            evidence.times,
+            evidence.times_are_dates,
+            calendar=settings.calendar and roles.time not in roles.drop,
+            trend=not any(column.scaling for column in book.columns if column.name == name),
+        )
+        if book.time.parts and name in book.dropped:
+            del book.dropped[name], book.types[name]
+        if settings.lags:
+            book.lags = self._lags(book)
+
+    def _lags(self, book: Codebook) -> LagInputs:
+        label, count = self._roles.label, len(book.labels)
+        classes: list[int] = []
+        if count > 2:
+            exact = label in self._roles.exact
+            commonest = list(spellings(self._evidence.labels.counts, exact))[:MAX_CLASSES_OF_LAGS]
+            classes = sorted(places_in(book.labels, commonest, exact, -1).tolist())
+        return LagInputs(
+            name=f"earlier {self._names[label]}",
+            count=self._settings.lags,
+            classes=classes,
+            width=len(classes) + (count <= 2 or book.ordered),
+            names_last=self._settings.sparse and count > MAX_CLASSES_OF_LAGS,
+        )

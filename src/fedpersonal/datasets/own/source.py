@@ -10,7 +10,8 @@ import numpy as np
 from fedpersonal.datasets.own import limits
 from fedpersonal.datasets.own.codebook import Codebook
 from fedpersonal.datasets.own.files import Places
-from fedpersonal.datasets.own.values import factorize
+from fedpersonal.datasets.own.history import History
+from fedpersonal.datasets.own.values import Values, factorize
 from fedpersonal.errors import BadInputError
 
 Encoder = Callable[[np.ndarray], np.ndarray]
@@ -20,11 +21,14 @@ class Source(ABC):
     """`owner` and `label` give each row's place in `users` and `label_names`.
 
     A label of "" is missing. Rows are split by `time` if there is one, unless the files
-    themselves say which `is_test`.
+    themselves say which `is_test`. Rows of one of the `groups` stay together. In data for a
+    finished fit, a missing time is NaN, and `history` has the labels that the fit stored.
     """
 
     kind: ClassVar[str]
     time: np.ndarray | None = None
+    groups: Values | None = None
+    history: History | None = None
     is_test: np.ndarray | None = None
     # False for a table that lacks its column of users.
     names_users = True
@@ -70,7 +74,7 @@ class Source(ABC):
         return found
 
 
-def check_classes(names: list[str], file: Path) -> None:
+def check_classes(names: list[str], file: object) -> None:
     remedy = "check --label, or give --set dataset.task=regression for a quantity"
     limits.check(len(names), limits.MAX_CLASSES, "the number of classes", remedy)
     if len(names) < 2:

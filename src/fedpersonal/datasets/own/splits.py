@@ -5,6 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from fedpersonal.config.own import OwnSettings
+from fedpersonal.datasets.own.groups import parts_by_group
+from fedpersonal.datasets.own.lags import TEST, TRAIN, VALIDATION
 from fedpersonal.datasets.own.source import Source
 from fedpersonal.datasets.users import random_for, support_size
 from fedpersonal.errors import BadInputError
@@ -18,7 +20,9 @@ class Split(NamedTuple):
     held_out: np.ndarray
 
 
-def split_users(source: Source, settings: OwnSettings, seed: int) -> dict[str, Split]:
+def split_users(
+    source: Source, settings: OwnSettings, seed: int, at_site: bool = False
+) -> dict[str, Split]:
     """Rows without a label or a user are left out, and so are users with nothing else."""
     rows = np.nonzero(source.labelled)[0]
     if source.time is not None:
@@ -41,15 +45,27 @@ def split_users(source: Source, settings: OwnSettings, seed: int) -> dict[str, S
     is_test = source.is_test
     if is_test is not None and is_test[rows].sum() == sum(newcomers.values()):
         is_test = None  # the files split the users, and no user's rows
-    return {
-        user: _split(
-            random_for(seed, "split", user).permutation(own) if source.time is None else own,
-            roles.get(at, Role.TRAINING),
-            is_test,
-            settings,
-        )
-        for at, (user, own) in enumerate(users.items())
-    }
+    parts = parts_by_group(source, rows, settings, seed, at_site) if source.groups else None
+    # Without lags, rows are split as they always were.
+    time = source.time if settings.lags and source.kind == "table" else None
+    splits = {}
+    for at, (user, own) in enumerate(users.items()):
+        role = roles.get(at, Role.TRAINING)
+        own = random_for(seed, "split", user).permutation(own) if source.time is None else own
+        if parts is None:
+            splits[user] = _split(own, role, is_test, time, settings)
+        else:
+            splits[user] = _split_groups(own, role, parts[own], settings)
+    return splits
+
+
+def parts_of(splits: dict[str, Split], rows: int) -> np.ndarray:
+    """Each row's part. One that is not used counts as a test row."""
+    parts = np.full(rows, TEST, np.int8)
+    for own in splits.values():
+        parts[own.train], parts[own.validation] = TRAIN, VALIDATION
+        parts[own.held_out] = VALIDATION if own.role is Role.VALIDATION else TEST
+    return parts
 
 
 def _only_in_test(source: Source, users: dict[str, np.ndarray]) -> dict[int, int]:
@@ -60,19 +76,41 @@ def _only_in_test(source: Source, users: dict[str, np.ndarray]) -> dict[int, int
 
 
 def _split(
-    rows: np.ndarray, role: Role, is_test: np.ndarray | None, settings: OwnSettings
+    rows: np.ndarray,
+    role: Role,
+    is_test: np.ndarray | None,
+    time: np.ndarray | None,
+    settings: OwnSettings,
 ) -> Split:
     if role is not Role.TRAINING:
-        support, query = np.split(rows, [max(support_size(len(rows), settings.support), 1)])
+        support, query = _cut_at(rows, max(support_size(len(rows), settings.support), 1), time)
         return Split(role, support, rows[:0], query)
     if is_test is None:
-        own, test = _cut(rows, settings.test_share)
+        own, test = _cut(rows, settings.test_share, time)
     else:
         own, test = rows[~is_test[rows]], rows[is_test[rows]]
-    return Split(role, *_cut(own, settings.validation_share), test)
+    return Split(role, *_cut(own, settings.validation_share, time), test)
 
 
-def _cut(rows: np.ndarray, share: float) -> tuple[np.ndarray, np.ndarray]:
+def _split_groups(rows: np.ndarray, role: Role, parts: np.ndarray, settings: OwnSettings) -> Split:
+    train, validation, test = (rows[parts == part] for part in (TRAIN, VALIDATION, TEST))
+    if role is Role.TRAINING:
+        return Split(role, train, validation, test)
+    support = train[: max(support_size(len(rows), settings.support), 1)]
+    return Split(role, support, rows[:0], validation if role is Role.VALIDATION else test)
+
+
+def _cut(rows: np.ndarray, share: float, time: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
     """The last `share` goes, but one row always stays."""
     going = max(support_size(len(rows), share), 0) if share else 0
-    return rows[: len(rows) - going], rows[len(rows) - going :]
+    return _cut_at(rows, len(rows) - going, time)
+
+
+def _cut_at(rows: np.ndarray, at: int, time: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+    """At the nearest change of time, if at least half as many rows then stay."""
+    if time is not None and at < len(rows):
+        times = time[rows]
+        ends = (int(times.searchsorted(times[at], side)) for side in ("left", "right"))
+        possible = [end for end in ends if at / 2 <= end < len(rows)]
+        at = min(possible, key=lambda end: abs(end - at), default=at)
+    return rows[:at], rows[at:]

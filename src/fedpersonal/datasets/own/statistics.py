@@ -33,6 +33,11 @@ class Statistics:
     sums: dict[str, float]
     counts: pd.Series
 
+    @property
+    def distinct(self) -> float:
+        """How many values there are, with those that were left out."""
+        return len(self.counts) + self.sums.get("withheld", 0)
+
     def share(self, name: str) -> float:
         """Of the rows that have a value."""
         return self.sums[name] / max(self.sums["filled"], 1)

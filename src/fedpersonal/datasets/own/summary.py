@@ -26,6 +26,7 @@ def summary(population: OwnDataset, max_columns: int = MAX_COLUMNS_NAMED) -> lis
         *_users_and_rows(population),
         *_task(population.book),
         *_columns(population, max_columns),
+        *_time(population.book),
         *(("Note", note) for note in _notes(population)),
     ]
     return [harmless(f"{heading and heading + ':':11} {text}") for heading, text in lines]
@@ -37,7 +38,9 @@ def _users_and_rows(population: OwnDataset) -> list[Line]:
     train, validation, test = (sum(len(own[part]) for own in splits.values()) for part in (1, 2, 3))
     order = "at random" if source.time is None else "in order"
     if source.is_test is not None:
-        order = "as in the files"
+        order = order if source.groups else "as in the files"
+    if group := population.settings.group:
+        order += f", with each `{group}` in one part"
     each = f"{len(sizes):,}, with {min(sizes):,} to {max(sizes):,} rows each"
     lines = [("Users", f"{each}: {some(list(splits))}")]
     if unseen := [user for user, own in splits.items() if own.role is Role.UNSEEN]:
@@ -82,6 +85,11 @@ def _columns(population: OwnDataset, limit: int) -> list[Line]:
         if names := [name + units.get(name, "") for name, own in book.types.items() if own == kind]:
             lines.append((kind.capitalize(), some(names, limit)))
     lines.append(("", f"(to change a type, --set dataset.types.COLUMN={'|'.join(kinds)})"))
+    if names := [column.name for column in book.columns if column.ngrams]:
+        lines.append(("N-grams", f"of words and characters are the inputs of {some(names, limit)}"))
+    sparse = (column for column in book.columns if column.sparse and column.categories)
+    if names := [f"{column.name} ({len(column.categories):,})" for column in sparse]:
+        lines.append(("Values", f"are all told apart in {some(names, limit)}"))
     if names := [column.name for column in book.columns if column.has_gaps]:
         lines.append(("Missing", f"in {some(names, limit)} (see dataset.missing)"))
     by_reason: dict[str, list[str]] = {}
@@ -97,6 +105,19 @@ def _columns(population: OwnDataset, limit: int) -> list[Line]:
     ]:
         commonest = f"only the {MAX_CATEGORIES} commonest values are told apart"
         lines.append(("Note", f"{commonest} in {some(names, limit)}"))
+    return lines
+
+
+def _time(book: Codebook) -> list[Line]:
+    lines = []
+    if book.time and book.time.parts:
+        parts = ", ".join(book.time.parts)
+        lines.append(
+            ("Time", f"{book.time.name} gives these inputs: {parts} (see dataset.calendar)")
+        )
+    if book.lags:
+        what = f"the user's last {book.lags.count} label(s) at earlier times, their running means"
+        lines.append(("Lags", f"{what} and the time since are inputs (see dataset.lags)"))
     return lines
 
 

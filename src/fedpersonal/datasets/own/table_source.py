@@ -8,11 +8,15 @@ import pandas as pd
 
 from fedpersonal.config.own import OwnSettings
 from fedpersonal.datasets.own import features
+from fedpersonal.datasets.own.calendars import calendar_feature
 from fedpersonal.datasets.own.codebook import UNKNOWN_LABEL, Codebook, Column
-from fedpersonal.datasets.own.columns import Columns
+from fedpersonal.datasets.own.columns import Columns, Times
+from fedpersonal.datasets.own.evidence import TableEvidence
 from fedpersonal.datasets.own.files import user_of
 from fedpersonal.datasets.own.formats import read_table
+from fedpersonal.datasets.own.history import History
 from fedpersonal.datasets.own.inference import Inference
+from fedpersonal.datasets.own.lags import TEST, Lags
 from fedpersonal.datasets.own.partitioners import partition
 from fedpersonal.datasets.own.reader import Reader
 from fedpersonal.datasets.own.roles import Roles
@@ -22,6 +26,7 @@ from fedpersonal.datasets.own.values import Values, places_in
 from fedpersonal.errors import BadInputError
 
 _TOTAL = "total", "totals", "grand total", "sum", "average", "mean"
+_AFTER_HISTORY = "as just after the user's last known label"
 
 
 def read_tables(
@@ -65,11 +70,24 @@ class TableSource(Source):
             labels = self._columns.values(self._label).by_row()
         super().__init__(table.places, self._users(may_lack=bool(fitted)), labels)
         self._by_user, self.notes = Values(self.owner, pd.Series(self.users)), notes
+        self._times: Times | None = None
         if fitted:
             self._read_fitted(fitted)
-        elif settings.time:
-            self.time, order = self._columns.times(key(settings.time), self._by_user)
-            notes += [f"`{settings.time}` was read {order} (see dataset.dates)"] * bool(order)
+            self._read_fitted_times(fitted, notes)
+            return
+        if settings.time:
+            self._times = self._columns.times(key(settings.time), self._by_user)
+            self.time, guess = self._times.values, self._times.guess
+            notes += [f"`{settings.time}` was read {guess}"] * bool(guess)
+        if settings.group:
+            self.groups = self._groups(key(settings.group))
+
+    def _groups(self, column: str) -> Values:
+        """A row that names no group is one by itself."""
+        texts = self._columns.values(column).by_row().reset_index(drop=True)
+        alone = texts == ""
+        texts[alone] = "\n" + texts.index[alone].astype(str)
+        return Values.of(texts)
 
     def _users(self, may_lack: bool) -> pd.Series:
         table, settings = self._table, self._settings
@@ -97,10 +115,25 @@ class TableSource(Source):
             self._columns.check_percentages(name, unit, scaling.center)
         self._columns.read_numbers({name: unit for name, unit, _ in numeric}, "mend it")
 
-    def codebook(self, train: np.ndarray, named: np.ndarray) -> tuple[Codebook, list[str]]:
+    def _read_fitted_times(self, fitted: Codebook, notes: list[str]) -> None:
+        if not fitted.time:
+            return
+        if (column := key(fitted.time.name)) in self._table.names:
+            self.time = self._columns.fitted_times(column, fitted)
+        else:
+            self.time = np.full(len(self), np.nan)
+            notes.append(f"`{fitted.time.name}` is missing, so rows count {_AFTER_HISTORY}")
+
+    def evidence(self, train: np.ndarray, named: np.ndarray) -> TableEvidence:
         assert self._roles
-        inference = Inference(self._columns, self._roles, self._by_user, train, self._settings)
-        return inference.codebook(self._settings.task, named), inference.notes
+        return TableEvidence(self._columns, self._roles, self._by_user, self._times, train, named)
+
+    def codebook(self, train: np.ndarray, named: np.ndarray) -> tuple[Codebook, list[str]]:
+        inference = Inference(self.evidence(train, named), self._settings)
+        book = inference.codebook()
+        book.decimal = self._columns.decimal
+        book.dates = self._times.order if book.time and self._times else None
+        return book, inference.notes
 
     def _feature(self, column: Column) -> features.Feature:
         name = self._table.find(column.name)
@@ -114,17 +147,57 @@ class TableSource(Source):
             self._coded = codebook, list(map(self._feature, codebook.columns))
         return self._coded[1]
 
-    def encoder(self, codebook: Codebook) -> Encoder:
-        return partial(features.encode, self._features(codebook))
+    def encoder(self, codebook: Codebook, lags: Lags | None = None) -> Encoder:
+        """By default a row's lags are of all earlier labels, here and in the stored history."""
+        if codebook.lags and not lags:
+            lags = self.lags(codebook, np.full(len(self), TEST))
+        found = list(self._features(codebook))
+        if (time := codebook.time) and time.parts:
+            assert self.time is not None
+            times, missing = self.time.copy(), np.isnan(self.time).nonzero()[0]
+            if lags:
+                times[missing] = lags.last_times(missing) + time.gap
+            # Without a history, about where the fit's train rows ended.
+            times[np.isnan(times)] = time.scaling.center + 2 * time.scaling.scale
+            found.append(calendar_feature(time, times))
+        return partial(features.encode, found + (lags.features if lags else []))
+
+    def lags(self, codebook: Codebook, parts: np.ndarray) -> Lags:
+        return Lags.of(codebook, self._timed_labels(codebook), parts, self.history)
+
+    def own_history(self, codebook: Codebook) -> History:
+        """The rows that have a user, a time and a label that the codebook knows."""
+        rows = self._timed_labels(codebook)
+        return rows.take(~np.isnan(rows.time + rows.label))
+
+    def _timed_labels(self, codebook: Codebook) -> History:
+        assert self.time is not None
+        labels = np.full(len(self), np.nan, np.float32)
+        if (known := self.labelled & np.array(list(map(bool, self.users)))[self.owner]).any():
+            targets = self._targets(codebook)
+            if not codebook.target:
+                known &= targets != UNKNOWN_LABEL
+            labels[known] = targets[known]
+        return History(self.users, self.owner.astype(np.int32), self.time, labels)
 
     def row_notes(self, codebook: Codebook) -> dict[str, np.ndarray]:
         filled = self._table.filled
-        notes = (feature.notes.items() for feature in self._features(codebook))
+        notes = [feature.notes.items() for feature in self._features(codebook)]
+        if self.time is not None and codebook.time and key(codebook.time.name) in self._table.names:
+            timeless = f"the row has no time, so it counts {_AFTER_HISTORY}"
+            notes.append({timeless: np.isnan(self.time)}.items())
         return {"the row is empty": ~filled} | {
             n: rows & filled for own in notes for n, rows in own
         }
 
     def targets(self, codebook: Codebook) -> np.ndarray:
+        targets = self._targets(codebook)
+        if codebook.target:
+            self._columns.check_numbers(self._label, "mend it")
+        return targets
+
+    def _targets(self, codebook: Codebook) -> np.ndarray:
+        """A quantity that is no number, such as a placeholder in rows to predict, is NaN."""
         if codebook.target is None:
             exact = self._label in map(key, self._settings.exact)
             numbers = places_in(codebook.labels, self.label_names, exact, UNKNOWN_LABEL)
@@ -133,7 +206,7 @@ class TableSource(Source):
             self._columns.check_percentages(
                 self._label, codebook.target_unit, codebook.target.center
             )
-            self._columns.read_numbers({self._label: codebook.target_unit}, "mend it")
+            self._columns.read_numbers({self._label: codebook.target_unit})
         numbers = self._columns.numbers[self._label].map(np.asarray)
         return codebook.target.standard(numbers).astype(np.float32)
 
