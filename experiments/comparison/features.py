@@ -11,22 +11,26 @@ from sklearn.pipeline import make_union
 
 from comparison.problem import Problem
 
-LAGS = 3
+# As `fit` has them.
+LAGS, DECAY = 3, 0.75
 # Trees take too long over all n-grams, so they get those that go most with the label.
 NGRAMS_FOR_TREES = 1500
 
 
 def lags(problem: Problem) -> pd.DataFrame:
-    """From each user's labels at earlier times. No table has a user twice at one time."""
+    """From each user's labels at earlier times."""
     table, rows = problem.table, problem.rows
     if problem.classes or rows.duplicated([table.user, table.time]).any():
         raise ValueError("the rivals' lags need a quantity, and one row for each user and time")
     rows = rows.sort_values(table.time)
     labels = rows.groupby(table.user)[table.label]
-    found = pd.DataFrame({f"lag {steps}": labels.shift(steps) for steps in range(1, LAGS + 1)})
-    earlier = found["lag 1"].groupby(rows[table.user])
-    found["running mean"] = earlier.expanding().mean().droplevel(0)
-    found["recent mean"] = earlier.ewm(alpha=0.3).mean().droplevel(0)
+    earlier = labels.shift().groupby(rows[table.user])
+    mean = earlier.expanding().mean().droplevel(0)
+    found = pd.DataFrame({f"lag {n}": labels.shift(n).fillna(mean) for n in range(1, LAGS + 1)})
+    found["running mean"] = mean
+    found["recent mean"] = earlier.ewm(alpha=1 - DECAY).mean().droplevel(0)
+    found["time since"] = rows.groupby(table.user)[table.time].diff()
+    # `fit` has no such input, but trees cannot subtract.
     found["last change"] = found["lag 1"] - found["lag 2"]
     return found.sort_index()
 

@@ -10,6 +10,8 @@ from comparison.problem import Problem
 
 Choice = dict[str, Any]
 MANY_ROWS = 20_000
+# Smaller gains are the noise of the validation rows, and lead to penalties at a range's end.
+LEAST_GAIN = 0.0005
 
 
 class Range(NamedTuple):
@@ -73,7 +75,7 @@ class Rival(ABC):
                 for step in (1, -1):
                     while 0 <= best[axis] + step < len(each.values):
                         beside = (*best[:axis], best[axis] + step, *best[axis + 1 :])
-                        if not loss(beside) < loss(best):
+                        if not loss(beside) < (1 - LEAST_GAIN) * loss(best):
                             break
                         best = beside
         return tried[best][1]
