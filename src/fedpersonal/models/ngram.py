@@ -1,21 +1,35 @@
 """Next tokens from interpolated counts, alone or mixed with a network."""
 
+import copy
+from collections.abc import Callable, Iterator
+
 import torch
 from torch import Tensor, nn
 
 from fedpersonal.core.examples import Examples
-from fedpersonal.core.inputs import call
+from fedpersonal.core.inputs import SCORING_BATCH, call
 from fedpersonal.errors import BadInputError
 from fedpersonal.models.tables import Tables
 from fedpersonal.schema import Schema, Task
 
 _MULTIPLIER = 0x5851F42D4C957F2D  # odd, so that hashing modulo 2^64 loses nothing in one step
+MIN_CHANCE = 1e-30
 
 
 def extend_hash(hashes: Tensor, tokens: Tensor) -> Tensor:
     """64 bits for a run of tokens, from those for all but its last."""
     mixed = (hashes + tokens + 1) * _MULTIPLIER
     return mixed ^ (mixed >> 29)
+
+
+def in_turns(rows: Examples) -> tuple[Tensor, ...]:
+    """The rows' positions, a batch at a time."""
+    return torch.arange(len(rows), device=rows.inputs.device).split(SCORING_BATCH)
+
+
+def token_count(rows: Examples, vocabulary: int) -> int:
+    """With the tokens beyond the vocabulary, which the rows to learn from may have."""
+    return max(vocabulary, int(rows.inputs.max()) + 1, int(rows.targets.max()) + 1)
 
 
 class NGramModel(Tables):
@@ -35,7 +49,7 @@ class NGramModel(Tables):
         if not schema.task.reads_tokens or schema.fields:
             raise BadInputError("`ngram` counts plain tokens, and this data has none")
         super().__init__(contexts=torch.int64, tokens=torch.int64, counts=torch.float32)
-        self.vocabulary, self.order = schema.outputs, order
+        self.vocabulary, self.width, self.order = schema.outputs, schema.outputs, order
         self.smoothing, self.last_only = smoothing, schema.task is Task.LAST_TOKEN
 
     def count(self, rows: Examples, weight: float = 1.0) -> None:
@@ -43,36 +57,66 @@ class NGramModel(Tables):
         counts = torch.full((hashes.numel(),), float(weight), device=hashes.device)
         self.add(hashes.flatten(), rows.targets.expand_as(hashes).flatten(), counts)
 
-    def add(self, contexts: Tensor, tokens: Tensor, counts: Tensor) -> None:
-        """Takes another's tables, as its `state_dict` names them."""
+    def add(self, contexts: Tensor, tokens: Tensor, counts: Tensor) -> Tensor:
+        """Takes another's tables, as its `state_dict` names them. Returns each one's entry."""
+        before = len(self.counts)
         contexts, tokens = torch.cat([self.contexts, contexts]), torch.cat([self.tokens, tokens])
         distinct, context = contexts.unique(return_inverse=True)
-        pairs, pair = (context * self.vocabulary + tokens).unique(return_inverse=True)
+        pairs, pair = (context * self.width + tokens).unique(return_inverse=True)
         self.counts = counts.new_zeros(len(pairs)).index_add(
             0, pair, torch.cat([self.counts, counts])
         )
-        self.contexts, self.tokens = distinct[pairs // self.vocabulary], pairs % self.vocabulary
+        self.contexts, self.tokens = distinct[pairs // self.width], pairs % self.width
+        entries: Tensor = pair[before:]
+        return entries
 
     def forward(self, inputs: Tensor) -> Tensor:
         """Logarithms of probabilities, which serve as logits."""
         hashes = self._hashes(inputs, self.last_only)
-        shape, device = (hashes[0].numel(), self.vocabulary), inputs.device
+        logits = self._interpolated(hashes.flatten(1), lambda row, entry: self.counts[entry])
+        return logits.view(*hashes.shape[1:], -1)
+
+    def learning(self, rows: Examples) -> Iterator[Tensor]:
+        """See `models.learning`."""
+        hashes, known = self._hashes(rows.inputs, last_only=True), rows.targets >= 0
+        contexts, tokens = hashes[:, known], rows.targets[known].expand(self.order, -1)
+        # Its tables have an entry for all that will come, with the count that it had before.
+        grown = copy.deepcopy(self)
+        grown.width = token_count(rows, self.vocabulary)
+        entries = grown.add(contexts.flatten(), tokens.flatten(), self.counts.new_zeros(tokens.numel()))
+        times = known.nonzero()[:, 0].repeat(self.order)
+        events = (entries * len(rows) + times).sort().values
+        starts = torch.searchsorted(events, torch.arange(len(grown.counts)).to(events) * len(rows))
+        for now in in_turns(rows):
+
+            def counts(row: Tensor, entry: Tensor, now: Tensor = now) -> Tensor:
+                since = torch.searchsorted(events, entry * len(rows) + now[row]) - starts[entry]
+                return grown.counts[entry] + since
+
+            yield grown._interpolated(hashes[:, now], counts)
+
+    def _interpolated(self, hashes: Tensor, counts_of: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+        """`counts_of` gives the count of some entries of the tables, each for one row."""
+        shape, device = (hashes.shape[1], self.width), hashes.device
         probability, left = torch.zeros(shape, device=device), torch.ones(shape[0], device=device)
         # From the longest context, each of which leaves a share to the shorter ones.
-        for contexts in hashes.flatten(1).flip(0):
+        for contexts in hashes.flip(0):
             first = torch.searchsorted(self.contexts, contexts)
-            kinds = torch.searchsorted(self.contexts, contexts, right=True) - first
-            row = torch.repeat_interleave(kinds)
-            entry = torch.arange(len(row), device=device) + (first + kinds - kinds.cumsum(0))[row]
-            prior, counts = self.smoothing * kinds.clamp(min=1), self.counts[entry]
-            left = left / prior.to(counts).index_add(0, row, counts)
-            probability[row, self.tokens[entry]] += left[row] * counts
+            sizes = torch.searchsorted(self.contexts, contexts, right=True) - first
+            row = torch.repeat_interleave(sizes)
+            entry = torch.arange(len(row), device=device) + (first + sizes - sizes.cumsum(0))[row]
+            counts = counts_of(row, entry)
+            kinds = torch.zeros_like(left).index_add(0, row, counts.sign())
+            prior = self.smoothing * kinds.clamp(min=1)
+            left = left / prior.index_add(0, row, counts)
+            probability.view(-1).index_add_(0, row * self.width + self.tokens[entry], left[row] * counts)
             left = left * prior
-        probability += left[:, None] / self.vocabulary
-        return probability.clamp(min=1e-30).log().view(*hashes.shape[1:], -1)
+        probability[:, : self.vocabulary] += left[:, None] / self.vocabulary
+        return probability.clamp(min=MIN_CHANCE).log()
 
     def _hashes(self, inputs: Tensor, last_only: bool) -> Tensor:
         """For each length of context, a number for the context that ends at each position."""
+        inputs = inputs[:, -self.order :] if last_only else inputs
         hashes = [torch.zeros_like(inputs)]
         for back in range(self.order - 1):
             earlier = nn.functional.pad(inputs + 1, (back, 0))[:, : inputs.shape[1]]
@@ -91,8 +135,14 @@ class WithCounts(nn.Module):
         self.counts = NGramModel(schema, order, smoothing)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        chances = (
-            self.counts(inputs).exp().lerp(call(self.network, inputs).softmax(-1), self._share)
-        )
-        logits: Tensor = chances.clamp(min=1e-30).log()
-        return logits
+        return self._mixed(self.counts(inputs), inputs)
+
+    def learning(self, rows: Examples) -> Iterator[Tensor]:
+        """See `models.learning`."""
+        known = rows.inputs * (rows.inputs < self.counts.vocabulary)
+        return map(self._mixed, self.counts.learning(rows), known.split(SCORING_BATCH))
+
+    def _mixed(self, counted: Tensor, inputs: Tensor) -> Tensor:
+        learned = call(self.network, inputs).softmax(-1)
+        learned = nn.functional.pad(learned, (0, counted.shape[-1] - learned.shape[-1]))
+        return counted.exp().lerp(learned, self._share).clamp(min=MIN_CHANCE).log()

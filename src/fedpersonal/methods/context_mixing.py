@@ -1,0 +1,177 @@
+"""Context mixing: counts of the user, of all users and of the window, weighed by one network."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from fedpersonal.core.examples import Examples
+from fedpersonal.core.seeding import derive_seed
+from fedpersonal.core.tensors import Tensors, under_prefix, with_prefix
+from fedpersonal.methods.base import Client
+from fedpersonal.methods.exchange import UNREFITTED, Cohort, ExchangeMethod, Federation, cohort_task
+from fedpersonal.methods.shared_counts import count_runs, shared_counts
+from fedpersonal.models.context_mixing import (
+    SHARED_COLUMNS,
+    VERSION,
+    ContextMixer,
+    Mixer,
+    candidates,
+)
+from fedpersonal.models.ngram import MIN_CHANCE, extend_hash
+from fedpersonal.models.token_counts import (
+    END_OF_TIME,
+    SHARED_LENGTHS,
+    Followers,
+    History,
+    SharedCounts,
+    context_hashes,
+    sorted_keys,
+    timed,
+)
+from fedpersonal.settings import Count, Positive
+
+# A step takes more users while they have too few rows, and fewer where it takes long to index them.
+MIN_USERS, MAX_USERS, MAX_INDEXED_ROWS = 6, 32, 100_000
+# The shares of rows that are trained on as if the model kept learning, and as a newcomer's.
+LEARNING, NEWCOMERS = 0.25, 0.15
+# Otherwise the history ends before the row, by up to this share of its length.
+MAX_GAP = 0.25
+
+
+class ContextMixing(ExchangeMethod):
+    """Counts of what followed the latest tokens, for the user, for all users and within the window.
+
+    A small network weighs them. Both it and all users' counts are learned from sums.
+    """
+
+    reads_tokens: ClassVar[bool | None] = True
+    rounds_per_user: ClassVar[float] = 0.5
+    tuned: ClassVar[tuple[str, ...]] = ("rate", "steps")
+
+    steps: Count = 100
+    """How many steps of Adam train the network, each on the summed gradient of a few users."""
+    batch_size: Count = 768
+    """The rows in one step, over all its users."""
+    rate: Positive = 0.02
+    """The learning rate, which falls to 0 over the second half of the steps."""
+    width: Count = 32
+    """The width of the network's two layers."""
+    min_count: Count = 2
+    """A run of tokens is in the shared counts only if all users together have it this often."""
+    own_counts: bool = True
+    """Whether each user's model has its history. Without that it is one model for all."""
+
+    @property
+    def architecture(self) -> dict[str, Any]:
+        return {"name": "context-mixing", "width": self.width, "version": VERSION}
+
+    def prepare(self, federation: Federation, shared: Tensors) -> Tensors:
+        def counted(refit: bool) -> Tensors:
+            sums = partial(federation.aggregate, "runs", refit=refit)
+            counts = shared_counts(federation.schema.outputs, self.min_count, sums)
+            return with_prefix("shared_", counts._asdict())
+
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(derive_seed(federation.seed, "initial weights"))
+            mixer = ContextMixer(federation.schema, self.width).mixer
+        counts = counted(refit=False)
+        self._train(federation, mixer, counts)
+        if federation.refits:
+            counts = counted(refit=True) | with_prefix(UNREFITTED, counts)
+        return counts | with_prefix("mixer.", mixer.state_dict())
+
+    def personalize(self, client: Client) -> Iterator[Tensors]:
+        yield with_prefix("own_", History.of(client.rows.all)._asdict()) if self.own_counts else {}
+
+    def _train(self, federation: Federation, mixer: Mixer, counts: Tensors) -> None:
+        adam = torch.optim.Adam(mixer.parameters(), betas=(0.85, 0.95))
+        for step in range(self.steps):
+            seed = derive_seed(federation.seed, "mixer", step)
+            users = self._sample(federation, torch.Generator().manual_seed(seed))
+            about = {"seed": seed, "rows": -(-self.batch_size // len(users))}
+            sent = with_prefix("mixer.", mixer.state_dict()) | counts
+            sent |= {name: torch.tensor(value) for name, value in about.items()}
+            sums = federation.aggregate("gradient", sent, users=users)
+            for name, weight in mixer.named_parameters():
+                weight.grad = sums[name].to(weight) / max(int(sums["rows"]), 1)
+            adam.param_groups[0]["lr"] = self.rate * min((step + 1) / 5, 1, 2 - 2 * step / self.steps)
+            adam.step()
+
+    def _sample(self, federation: Federation, generator: torch.Generator) -> list[str]:
+        everyone, users, rows = federation.training_users, [], 0
+        for at in torch.randperm(len(everyone), generator=generator)[:MAX_USERS].tolist():
+            users.append(everyone[at])
+            rows += federation.info(everyone[at]).train_rows
+            if rows >= (self.batch_size if len(users) >= MIN_USERS else MAX_INDEXED_ROWS):
+                break
+        return users
+
+    @cohort_task("runs")
+    def runs(self, cohort: Cohort) -> Tensors:
+        return count_runs(cohort.train, cohort.shared)
+
+    @cohort_task("gradient")
+    def gradient(self, cohort: Cohort) -> Tensors:
+        counts = SharedCounts(**under_prefix("shared_", cohort.shared))
+        mixer = Mixer(self.width).to(counts.totals.device)
+        mixer.load_state_dict(under_prefix("mixer.", cohort.shared))
+        seed, size, rows = int(cohort.shared["seed"]), int(cohort.shared["rows"]), 0
+        for own in filter(None, cohort.train):
+            generator = torch.Generator().manual_seed(derive_seed(seed, "rows", int(own.targets.sum())))
+            at = torch.randperm(len(own), generator=generator)[:size].to(own.targets.device)
+            chances = held_out_chances(mixer, counts, own, at, *self._times(at, generator))
+            torch.autograd.backward(-chances.clamp(min=MIN_CHANCE).log().sum())
+            rows += len(at)
+        return {"rows": torch.tensor(rows)} | {
+            name: torch.zeros_like(weight) if weight.grad is None else weight.grad
+            for name, weight in mixer.named_parameters()
+        }
+
+    def _times(self, at: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor, Tensor]:
+        """The last three arguments of `held_out_chances`, drawn as the model will meet them."""
+        gap, learns, new, known = torch.rand(4, len(at), generator=generator).to(at.device)
+        fitted, learns, new = (at * (1 - MAX_GAP * gap)).long(), learns < LEARNING, new < NEWCOMERS
+        frozen = torch.where(new, (fitted * known**4).long(), fitted) * self.own_counts
+        return torch.where(learns, at, frozen), fitted * ~new, learns
+
+
+def held_out_chances(
+    mixer: Mixer,
+    shared: SharedCounts,
+    own: Examples,
+    at: Tensor,
+    known: Tensor,
+    counted: Tensor,
+    learns: Tensor,
+) -> Tensor:
+    """What the model gives the targets of the rows `at`, with counts that do not hold them.
+
+    For each, the history has the first `known` of the user's rows, and the shared counts are rid of
+    all but the first `counted`. A network that saw each answer in its counts would overtrust them.
+    """
+    runs = extend_hash(context_hashes(own.inputs, (0, *SHARED_LENGTHS)), own.targets[:, None])
+    keys = sorted_keys([timed(runs, torch.arange(len(own), device=at.device)[:, None])])
+
+    def own_part(contexts: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        """How often each run occurs in the rows that are counted, and in those that are not."""
+        asked, parts = tokens > 0, tokens.new_zeros(2, *tokens.shape)
+        runs = extend_hash(contexts[..., None], tokens)[asked]
+        times = 0, counted[asked.nonzero()[:, 0]], END_OF_TIME
+        parts[:, asked] = torch.searchsorted(keys, torch.stack([timed(runs, t) for t in times])).diff(dim=0)
+        return parts[0], parts[1]
+
+    rows = own[at]
+    contexts = context_hashes(rows.inputs)
+    tokens, counts, users = shared.followers(others := contexts[:, SHARED_COLUMNS])
+    earlier, later = own_part(others, tokens)
+    left, users = counts > later, users - ((later > 0) & (earlier == 0)).float()
+    followers = Followers(tokens * left, (counts - later) * left, users * left)
+    history = History.of(own).followers(contexts, known)
+    found = candidates(rows.inputs, history, followers, len(shared.totals))
+    totals = shared.totals[found.tokens] - own_part(contexts[:, 0], found.tokens)[1]
+    chances: Tensor = mixer(found, shared.frequency(totals.clamp(min=0)), learns)
+    drawn = chances[:, -1] * shared.frequency(shared.totals[rows.targets])
+    return drawn + (chances[:, :-1] * (found.tokens == rows.targets[:, None])).sum(1)
