@@ -20,7 +20,8 @@ from fedpersonal.models.context_mixing import (
     Mixer,
     candidates,
 )
-from fedpersonal.models.ngram import MIN_CHANCE, extend_hash
+from fedpersonal.models.learning import MIN_CHANCE
+from fedpersonal.models.ngram import extend_hash
 from fedpersonal.models.token_counts import (
     END_OF_TIME,
     SHARED_LENGTHS,
@@ -77,9 +78,9 @@ class ContextMixing(ExchangeMethod):
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(derive_seed(federation.seed, "initial weights"))
             mixer = ContextMixer(federation.schema, self.width).mixer
-        counts = counted(refit=False)
+        counts, everyone = counted(refit=False), federation.training_users
         self._train(federation, mixer, counts)
-        if federation.refits:
+        if federation.refits and any(federation.info(u).validation_rows for u in everyone):
             counts = counted(refit=True) | with_prefix(UNREFITTED, counts)
         return counts | with_prefix("mixer.", mixer.state_dict())
 
@@ -157,7 +158,7 @@ def held_out_chances(
 
     def own_part(contexts: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
         """How often each run occurs in the rows that are counted, and in those that are not."""
-        asked, parts = tokens > 0, tokens.new_zeros(2, *tokens.shape)
+        asked, parts = tokens >= 0, tokens.new_zeros(2, *tokens.shape)
         runs = extend_hash(contexts[..., None], tokens)[asked]
         times = 0, counted[asked.nonzero()[:, 0]], END_OF_TIME
         parts[:, asked] = torch.searchsorted(keys, torch.stack([timed(runs, t) for t in times])).diff(dim=0)
@@ -167,10 +168,10 @@ def held_out_chances(
     contexts = context_hashes(rows.inputs)
     tokens, counts, users = shared.followers(others := contexts[:, SHARED_COLUMNS])
     earlier, later = own_part(others, tokens)
-    left, users = counts > later, users - ((later > 0) & (earlier == 0)).float()
-    followers = Followers(tokens * left, (counts - later) * left, users * left)
+    users = users - ((later > 0) & (earlier == 0)).float()
+    followers = Followers(tokens, counts - later, users).only(counts > later)
     history = History.of(own).followers(contexts, known)
-    found = candidates(rows.inputs, history, followers, len(shared.totals))
+    found = candidates(rows.inputs, history, followers, shared.totals)
     totals = shared.totals[found.tokens] - own_part(contexts[:, 0], found.tokens)[1]
     chances: Tensor = mixer(found, shared.frequency(totals.clamp(min=0)), learns)
     drawn = chances[:, -1] * shared.frequency(shared.totals[rows.targets])

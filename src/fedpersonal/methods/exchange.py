@@ -116,10 +116,16 @@ class Federation(Protocol):
     def call(self, task: str, calls: Sequence[Call], shared: Tensors | None = None) -> list[Result]:
         """A result for each call, in order. The task sees `shared` as `client.weights`."""
 
-    def aggregate(self, task: str, shared: Tensors | None = None, refit: bool = False) -> Tensors:
-        """The sum of a `cohort_task` over all training users. No user's own part leaves its node.
+    def aggregate(
+        self,
+        task: str,
+        shared: Tensors | None = None,
+        refit: bool = False,
+        users: Sequence[str] | None = None,
+    ) -> Tensors:
+        """The sum of a `cohort_task` over all training users, or over some `users` of them.
 
-        With `refit`, validation rows count as train rows.
+        No user's own part leaves its node. With `refit`, validation rows count as train rows.
         """
 
     def relay(self, wanted: Mapping[str, Mapping[str, Sequence[int]]]) -> None:

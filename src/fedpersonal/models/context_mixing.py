@@ -14,11 +14,12 @@ from torch.nn.functional import pad
 
 from fedpersonal.core.examples import Examples
 from fedpersonal.errors import BadInputError
-from fedpersonal.models.ngram import MIN_CHANCE, in_turns, token_count
+from fedpersonal.models.learning import MIN_CHANCE, in_turns, token_count
 from fedpersonal.models.tables import Tables
 from fedpersonal.models.token_counts import (
     END_OF_TIME,
     LENGTHS,
+    NO_TOKEN,
     SHARED_LENGTHS,
     Followers,
     History,
@@ -27,7 +28,7 @@ from fedpersonal.models.token_counts import (
 )
 from fedpersonal.schema import Schema, Task
 
-# Saved models depend on all in this file that makes the features; see `ContextMixer.version`.
+# Saved models depend on all in this file that makes the features, so a change needs a new version.
 VERSION = 1
 CANDIDATES, LAGS, DECAY = 12, 4, 0.7
 FEATURES = 6 * len(LENGTHS) + 3 * len(SHARED_LENGTHS) + LAGS + 1
@@ -36,35 +37,39 @@ SHARED_COLUMNS = [LENGTHS.index(length) for length in SHARED_LENGTHS]
 
 
 class Candidates(NamedTuple):
-    """The likeliest `tokens` for each row, where 0 fills the places that are left."""
+    """The likeliest `tokens` for each row, where NO_TOKEN fills the places that are left."""
 
     tokens: Tensor
     features: Tensor
     row_features: Tensor
 
 
-def candidates(inputs: Tensor, own: Tensor, shared: Followers, token_count: int) -> Candidates:
-    """`own` are a History's followers. Features are scaled to be of the order of 1."""
+def candidates(inputs: Tensor, own: Tensor, shared: Followers, totals: Tensor) -> Candidates:
+    """`own` are a History's followers, and `totals` has a count for each token that can occur.
+
+    Features are scaled to be of the order of 1.
+    """
     window, matched = inputs.flip(1), _matched(inputs)
     by_age = DECAY ** torch.arange(own.shape[2], device=inputs.device)
     by_lag = torch.arange(1.0, window.shape[1] + 1, device=inputs.device) ** -2
-    totals = shared.counts.sum(2, keepdim=True)
+    seen = shared.counts.sum(2, keepdim=True)
 
-    # Each sighting votes for its token. The votes only say which tokens are scored.
-    votes = by_age.new_zeros(len(inputs), token_count)
-    votes.scatter_add_(1, own.flatten(1), (by_age / 5 + 0.03).expand_as(own).flatten(1))
-    votes.scatter_add_(1, shared.tokens.flatten(1), (shared.counts / (totals + 1)).flatten(1))
-    votes.scatter_add_(1, window, matched / 5 + by_lag / 5 + 0.02)
-    votes[:, 0] = 0
-    strength, tokens = votes.topk(count := min(CANDIDATES, token_count))
+    # Each sighting votes for its token. The votes only say which tokens are scored. Column 0 is for
+    # NO_TOKEN. Where token 0 is never a target, it stands for any that is unknown.
+    votes = by_age.new_zeros(len(inputs), len(totals) + 1)
+    votes.scatter_add_(1, own.flatten(1) + 1, (by_age / 5 + 0.03).expand_as(own).flatten(1))
+    votes.scatter_add_(1, shared.tokens.flatten(1) + 1, (shared.counts / (seen + 1)).flatten(1))
+    votes.scatter_add_(1, window + 1, matched / 5 + by_lag / 5 + 0.02)
+    votes[:, : 1 if totals[0] else 2] = 0
+    strength, tokens = votes.topk(count := min(CANDIDATES, len(totals)))
     tokens = tokens * (strength > 0)
-    # The place after the candidates' takes all other tokens, and the next takes token 0.
+    # The place after the candidates' takes all other tokens, and the next takes NO_TOKEN.
     places = torch.full_like(votes, count, dtype=torch.int8)
     places.scatter_(1, tokens, torch.arange(count).to(places).expand_as(tokens))
     places[:, 0] = count + 1
 
     def place_of(sightings: Tensor) -> Tensor:
-        return places.gather(1, sightings.flatten(1)).view_as(sightings).long()
+        return places.gather(1, sightings.flatten(1) + 1).view_as(sightings).long()
 
     def tally(place: Tensor, weights: Tensor | float, size: int = count + 2) -> Tensor:
         each = torch.as_tensor(weights).to(votes).expand_as(place)
@@ -87,16 +92,17 @@ def candidates(inputs: Tensor, own: Tensor, shared: Followers, token_count: int)
         own_counts / (sums(own_counts) + 1),
         tally(own_places, by_age) / 2,
         counts.log1p() / 3,
-        counts / (totals + 1),
+        counts / (seen + 1),
         tally(shared_places, shared.users).log1p() / 2,
         near.log1p(),
         near / (sums(near) + 1),
         near_and_recent / (sums(near_and_recent) + 1e-9),
-        tally(place_of(pad(window, (0, LAGS))[:, :LAGS, None]), 1),
+        tally(place_of(pad(window, (0, LAGS), value=NO_TOKEN)[:, :LAGS, None]), 1),
         pad(strength + 0.01, (0, 2), value=1)[:, None].log() / 2,
     ]
-    of_row = [sums(own_counts).log1p() / 2, totals.log1p() / 5, sums(near).log1p() / 2]
-    return Candidates(tokens, torch.cat(of_tokens, 1)[..., :count].mT, torch.cat(of_row, 1)[..., 0])
+    of_row = [sums(own_counts).log1p() / 2, seen.log1p() / 5, sums(near).log1p() / 2]
+    features = torch.cat(of_tokens, 1)[..., :count].mT
+    return Candidates(tokens - 1, features, torch.cat(of_row, 1)[..., 0])
 
 
 def _matched(inputs: Tensor) -> Tensor:
@@ -128,11 +134,13 @@ class Mixer(nn.Module):
         of_row = torch.cat([found.row_features, learns[:, None]], 1)
         first = (self.of_token(of_token) + self.of_row(of_row)[:, None]).relu()
         scores = self.score(first + self.hidden(first).relu())[..., 0]
-        return pad(scores.masked_fill(found.tokens == 0, -torch.inf), (0, 1)).softmax(1)
+        return pad(scores.masked_fill(found.tokens < 0, -torch.inf), (0, 1)).softmax(1)
 
 
 class ContextMixer(Tables):
     """Holds a History under `own_` and SharedCounts under `shared_`, beside its `mixer`."""
+
+    counts_tokens = True
 
     def __init__(self, schema: Schema, width: int, version: int = VERSION) -> None:
         if version != VERSION:
@@ -176,11 +184,11 @@ class ContextMixer(Tables):
     ) -> Tensor:
         """`met` says for each row which of the tokens beyond the vocabulary have occurred."""
         shared, contexts = self._shared, context_hashes(inputs)
-        frequency = shared.frequency(pad(shared.totals, (0, met.shape[1])))
+        frequency = shared.frequency(totals := pad(shared.totals, (0, met.shape[1])))
         own, others = history.followers(contexts, now), contexts[:, SHARED_COLUMNS]
-        found = candidates(inputs, own, shared.followers(others), len(frequency))
+        found = candidates(inputs, own, shared.followers(others), totals)
         chances = self.mixer(found, frequency[found.tokens], torch.full_like(now, learns))
         draw = frequency * pad(met, (self.vocabulary, 0), value=True)
         draw = draw / draw.sum(1, keepdim=True)
-        every = (chances[:, -1:] * draw).scatter_add_(1, found.tokens, chances[:, :-1])
+        every = (chances[:, -1:] * draw).scatter_add_(1, found.tokens.clamp(min=0), chances[:, :-1])
         return every.clamp_(min=MIN_CHANCE).log()

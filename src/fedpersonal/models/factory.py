@@ -11,6 +11,7 @@ from fedpersonal.core.network import Network
 from fedpersonal.core.seeding import derive_seed
 from fedpersonal.core.tensors import Tensors, with_prefix
 from fedpersonal.errors import BadInputError, describe
+from fedpersonal.models.context_mixing import ContextMixer
 from fedpersonal.models.forest import Trees
 from fedpersonal.models.neighbours import NearestRows, WithNeighbours
 from fedpersonal.models.ngram import NGramModel, WithCounts
@@ -20,6 +21,7 @@ from fedpersonal.schema import Schema
 # Saved models hold these keys. The first take a network's place, and the second go around one.
 TABLES: dict[str, Callable[..., nn.Module]] = {
     "ngram": NGramModel,
+    "context-mixing": ContextMixer,
     "forest": Trees,
     "nearest": NearestRows,
 }

@@ -7,29 +7,19 @@ import torch
 from torch import Tensor, nn
 
 from fedpersonal.core.examples import Examples
-from fedpersonal.core.inputs import SCORING_BATCH, call
+from fedpersonal.core.inputs import call
 from fedpersonal.errors import BadInputError
+from fedpersonal.models.learning import MIN_CHANCE, in_turns, learning, token_count
 from fedpersonal.models.tables import Tables
 from fedpersonal.schema import Schema, Task
 
 _MULTIPLIER = 0x5851F42D4C957F2D  # odd, so that hashing modulo 2^64 loses nothing in one step
-MIN_CHANCE = 1e-30
 
 
 def extend_hash(hashes: Tensor, tokens: Tensor) -> Tensor:
     """64 bits for a run of tokens, from those for all but its last."""
     mixed = (hashes + tokens + 1) * _MULTIPLIER
     return mixed ^ (mixed >> 29)
-
-
-def in_turns(rows: Examples) -> tuple[Tensor, ...]:
-    """The rows' positions, a batch at a time."""
-    return torch.arange(len(rows), device=rows.inputs.device).split(SCORING_BATCH)
-
-
-def token_count(rows: Examples, vocabulary: int) -> int:
-    """With the tokens beyond the vocabulary, which the rows to learn from may have."""
-    return max(vocabulary, int(rows.inputs.max()) + 1, int(rows.targets.max()) + 1)
 
 
 class NGramModel(Tables):
@@ -41,6 +31,7 @@ class NGramModel(Tables):
     s = 1 this is Witten and Bell's rule.
     """
 
+    counts_tokens = True
     contexts: Tensor
     tokens: Tensor
     counts: Tensor
@@ -135,14 +126,12 @@ class WithCounts(nn.Module):
         self.counts = NGramModel(schema, order, smoothing)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return self._mixed(self.counts(inputs), inputs)
+        return self._mixed(self.counts(inputs), call(self.network, inputs))
 
     def learning(self, rows: Examples) -> Iterator[Tensor]:
         """See `models.learning`."""
-        known = rows.inputs * (rows.inputs < self.counts.vocabulary)
-        return map(self._mixed, self.counts.learning(rows), known.split(SCORING_BATCH))
+        frozen = learning(self.network, rows, self.counts.vocabulary)
+        return map(self._mixed, self.counts.learning(rows), frozen)
 
-    def _mixed(self, counted: Tensor, inputs: Tensor) -> Tensor:
-        learned = call(self.network, inputs).softmax(-1)
-        learned = nn.functional.pad(learned, (0, counted.shape[-1] - learned.shape[-1]))
-        return counted.exp().lerp(learned, self._share).clamp(min=MIN_CHANCE).log()
+    def _mixed(self, counted: Tensor, logits: Tensor) -> Tensor:
+        return counted.exp().lerp(logits.softmax(-1), self._share).clamp(min=MIN_CHANCE).log()

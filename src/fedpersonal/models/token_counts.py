@@ -17,8 +17,8 @@ LENGTHS = 0, 1, 2, 3, 4, 6, 9, 16
 SHARED_LENGTHS = 1, 2, 3, 4, 6, 9
 # How many of a context's followers are read: of the user's own, and of all users'.
 LATEST, COMMONEST = 24, 12
-_TIME_BITS = 26
-END_OF_TIME = 2**_TIME_BITS - 1
+END_OF_TIME = 2**26 - 1
+NO_TOKEN = -1
 
 
 def context_hashes(inputs: Tensor, lengths: Sequence[int] = LENGTHS) -> Tensor:
@@ -52,7 +52,7 @@ class History(NamedTuple):
         return cls(rows.targets[:0], rows.targets[:0]).extended(rows)
 
     def extended(self, rows: Examples) -> Self:
-        tokens = torch.cat([self.tokens, rows.targets.clamp(min=0)])
+        tokens = torch.cat([self.tokens, rows.targets.clamp(min=NO_TOKEN)])
         if len(tokens) > END_OF_TIME:
             raise BadInputError(f"a user's history can hold {END_OF_TIME:,} tokens")
         times = torch.arange(len(self.tokens), len(tokens), device=tokens.device)
@@ -60,14 +60,14 @@ class History(NamedTuple):
         return self._replace(keys=sorted_keys([self.keys, keys]), tokens=tokens)
 
     def followers(self, contexts: Tensor, now: Tensor) -> Tensor:
-        """The tokens after each context before each row's `now`, latest first, then zeros."""
+        """The tokens after each context before each row's `now`, the latest first."""
         if not len(self.keys):
-            return contexts.new_zeros(*contexts.shape, 1)
+            return torch.full_like(contexts[..., None], NO_TOKEN)
         end = torch.searchsorted(self.keys, timed(contexts, now[:, None]))
         places = end[..., None] - torch.arange(1, LATEST + 1, device=end.device)
         keys = self.keys.take(places.clamp(min=0))
         found = (keys >= timed(contexts, 0)[..., None]) & (places >= 0)
-        return self.tokens.take(keys & END_OF_TIME) * found
+        return self.tokens.take(keys & END_OF_TIME).where(found, NO_TOKEN)
 
 
 class Followers(NamedTuple):
@@ -76,6 +76,9 @@ class Followers(NamedTuple):
     tokens: Tensor
     counts: Tensor
     users: Tensor
+
+    def only(self, kept: Tensor) -> "Followers":
+        return Followers(self.tokens.where(kept, NO_TOKEN), self.counts * kept, self.users * kept)
 
 
 class SharedCounts(NamedTuple):
@@ -93,13 +96,13 @@ class SharedCounts(NamedTuple):
     def followers(self, contexts: Tensor) -> Followers:
         if not len(self.contexts):
             none = contexts.new_zeros(*contexts.shape, 1)
-            return Followers(none, none.float(), none.float())
+            return Followers(none + NO_TOKEN, none.float(), none.float())
         first = torch.searchsorted(self.contexts, contexts)
         places = first[..., None] + torch.arange(COMMONEST, device=first.device)
         inside = places.clamp(max=len(self.contexts) - 1)
         found = (self.contexts.take(inside) == contexts[..., None]) & (places == inside)
-        tokens, counts, users = (own.take(inside) * found for own in self[1:4])
-        return Followers(tokens.long(), counts.float(), users.float())
+        tokens, counts, users = (own.take(inside) for own in self[1:4])
+        return Followers(tokens.long(), counts.float(), users.float()).only(found)
 
     def frequency(self, counts: Tensor) -> Tensor:
         """A token's share of all, from its count, by Laplace's rule."""

@@ -91,9 +91,15 @@ class GridFederation:
     def record(self, user: str) -> UserRecord:
         return self.progress.accounts.setdefault(user, UserRecord())
 
-    def aggregate(self, task: str, shared: Tensors | None = None, refit: bool = False) -> Tensors:
+    def aggregate(
+        self,
+        task: str,
+        shared: Tensors | None = None,
+        refit: bool = False,
+        users: Sequence[str] | None = None,
+    ) -> Tensors:
         """A user who fails is left out. Without a node the sums would change their meaning."""
-        users, label = self.training_users, self.method.label
+        users, label = users or self.training_users, self.method.label
         self.progress.sums += 1
         results = self.call(
             COHORT + task, list(map(Call, users)), shared, step=self.progress.sums, refit=refit

@@ -87,6 +87,10 @@ class TokenSource(Source):
             len(self._names), limits.MAX_DISTINCT_TOKENS, "the number of distinct tokens", remedy
         )
 
+    @property
+    def tokens(self) -> set[str]:
+        return {*self._names, *self.label_names}
+
     def last_tokens(self) -> list[str]:
         return [self._names[code] for code in self._codes[self._streams.ends]]
 

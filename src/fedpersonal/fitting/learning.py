@@ -1,0 +1,44 @@
+"""A kept model that goes on learning from someone's tokens, also from those new to the fit."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fedpersonal.core.examples import Examples
+from fedpersonal.datasets.own.codebook import UNKNOWN_LABEL, Codebook
+from fedpersonal.datasets.own.tokens import TokenSource
+from fedpersonal.models.learning import learning
+
+
+class OpenVocabulary:
+    """Codes the tokens that the `book` lacks too, with numbers that follow the book's."""
+
+    def __init__(self, source: TokenSource, book: Codebook) -> None:
+        self._size, new = len(book.labels), sorted(source.tokens - {"", *book.labels})
+        self._names = np.array([*book.labels, *new], object)
+        whole = book.model_copy(update={"labels": self._names.tolist()})
+        self._encode, self._targets = source.encoder(whole), source.targets(whole)
+
+    def rows(self, rows: np.ndarray) -> tuple[Examples, np.ndarray]:
+        """With the token for each number. Only the new tokens of these rows get one."""
+        both = np.column_stack([self._encode(rows), self._targets[rows]])
+        is_new = both >= self._size
+        new, places = np.unique(both[is_new], return_inverse=True)
+        both[is_new] = self._size + places
+        names = np.concatenate([self._names[: self._size], self._names[new]])
+        return Examples(torch.from_numpy(both[:, :-1]), torch.from_numpy(both[:, -1].copy())), names
+
+    def scored(self, model: nn.Module, rows: np.ndarray) -> Iterator[tuple[Tensor, Tensor]]:
+        """The targets and logits for some of one user's `rows` at a time, which are in order.
+
+        A new token's first occurrence is an unknown label, as each is for a frozen model.
+        """
+        examples, _ = self.rows(rows)
+        targets = examples.targets.clone()
+        tokens, first = np.unique(targets.numpy(), return_index=True)
+        targets[first[tokens >= self._size]] = UNKNOWN_LABEL
+        for logits in learning(model, examples, self._size):
+            yield targets[: len(logits)], logits
+            targets = targets[len(logits) :]
