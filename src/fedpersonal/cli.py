@@ -116,6 +116,9 @@ def predict(
     out: Annotated[
         Path | None, typer.Option(metavar="FILE.csv", help="By default, standard output.")
     ] = None,
+    learn: Annotated[
+        bool, typer.Option("--learn", help="Learn from each token after predicting it.")
+    ] = False,
     overrides: Overrides = None,
 ) -> None:
     """Predict each row of DATA with its user's model."""
@@ -124,7 +127,7 @@ def predict(
 
         if out:
             check_out(out := out.expanduser(), data.expanduser())
-        columns = fedpersonal.predict(folder, data, settings=overrides or ())
+        columns = fedpersonal.predict(folder, data, learn=learn, settings=overrides or ())
         write_predictions(columns, out)
 
 

@@ -235,10 +235,11 @@ class Experiment(Settings):
                     f"evaluation.against: no method is called `{label}`; {nearest(label, labels)}"
                 )
         for at, method in enumerate(self.methods):
-            earlier = [other.label for other in self.methods[:at] if other.federated]
+            earlier = [other.label for other in self.methods[:at] if method.can_start_from(other)]
             if method.starts_from not in (None, *earlier):
+                kind = "federated" if method.uses_network else f"such `{method.name}`"
                 raise ValueError(
-                    f"methods.{method.label}.after: no federated method before it "
+                    f"methods.{method.label}.after: no {kind} method before it "
                     f"is called `{method.starts_from}`"
                 )
             if method.starts_from and method.starts_from in map(method_label, self.sweep):

@@ -35,6 +35,7 @@ POPULATIONS = {role: population for population, role in ROLES.items()}
 USERS_AT_ONCE, EXPORTED_BYTES = 100, 2**27
 # A checkpoint grows with the users who are done, so of thousands not every batch gets one.
 MAX_CHECKPOINTS = 50
+_CHECKPOINT_SUFFIX = ".users.safetensors"
 
 
 @dataclass
@@ -67,7 +68,7 @@ class Evaluation:
         self.sharing: Sharing | None = None
         self.last_line: RoundRecord | None = None
         self._files = folder / "sharing" / rounds.trial.name
-        self._checkpoint = rounds.checkpoint.with_suffix(".users.safetensors")
+        self._checkpoint = rounds.checkpoint.with_suffix(_CHECKPOINT_SUFFIX)
         self._saved = load_tensors(self._checkpoint, AFRESH) if self._checkpoint.exists() else None
         self._done: list[str] = []
 
@@ -145,7 +146,11 @@ class Evaluation:
                 federation.progress = saved.progress
             return
         first = rounds.chosen
-        self._shared = self._strategy.prepare(first)
+        if rounds.predecessor and not self._method.uses_network:  # it has prepared for both
+            earlier = self._checkpoint.with_name(rounds.predecessor.name + _CHECKPOINT_SUFFIX)
+            self._shared = load_tensors(earlier, "run in a new folder")[0]
+        else:
+            self._shared = self._strategy.prepare(first)
         # Only where something was trained for all.
         if self._shared and (rounds.trial.rounds or self._shared is not first):
             self.save_model(self.models, None, self._shared)

@@ -59,7 +59,7 @@ class Rounds:
         )
         federation.frozen = Frozen(self.network.frozen if method.uses_network else {})
         weights = self.network.weights()
-        if predecessor:
+        if predecessor and method.uses_network:
             earlier = under_prefix("chosen:", self._load(predecessor, "run in a new folder")[0])
             weights = {name: earlier[name] for name in weights}
         self._arrays = ArrayRecord(weights)

@@ -79,22 +79,23 @@ def _planned(data: Data, columns: dict[str, Any], settings: Changes) -> Iterator
 
 
 @overload
-def predict(folder: AnyPath, data: pd.DataFrame, *, settings: Changes = ()) -> pd.DataFrame: ...
+def predict(folder: AnyPath, data: pd.DataFrame, *, learn: bool = False, settings: Changes = ()) -> pd.DataFrame: ...
 
 
 @overload
-def predict(folder: AnyPath, data: AnyPath, *, settings: Changes = ()) -> dict[str, list[Any]]: ...
+def predict(folder: AnyPath, data: AnyPath, *, learn: bool = False, settings: Changes = ()) -> dict[str, list[Any]]: ...
 
 
 def predict(
-    folder: AnyPath, data: Data, *, settings: Changes = ()
+    folder: AnyPath, data: Data, *, learn: bool = False, settings: Changes = ()
 ) -> pd.DataFrame | dict[str, list[Any]]:
     """Columns such as `prediction` and `probability`, with a row for each row of `data`.
 
-    Of a DataFrame they are one too, with its index and with labels of their own type.
+    Of a DataFrame they are one too, with its index and with labels of their own type. With
+    `learn`, a model of tokens learns from each after predicting it. The stored models do not change.
     """
     fitted = Fitted(_path(folder))
-    columns = predictions(fitted, *fitted.read(_data(data), overrides_of(settings)))
+    columns = predictions(fitted, *fitted.read(_data(data), overrides_of(settings)), learn)
     return as_frame(columns, fitted.book, data.index) if isinstance(data, pd.DataFrame) else columns
 
 

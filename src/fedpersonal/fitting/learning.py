@@ -8,27 +8,33 @@ from torch import Tensor, nn
 
 from fedpersonal.core.examples import Examples
 from fedpersonal.datasets.own.codebook import UNKNOWN_LABEL, Codebook
+from fedpersonal.datasets.own.source import Source
 from fedpersonal.datasets.own.tokens import TokenSource
+from fedpersonal.errors import BadInputError
 from fedpersonal.models.learning import learning
 
 
 class OpenVocabulary:
     """Codes the tokens that the `book` lacks too, with numbers that follow the book's."""
 
-    def __init__(self, source: TokenSource, book: Codebook) -> None:
+    def __init__(self, source: Source, book: Codebook) -> None:
+        if not isinstance(source, TokenSource):
+            raise BadInputError(
+                "--learn is for tokens; to add labelled rows to a model, use `adapt --append`"
+            )
         self._size, new = len(book.labels), sorted(source.tokens - {"", *book.labels})
-        self._names = np.array([*book.labels, *new], object)
-        whole = book.model_copy(update={"labels": self._names.tolist()})
+        self.names = [*book.labels, *new]
+        whole = book.model_copy(update={"labels": self.names})
         self._encode, self._targets = source.encoder(whole), source.targets(whole)
 
     def rows(self, rows: np.ndarray) -> tuple[Examples, np.ndarray]:
-        """With the token for each number. Only the new tokens of these rows get one."""
+        """Numbers go only to the new tokens of these rows, so each number's place in `names` too."""
         both = np.column_stack([self._encode(rows), self._targets[rows]])
         is_new = both >= self._size
         new, places = np.unique(both[is_new], return_inverse=True)
         both[is_new] = self._size + places
-        names = np.concatenate([self._names[: self._size], self._names[new]])
-        return Examples(torch.from_numpy(both[:, :-1]), torch.from_numpy(both[:, -1].copy())), names
+        known = np.append(np.arange(self._size), new)
+        return Examples(torch.from_numpy(both[:, :-1]), torch.from_numpy(both[:, -1].copy())), known
 
     def scored(self, model: nn.Module, rows: np.ndarray) -> Iterator[tuple[Tensor, Tensor]]:
         """The targets and logits for some of one user's `rows` at a time, which are in order.

@@ -1,6 +1,7 @@
 """Each row's prediction, by its own user's model."""
 
 import re
+import sys
 from collections.abc import Iterator
 from functools import cache
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
+from torch import nn
 
 from fedpersonal.config.own import OwnSettings
 from fedpersonal.core.devices import using_threads
@@ -19,6 +21,9 @@ from fedpersonal.datasets.own.source import Source
 from fedpersonal.datasets.own.tokens import TokenSource
 from fedpersonal.errors import BadInputError
 from fedpersonal.fitting.fitted import Fitted
+from fedpersonal.fitting.learning import OpenVocabulary
+from fedpersonal.models.learning import can_learn, in_turns, learning
+from fedpersonal.terminal_text import harmless
 
 UNKNOWN_USER = "unknown user: the shared model answered"
 LOOKS_LIKE, NO_USERS = "looks like the known user", "the users' column"
@@ -27,18 +32,23 @@ MAX_LISTED, LIKELIEST = 30, 5
 ROWS_AT_ONCE = 16 * SCORING_BATCH
 
 
-def predictions(fitted: Fitted, source: Source, settings: OwnSettings) -> dict[str, list[Any]]:
+def predictions(fitted: Fitted, source: Source, settings: OwnSettings, learn: bool = False) -> dict[str, list[Any]]:
     """As columns, with the rows in the order of the input."""
     labels, target = fitted.book.labels, fitted.book.target
     lists_all = fitted.book.kind != "tokens" and len(labels) <= MAX_LISTED
     width = 1 if target else len(labels) if lists_all else min(LIKELIEST, len(labels))
     values, numbers = np.empty((len(source), width)), np.empty((len(source), width), np.int32)
-    for rows, outputs in _outputs(fitted, source):
+    if learn:
+        tokens = OpenVocabulary(source, fitted.book)
+        labels, answers = tokens.names, _learning_outputs(fitted, source, tokens)
+    else:
+        answers = ((*own, np.arange(len(labels))) for own in _outputs(fitted, source))
+    for rows, outputs, known in answers:
         if target:
             values[rows] = outputs.numpy()
         else:
             order = _likeliest(outputs, width)
-            values[rows], numbers[rows] = outputs.softmax(1).gather(1, order).numpy(), order.numpy()
+            values[rows], numbers[rows] = outputs.softmax(1).gather(1, order).numpy(), known[order.numpy()]
     columns = _about(source)
     if target:
         columns["prediction"] = values[:, 0].tolist()
@@ -67,18 +77,38 @@ def all_outputs(fitted: Fitted, source: Source) -> np.ndarray:
     return found
 
 
-def _outputs(fitted: Fitted, source: Source) -> Iterator[tuple[np.ndarray, torch.Tensor]]:
-    """Some rows at a time: their logits, or their quantity in the label's own unit."""
+def _models(fitted: Fitted, source: Source) -> Iterator[tuple[nn.Module, np.ndarray]]:
+    """Each user's model and rows."""
     strangers = [user for user in source.users if not fitted.knows(user)]
     if strangers and not fitted.has_shared_model:
         raise BadInputError(
             f"the fit does not know the user {strangers[0]!r}, and has no shared "
             "model because `shared` failed; see `fedpersonal adapt`"
         )
-    encode, target = source.encoder(fitted.book), fitted.book.target
     shared = cache(lambda: fitted.network(None))
     for user, rows in zip(source.users, source.rows_by_user(np.arange(len(source))), strict=True):
-        network = fitted.network(user) if fitted.knows(user) else shared()
+        yield fitted.network(user) if fitted.knows(user) else shared(), rows
+
+
+def _learning_outputs(
+    fitted: Fitted, source: Source, tokens: OpenVocabulary
+) -> Iterator[tuple[np.ndarray, torch.Tensor, np.ndarray]]:
+    """Some rows at a time: their logits, and for each of those its place in `tokens.names`."""
+    for model, rows in _models(fitted, source):
+        if not can_learn(model):
+            user = source.users[source.owner[rows[0]]]
+            print(harmless(f"Note: the model for {user!r} has no counts, so it stays frozen"), file=sys.stderr)
+        examples, known = tokens.rows(rows)
+        with using_threads(1):
+            outputs = learning(model, examples, len(fitted.book.labels))
+            for part, logits in zip(in_turns(examples), outputs, strict=True):
+                yield rows[part.numpy()], logits, known
+
+
+def _outputs(fitted: Fitted, source: Source) -> Iterator[tuple[np.ndarray, torch.Tensor]]:
+    """Some rows at a time: their logits, or their quantity in the label's own unit."""
+    encode, target = source.encoder(fitted.book), fitted.book.target
+    for network, rows in _models(fitted, source):
         for part in np.split(rows, range(ROWS_AT_ONCE, len(rows), ROWS_AT_ONCE)):
             with using_threads(1):
                 outputs = predict(network, torch.from_numpy(encode(part)))

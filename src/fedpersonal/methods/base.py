@@ -181,6 +181,9 @@ class Method(Component):
         """The label of an earlier method, whose shared model stands in for the first weights."""
         return None
 
+    def can_start_from(self, earlier: "Method") -> bool:
+        return earlier.federated
+
     def validation_epochs(self, asked: list[int]) -> list[int]:
         """The epochs whose mean score chooses the round. Models are saved after the largest."""
         return [epochs for epochs in asked if epochs > 0] or asked

@@ -10,7 +10,7 @@ from torch import Tensor
 from fedpersonal.core.examples import Examples
 from fedpersonal.core.seeding import derive_seed
 from fedpersonal.core.tensors import Tensors, under_prefix, with_prefix
-from fedpersonal.methods.base import Client
+from fedpersonal.methods.base import Client, Method
 from fedpersonal.methods.exchange import UNREFITTED, Cohort, ExchangeMethod, Federation, cohort_task
 from fedpersonal.methods.shared_counts import count_runs, shared_counts
 from fedpersonal.models.context_mixing import (
@@ -24,7 +24,6 @@ from fedpersonal.models.learning import MIN_CHANCE
 from fedpersonal.models.ngram import extend_hash
 from fedpersonal.models.token_counts import (
     END_OF_TIME,
-    SHARED_LENGTHS,
     Followers,
     History,
     SharedCounts,
@@ -35,10 +34,11 @@ from fedpersonal.models.token_counts import (
 from fedpersonal.settings import Count, Positive
 
 # A step takes more users while they have too few rows, and fewer where it takes long to index them.
-MIN_USERS, MAX_USERS, MAX_INDEXED_ROWS = 6, 32, 100_000
-# The shares of rows that are trained on as if the model kept learning, and as a newcomer's.
-LEARNING, NEWCOMERS = 0.25, 0.15
-# Otherwise the history ends before the row, by up to this share of its length.
+MIN_USERS, MAX_USERS, MAX_INDEXED_ROWS = 5, 32, 100_000
+# One network serves in all cases, so these shares of rows are trained on as if the model kept
+# learning, as if it had no history, and as if the user had come after the fit.
+LEARNING, NO_HISTORY, NEWCOMERS = 0.25, 0.2, 0.12
+# A frozen history ends before the row, by up to this share of its length.
 MAX_GAP = 0.25
 
 
@@ -52,7 +52,7 @@ class ContextMixing(ExchangeMethod):
     rounds_per_user: ClassVar[float] = 0.5
     tuned: ClassVar[tuple[str, ...]] = ("rate", "steps")
 
-    steps: Count = 100
+    steps: Count = 80
     """How many steps of Adam train the network, each on the summed gradient of a few users."""
     batch_size: Count = 768
     """The rows in one step, over all its users."""
@@ -64,6 +64,16 @@ class ContextMixing(ExchangeMethod):
     """A run of tokens is in the shared counts only if all users together have it this often."""
     own_counts: bool = True
     """Whether each user's model has its history. Without that it is one model for all."""
+    after: str | None = None
+    """The label of an earlier `context-mixing` of the same `width`, whose counts and network then
+    serve without more training."""
+
+    @property
+    def starts_from(self) -> str | None:
+        return self.after
+
+    def can_start_from(self, earlier: Method) -> bool:
+        return earlier.architecture == self.architecture
 
     @property
     def architecture(self) -> dict[str, Any]:
@@ -123,7 +133,7 @@ class ContextMixing(ExchangeMethod):
         for own in filter(None, cohort.train):
             generator = torch.Generator().manual_seed(derive_seed(seed, "rows", int(own.targets.sum())))
             at = torch.randperm(len(own), generator=generator)[:size].to(own.targets.device)
-            chances = held_out_chances(mixer, counts, own, at, *self._times(at, generator))
+            chances = held_out_chances(mixer, counts, own, at, *_drawn_times(at, generator))
             torch.autograd.backward(-chances.clamp(min=MIN_CHANCE).log().sum())
             rows += len(at)
         return {"rows": torch.tensor(rows)} | {
@@ -131,12 +141,13 @@ class ContextMixing(ExchangeMethod):
             for name, weight in mixer.named_parameters()
         }
 
-    def _times(self, at: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor, Tensor]:
-        """The last three arguments of `held_out_chances`, drawn as the model will meet them."""
-        gap, learns, new, known = torch.rand(4, len(at), generator=generator).to(at.device)
-        fitted, learns, new = (at * (1 - MAX_GAP * gap)).long(), learns < LEARNING, new < NEWCOMERS
-        frozen = torch.where(new, (fitted * known**4).long(), fitted) * self.own_counts
-        return torch.where(learns, at, frozen), fitted * ~new, learns
+
+def _drawn_times(at: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor, Tensor]:
+    """The last three arguments of `held_out_chances`, drawn as a model will meet them."""
+    gap, case, new, known = torch.rand(4, len(at), generator=generator).to(at.device)
+    fitted, learns, new = (at * (1 - MAX_GAP * gap)).long(), case < LEARNING, new < NEWCOMERS
+    frozen = torch.where(new, (fitted * known**4).long(), fitted) * (case < 1 - NO_HISTORY)
+    return torch.where(learns, at, frozen), fitted * ~new, learns
 
 
 def held_out_chances(
@@ -153,25 +164,25 @@ def held_out_chances(
     For each, the history has the first `known` of the user's rows, and the shared counts are rid of
     all but the first `counted`. A network that saw each answer in its counts would overtrust them.
     """
-    runs = extend_hash(context_hashes(own.inputs, (0, *SHARED_LENGTHS)), own.targets[:, None])
-    keys = sorted_keys([timed(runs, torch.arange(len(own), device=at.device)[:, None])])
+    hashes, times = context_hashes(own.inputs), torch.arange(len(own), device=at.device)[:, None]
+    history = History(sorted_keys([timed(hashes, times)]), own.targets)
+    runs = extend_hash(hashes[:, [0, *SHARED_COLUMNS]], own.targets[:, None])
+    keys = sorted_keys([timed(runs, times)])
 
     def own_part(contexts: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
         """How often each run occurs in the rows that are counted, and in those that are not."""
         asked, parts = tokens >= 0, tokens.new_zeros(2, *tokens.shape)
         runs = extend_hash(contexts[..., None], tokens)[asked]
-        times = 0, counted[asked.nonzero()[:, 0]], END_OF_TIME
-        parts[:, asked] = torch.searchsorted(keys, torch.stack([timed(runs, t) for t in times])).diff(dim=0)
+        ends = 0, counted[asked.nonzero()[:, 0]], END_OF_TIME
+        parts[:, asked] = torch.searchsorted(keys, torch.stack([timed(runs, t) for t in ends])).diff(dim=0)
         return parts[0], parts[1]
 
-    rows = own[at]
-    contexts = context_hashes(rows.inputs)
+    rows, contexts = own[at], hashes[at]
     tokens, counts, users = shared.followers(others := contexts[:, SHARED_COLUMNS])
     earlier, later = own_part(others, tokens)
     users = users - ((later > 0) & (earlier == 0)).float()
     followers = Followers(tokens, counts - later, users).only(counts > later)
-    history = History.of(own).followers(contexts, known)
-    found = candidates(rows.inputs, history, followers, shared.totals)
+    found = candidates(rows.inputs, history.followers(contexts, known), followers, shared.totals)
     totals = shared.totals[found.tokens] - own_part(contexts[:, 0], found.tokens)[1]
     chances: Tensor = mixer(found, shared.frequency(totals.clamp(min=0)), learns)
     drawn = chances[:, -1] * shared.frequency(shared.totals[rows.targets])
