@@ -108,6 +108,11 @@ def examples(count, seed=0, kind="mlp", dtype=torch.float64):
     return Examples(inputs, torch.randint(schema.outputs, (count,), generator=generator))
 
 
+def token_rows(stream, window):
+    """A row for each token, with zeros before the first."""
+    return Examples(nn.functional.pad(stream, (window, 0)).unfold(0, window, 1)[:-1], stream)
+
+
 def user(seed, rows=12, support=5, **kind):
     return User(TrainRows(examples(rows, seed, **kind), support), examples(8, 1000 + seed, **kind))
 

@@ -46,7 +46,11 @@ def test_it_is_true_of_every_method(tmp_path, stacks):
 
 def test_it_is_true_of_the_methods_of_tokens(tmp_path, stacks, text):
     names = [name for name, method in BUILT_IN.items() if method.reads_tokens]
-    found = said(run(tmp_path / "run", *text, "rounds=1", methods(*names, "fedavg-ft")))
+    found = said(
+        run(
+            tmp_path / "run", *text, "dataset.labels=last", "rounds=1", methods(*names, "fedavg-ft")
+        )
+    )
     assert len(found) > 2 and not stacks
     assert all(rule.startswith("one by one: ") for rule in found.values())
 

@@ -79,11 +79,15 @@ def _planned(data: Data, columns: dict[str, Any], settings: Changes) -> Iterator
 
 
 @overload
-def predict(folder: AnyPath, data: pd.DataFrame, *, learn: bool = False, settings: Changes = ()) -> pd.DataFrame: ...
+def predict(
+    folder: AnyPath, data: pd.DataFrame, *, learn: bool = False, settings: Changes = ()
+) -> pd.DataFrame: ...
 
 
 @overload
-def predict(folder: AnyPath, data: AnyPath, *, learn: bool = False, settings: Changes = ()) -> dict[str, list[Any]]: ...
+def predict(
+    folder: AnyPath, data: AnyPath, *, learn: bool = False, settings: Changes = ()
+) -> dict[str, list[Any]]: ...
 
 
 def predict(

@@ -32,7 +32,9 @@ MAX_LISTED, LIKELIEST = 30, 5
 ROWS_AT_ONCE = 16 * SCORING_BATCH
 
 
-def predictions(fitted: Fitted, source: Source, settings: OwnSettings, learn: bool = False) -> dict[str, list[Any]]:
+def predictions(
+    fitted: Fitted, source: Source, settings: OwnSettings, learn: bool = False
+) -> dict[str, list[Any]]:
     """As columns, with the rows in the order of the input."""
     labels, target = fitted.book.labels, fitted.book.target
     lists_all = fitted.book.kind != "tokens" and len(labels) <= MAX_LISTED
@@ -48,7 +50,10 @@ def predictions(fitted: Fitted, source: Source, settings: OwnSettings, learn: bo
             values[rows] = outputs.numpy()
         else:
             order = _likeliest(outputs, width)
-            values[rows], numbers[rows] = outputs.softmax(1).gather(1, order).numpy(), known[order.numpy()]
+            values[rows], numbers[rows] = (
+                outputs.softmax(1).gather(1, order).numpy(),
+                known[order.numpy()],
+            )
     columns = _about(source)
     if target:
         columns["prediction"] = values[:, 0].tolist()
@@ -97,7 +102,10 @@ def _learning_outputs(
     for model, rows in _models(fitted, source):
         if not can_learn(model):
             user = source.users[source.owner[rows[0]]]
-            print(harmless(f"Note: the model for {user!r} has no counts, so it stays frozen"), file=sys.stderr)
+            print(
+                harmless(f"Note: the model for {user!r} has no counts, so it stays frozen"),
+                file=sys.stderr,
+            )
         examples, known = tokens.rows(rows)
         with using_threads(1):
             outputs = learning(model, examples, len(fitted.book.labels))

@@ -108,7 +108,9 @@ class ContextMixing(ExchangeMethod):
             sums = federation.aggregate("gradient", sent, users=users)
             for name, weight in mixer.named_parameters():
                 weight.grad = sums[name].to(weight) / max(int(sums["rows"]), 1)
-            adam.param_groups[0]["lr"] = self.rate * min((step + 1) / 5, 1, 2 - 2 * step / self.steps)
+            adam.param_groups[0]["lr"] = self.rate * min(
+                (step + 1) / 5, 1, 2 - 2 * step / self.steps
+            )
             adam.step()
 
     def _sample(self, federation: Federation, generator: torch.Generator) -> list[str]:
@@ -131,7 +133,9 @@ class ContextMixing(ExchangeMethod):
         mixer.load_state_dict(under_prefix("mixer.", cohort.shared))
         seed, size, rows = int(cohort.shared["seed"]), int(cohort.shared["rows"]), 0
         for own in filter(None, cohort.train):
-            generator = torch.Generator().manual_seed(derive_seed(seed, "rows", int(own.targets.sum())))
+            generator = torch.Generator().manual_seed(
+                derive_seed(seed, "rows", int(own.targets.sum()))
+            )
             at = torch.randperm(len(own), generator=generator)[:size].to(own.targets.device)
             chances = held_out_chances(mixer, counts, own, at, *_drawn_times(at, generator))
             torch.autograd.backward(-chances.clamp(min=MIN_CHANCE).log().sum())
@@ -174,7 +178,9 @@ def held_out_chances(
         asked, parts = tokens >= 0, tokens.new_zeros(2, *tokens.shape)
         runs = extend_hash(contexts[..., None], tokens)[asked]
         ends = 0, counted[asked.nonzero()[:, 0]], END_OF_TIME
-        parts[:, asked] = torch.searchsorted(keys, torch.stack([timed(runs, t) for t in ends])).diff(dim=0)
+        parts[:, asked] = torch.searchsorted(
+            keys, torch.stack([timed(runs, t) for t in ends])
+        ).diff(dim=0)
         return parts[0], parts[1]
 
     rows, contexts = own[at], hashes[at]

@@ -147,7 +147,8 @@ class ContextMixer(Tables):
             raise BadInputError(f"this model has format version {version}; upgrade fedpersonal")
         if schema.task is not Task.LAST_TOKEN or schema.fields:
             raise BadInputError(
-                "`context-mixing` predicts the one token that follows a row of plain tokens"
+                "`context-mixing` predicts the one token that follows a row of plain tokens; "
+                "for a built-in data set, give dataset.labels=last"
             )
         super().__init__(
             **{f"own_{name}": torch.int64 for name in History._fields},

@@ -74,7 +74,9 @@ class NGramModel(Tables):
         # Its tables have an entry for all that will come, with the count that it had before.
         grown = copy.deepcopy(self)
         grown.width = token_count(rows, self.vocabulary)
-        entries = grown.add(contexts.flatten(), tokens.flatten(), self.counts.new_zeros(tokens.numel()))
+        entries = grown.add(
+            contexts.flatten(), tokens.flatten(), self.counts.new_zeros(tokens.numel())
+        )
         times = known.nonzero()[:, 0].repeat(self.order)
         events = (entries * len(rows) + times).sort().values
         starts = torch.searchsorted(events, torch.arange(len(grown.counts)).to(events) * len(rows))
@@ -86,7 +88,9 @@ class NGramModel(Tables):
 
             yield grown._interpolated(hashes[:, now], counts)
 
-    def _interpolated(self, hashes: Tensor, counts_of: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+    def _interpolated(
+        self, hashes: Tensor, counts_of: Callable[[Tensor, Tensor], Tensor]
+    ) -> Tensor:
         """`counts_of` gives the count of some entries of the tables, each for one row."""
         shape, device = (hashes.shape[1], self.width), hashes.device
         probability, left = torch.zeros(shape, device=device), torch.ones(shape[0], device=device)
@@ -100,7 +104,9 @@ class NGramModel(Tables):
             kinds = torch.zeros_like(left).index_add(0, row, counts.sign())
             prior = self.smoothing * kinds.clamp(min=1)
             left = left / prior.index_add(0, row, counts)
-            probability.view(-1).index_add_(0, row * self.width + self.tokens[entry], left[row] * counts)
+            probability.view(-1).index_add_(
+                0, row * self.width + self.tokens[entry], left[row] * counts
+            )
             left = left * prior
         probability[:, : self.vocabulary] += left[:, None] / self.vocabulary
         return probability.clamp(min=MIN_CHANCE).log()
