@@ -47,6 +47,9 @@ def folder(tmp_path, monkeypatch):
     write_table("people.csv", ["ann", "bo", "007", "dinah"], 25)
     write_table("new-rows.csv", ["ann", "007"], 2)
     write_table("newcomers.csv", ["flo"], 10)
+    for name in ("histories", "today"):
+        Path(name).mkdir()
+        Path(name, "ann").write_text("ls\nmake\nvi\n" * 10)
     yield tmp_path
     for file in tmp_path.glob("*.py"):
         sys.modules.pop(file.stem, None)

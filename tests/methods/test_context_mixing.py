@@ -160,8 +160,8 @@ def test_only_sums_reach_the_server_and_the_layout_does_not_matter():
     assert_same(shared, three.start("context-mixing", steps=3), 1e-3)
     assert len(SharedCounts(**under_prefix("shared_", shared)).contexts)
     for message, reply in one.traffic:
-        senders = protocol.by_number(protocol.read_tensors(reply.content))
-        assert len(senders) == task_of(message).startswith("sum of ")
+        sent = protocol.read_tensors(reply.content) if reply.content.array_records else {}
+        assert len(protocol.by_number(sent)) == task_of(message).startswith("sum of ")
 
 
 def test_other_data_and_newer_models_are_refused():

@@ -96,7 +96,7 @@ def predict(
     """Columns such as `prediction` and `probability`, with a row for each row of `data`.
 
     Of a DataFrame they are one too, with its index and with labels of their own type. With
-    `learn`, a model of tokens learns from each after predicting it. The stored models do not change.
+    `learn`, a model of tokens learns from each after predicting it. No stored model changes.
     """
     fitted = Fitted(_path(folder))
     columns = predictions(fitted, *fitted.read(_data(data), overrides_of(settings)), learn)

@@ -28,7 +28,7 @@ class OpenVocabulary:
         self._encode, self._targets = source.encoder(whole), source.targets(whole)
 
     def rows(self, rows: np.ndarray) -> tuple[Examples, np.ndarray]:
-        """Numbers go only to the new tokens of these rows, so each number's place in `names` too."""
+        """Only these rows' new tokens get numbers. With the place in `names` of each number."""
         both = np.column_stack([self._encode(rows), self._targets[rows]])
         is_new = both >= self._size
         new, places = np.unique(both[is_new], return_inverse=True)

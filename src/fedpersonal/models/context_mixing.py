@@ -78,7 +78,7 @@ def candidates(inputs: Tensor, own: Tensor, shared: Followers, totals: Tensor) -
     def in_window(weights: Tensor | float) -> Tensor:
         """A match of one length is also one of every shorter length."""
         place = matched * (count + 2) + place_of(window)
-        exact = tally(place, weights, len(LENGTHS) * (count + 2)).unflatten(1, (len(LENGTHS), -1))
+        exact = tally(place, weights, len(LENGTHS) * (count + 2)).view(len(inputs), -1, count + 2)
         return exact.flip(1).cumsum(1).flip(1)
 
     def sums(tallies: Tensor) -> Tensor:
@@ -188,7 +188,7 @@ class ContextMixer(Tables):
         frequency = shared.frequency(totals := pad(shared.totals, (0, met.shape[1])))
         own, others = history.followers(contexts, now), contexts[:, SHARED_COLUMNS]
         found = candidates(inputs, own, shared.followers(others), totals)
-        chances = self.mixer(found, frequency[found.tokens], torch.full_like(now, learns))
+        chances: Tensor = self.mixer(found, frequency[found.tokens], torch.full_like(now, learns))
         draw = frequency * pad(met, (self.vocabulary, 0), value=True)
         draw = draw / draw.sum(1, keepdim=True)
         every = (chances[:, -1:] * draw).scatter_add_(1, found.tokens.clamp(min=0), chances[:, :-1])

@@ -36,7 +36,7 @@ def learning(model: nn.Module, rows: Examples, vocabulary: int) -> Iterator[Tens
 
 def in_turns(rows: Examples) -> tuple[Tensor, ...]:
     """The rows' positions, a batch at a time."""
-    return torch.arange(len(rows), device=rows.inputs.device).split(SCORING_BATCH)
+    return tuple(torch.arange(len(rows), device=rows.inputs.device).split(SCORING_BATCH))
 
 
 def token_count(rows: Examples, vocabulary: int) -> int:
