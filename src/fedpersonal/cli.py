@@ -176,7 +176,7 @@ def report(
         if target and target > 1 and results.rows and results.metric.percent:
             raise BadInputError(f"--target {target:g}: give a score from 0 to 1")
         events = write_events(results) if tensorboard else None
-        write_report(results, target)
+        write_report(results, target, pdfs=True)
         show_results(results, target)
         if events:
             print(f"Curves: tensorboard --logdir {shlex.quote(str(events))}")

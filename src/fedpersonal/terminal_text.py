@@ -17,3 +17,8 @@ def some(names: Sequence[str], limit: int = MAX_NAMED) -> str:
     shown = (name if name.isprintable() else repr(name) for name in names[:limit])
     more = f" and {len(names) - limit:,} more" if len(names) > limit else ""
     return ", ".join(name[:MAX_NAME_LENGTH] for name in shown) + more
+
+
+def with_quotes(message: str) -> str:
+    """Our messages mark names with backticks, which mean nothing to a report's readers."""
+    return re.sub(r"`([^`\n]*)`", r"“\1”", message)

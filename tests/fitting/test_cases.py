@@ -19,8 +19,8 @@ from typer.testing import CliRunner
 import fedpersonal
 from fedpersonal import BadInputError, cli, storage
 from fedpersonal.fitting.output import write_predictions
+from fedpersonal.report.fit.answer import answer
 from fedpersonal.report.results import read_results
-from fedpersonal.report.selection import verdict
 
 CASES = Path(__file__).with_name("cases")
 BASE, COLUMNS = CASES / "base.csv", {"user": "person", "label": "answer"}
@@ -60,8 +60,8 @@ def test_the_verdict_warns_of_test_rows_that_repeat_train_rows(base, tmp_path):
     repeats = json.loads((folder / "repeats.json").read_text())
     assert repeats["repeated"] > 0.8 * repeats["test_rows"]
     assert 0.25 < repeats["score_without"] < 0.75
-    assert "test rows repeat train rows" in verdict(read_results(folder))[0]
-    assert "repeat" not in "".join(verdict(read_results(base)))
+    assert "test rows repeat train rows" in answer(read_results(folder))[0]
+    assert "repeat train" not in "".join(answer(read_results(base)))
 
 
 def test_users_who_are_only_in_leafs_test_folder_are_unseen(tmp_path):
@@ -72,7 +72,7 @@ def test_users_who_are_only_in_leafs_test_folder_are_unseen(tmp_path):
     folder = quick_fit(tmp_path / "in", tmp_path / "fit")
     rows = storage.read_table(folder / "users.csv")
     assert {row["user"] for row in rows if row["population"] == "unseen"} == {"w3", "w4"}
-    assert "For unseen users" in verdict(read_results(folder))[-1]
+    assert "For unseen users" in answer(read_results(folder))[-1]
 
 
 def test_an_id_with_a_point_looks_like_the_known_user(tmp_path):

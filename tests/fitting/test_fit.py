@@ -24,6 +24,8 @@ from fedpersonal.deployment.shards import SHARD, write_shards
 from fedpersonal.fitting import selection
 from fedpersonal.fitting.ranking import OVERALL, OWN, choose, ranking
 from fedpersonal.metrics import metrics_for
+from fedpersonal.report.fit.results import FLOORS
+from fedpersonal.report.results import read_results
 from fedpersonal.schema import Task
 
 ODD = ["=cmd|' /C calc'!A0", "../../<script>x</script>", "007", "7", "NA"]
@@ -115,13 +117,19 @@ def test_odd_users_are_served_and_reported(fitted):
 
 
 def test_the_report_counts_who_is_worse_off_than_each_floor(fitted):
-    final = defaultdict(dict)
+    final, metric = defaultdict(dict), read_results(fitted).metric
     for row in table(fitted / "users.csv"):
-        final[row["method"]][row["user"]] = float(row["value"])
-    for floor in ("shared", "local"):
-        worse = sum(final["selected"][user] < value for user, value in final[floor].items())
-        sentence = next(x for x in (fitted / "report.html").open() if f"`{floor}`: " in x)
-        assert f" {worse} of 6 users are worse off" in sentence
+        if row["metric"] == metric.name:
+            final[row["method"]][row["user"]] = float(row["value"])
+    shown = {row["Against"].lower(): row for row in table(fitted / "tables/floors.csv")}
+    for floor, name in FLOORS.items():
+        pairs = [(final["selected"][user], value) for user, value in final[floor].items()]
+        worse = sum(metric.is_better(theirs, ours) for ours, theirs in pairs)
+        assert shown[name]["Users worse off"] == f"{worse} of 6"
+    strongest = min(FLOORS, key=lambda floor: metric.as_loss(fmean(final[floor].values())))
+    page = (fitted / "report.html").read_text()
+    assert f"simpler choices is {FLOORS[strongest]}." in page
+    assert "`" not in page and "Pers." not in page
 
 
 def test_a_users_model_is_a_plain_module(fitted, data):

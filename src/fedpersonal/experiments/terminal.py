@@ -1,5 +1,7 @@
 """What a run shows while it goes and when it ends."""
 
+import shutil
+import textwrap
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,14 +16,15 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 from fedpersonal import records
 from fedpersonal.config.experiment import Experiment
 from fedpersonal.experiments.folder import RunFolder
+from fedpersonal.report.fit.answer import answer
+from fedpersonal.report.fit.results import is_fit
 from fedpersonal.report.problems import problems
 from fedpersonal.report.results import Results
-from fedpersonal.report.selection import verdict
 from fedpersonal.report.table import Table
 from fedpersonal.report.tables import all_tables
-from fedpersonal.terminal_text import harmless
+from fedpersonal.terminal_text import harmless, with_quotes
 
-SECONDS_BETWEEN_LINES = 10
+SECONDS_BETWEEN_LINES, MAX_LINE = 10, 100
 
 
 class Advance(Protocol):
@@ -81,12 +84,16 @@ def progress(total: float, done: float) -> Iterator[Advance]:
 
 
 def show_results(results: Results, target: float | None = None) -> None:
-    for table in all_tables(results, results.populations[:1], target):
-        if not table.long:
+    if is_fit(results):
+        width = min(shutil.get_terminal_size((MAX_LINE, 0)).columns, MAX_LINE)
+        for paragraph in answer(results):
+            print("\n" + textwrap.fill(harmless(paragraph), width, break_on_hyphens=False))
+    else:
+        for table in all_tables(results, results.populations[:1], target):
             show_table(table)
     print()
-    for note in [*verdict(results), *problems(results)]:
-        print(harmless(note))
+    for note in problems(results):
+        print(harmless(with_quotes(note)))
     print(f"Report: {results.folder / records.REPORT}")
     print(f"Files:  {results.folder}", flush=True)
 

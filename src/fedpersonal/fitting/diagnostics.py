@@ -25,6 +25,8 @@ Columns = dict[str, Tensor]
 METRICS = "accuracy", "top-5", "log-loss", "mae", "mse", "coverage", "width"
 # Bins end at these log odds, and this many standard deviations from the mean.
 MAX_ODDS, MAX_DEVIATIONS = 16, 50
+# With more than this, the five likeliest are scored too.
+MANY_CLASSES = 20
 
 
 class Collector:
@@ -151,7 +153,7 @@ class Collector:
         found = self._of_answers(targets, answers.expand(rows))
         own = logs.expand(rows, -1).gather(1, targets.clamp(min=0)[:, None])[:, 0]
         found["log-loss"] = (-own).where(known, torch.nan)
-        if logs.shape[1] > 5:
+        if logs.shape[1] > MANY_CLASSES or (self._book.kind == "tokens" and logs.shape[1] > 5):
             found["top-5"] = (logs.topk(5).indices == targets[:, None]).any(1)
         if self._values is not None:  # the expected value has the least squared error
             found |= _errors(logs.double().exp() @ self._values - self._value_of(targets))

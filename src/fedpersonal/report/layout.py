@@ -13,7 +13,9 @@ from fedpersonal.report import figures, measures
 from fedpersonal.report.palette import Palette
 from fedpersonal.report.results import Results, Row
 
-FILE_NAME = re.compile(r"((users|sorted|sweep|gains)-(un)?seen|curves)(-\d+)?\.pdf")
+FILE_NAME = re.compile(
+    r"((users|sorted|sweep|gains)-(un)?seen|curves|helped|calibration)(-\d+)?\.pdf"
+)
 BOXES = "Boxes show the median and quartiles, and whiskers the 10th and 90th percentiles."
 CURVES = (
     "Means over seeds. A level line is a method without rounds. Each method minimizes a "

@@ -22,38 +22,52 @@ PAGE = """\
   tbody th { font-weight: normal; overflow-wrap: anywhere; min-width: 6rem; }
   .note { color: #555; font-size: .9rem; margin: .4rem 0; overflow-wrap: anywhere; }
   .problem { border-left: 4px solid #D55E00; background: #fdf2ea; padding: .5rem .8rem; }
-  .verdict { border-left: 4px solid #0072B2; background: #eef6fb; padding: .5rem .8rem; }
+  .answer { border-left: 4px solid #0072B2; background: #eef6fb; padding: .1rem .8rem;
+            margin: 1rem 0; overflow-wrap: anywhere; }
+  .bar { background: linear-gradient(to left, #b3d7ec var(--bar), transparent 0); }
   .long { max-height: 32rem; overflow-y: auto; font-size: .9rem; }
   .long thead th { position: sticky; top: 0; background: #fff; }
   img { width: 100%; }
-  pre { background: #f5f5f5; padding: .8rem; overflow-x: auto; font-size: .85rem; }
+  .narrow { max-width: 32rem; }
+  pre { background: #f5f5f5; padding: .8rem; font-size: .85rem; white-space: pre-wrap;
+        overflow-wrap: anywhere; }
+  @media (max-width: 30rem) {
+    table { font-size: .85rem; }
+    th, td { padding: .3rem .4rem; white-space: normal; }
+  }
 </style>
 </head>
 <body>
 <h1>{{ name }}</h1>
+{% if answer %}
+<p class="note">A model for each user of your data, fitted by fedpersonal on
+{{ manifest.started | replace("T", " at ") }}. The models are in models/selected/.</p>
+<div class="answer">{% for paragraph in answer %}<p>{{ paragraph }}</p>
+{% endfor %}</div>
+{% else %}
 <p class="note">A fedpersonal run on {{ "your own data" if data else manifest.dataset }},
 begun {{ manifest.started | replace("T", " ") }}. Seen users took part in training; unseen users
 did not. users.csv holds every user's score.</p>
-{% for sentence in verdict %}<p class="verdict">{{ sentence }}</p>{% endfor %}
+{% endif %}
 {% for problem in problems %}<p class="problem">{{ problem }}</p>{% endfor %}
 
-{% for table in tables %}
-<h2>{{ table.title }}</h2>
-<div class="wide{{ ' long' if table.long }}"><table>
-<thead><tr>{% for column in table.columns %}<th>{{ column }}</th>{% endfor %}</tr></thead>
+{% for part in parts %}
+<h2>{{ part.title }}</h2>
+{% if part.address is defined %}
+<img src="{{ part.address }}" alt="{{ part.title }}"{% if answer %} class="narrow"{% endif %}>
+{% else %}
+<div class="wide{{ ' long' if part.long }}"><table>
+<thead><tr>{% for column in part.columns %}<th>{{ column }}</th>{% endfor %}</tr></thead>
 <tbody>
-{% for row in table.rows -%}
-<tr><th>{{ row[0] }}</th>{% for entry in row[1:] %}<td>{{ entry }}</td>{% endfor %}</tr>
+{% for row in part.rows %}{% set bars = part.bars[loop.index0] if part.bars else none -%}
+<tr><th>{{ row[0] }}</th>{% for entry in row[1:] %}<td
+{%- if bars and bars[loop.index] %} class="bar"
+style="--bar: {{ (100 * bars[loop.index]) | round }}%"{% endif %}>{{ entry }}</td>{% endfor %}</tr>
 {% endfor %}
 </tbody>
 </table></div>
-<p class="note">{{ table.caption }}</p>
-{% endfor %}
-
-{% for title, image, caption in figures %}
-<h2>{{ title }}</h2>
-<img src="{{ image }}" alt="{{ title }}">
-<p class="note">{{ caption }}</p>
+{% endif %}
+<p class="note">{{ part.caption }}</p>
 {% endfor %}
 
 {% if data %}<h2>How the data was read</h2><pre>{{ data }}</pre>{% endif %}
@@ -64,7 +78,8 @@ did not. users.csv holds every user's score.</p>
 {% for key, value in manifest.layout.items() if value %}{{ key }} {{ value }} · {% endfor %}
 data {{ (manifest.data_hash or "not read")[:12] }}
 </p>
-<p class="note">tables/ has each table as Markdown, CSV and LaTeX, and figures/ the PDFs.</p>
+<p class="note">tables/ has each table as Markdown, CSV and LaTeX, and figures/ the PDFs
+{{- ', once "fedpersonal report" has been run on the folder' if answer }}.</p>
 <details><summary>Settings</summary><pre>{{ settings }}</pre></details>
 </body>
 </html>

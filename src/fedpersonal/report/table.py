@@ -19,7 +19,10 @@ _LATEX = str.maketrans(
 
 @dataclass(frozen=True)
 class Table:
-    """`name` is that of its files. A `long` one scrolls in the page, and is not printed."""
+    """`name` is that of its files. A `long` one scrolls in the page.
+
+    In the page, a cell is filled to the share of its width that `bars` has for it.
+    """
 
     name: str
     title: str
@@ -27,6 +30,10 @@ class Table:
     rows: list[list[str]]
     caption: str
     long: bool = False
+    bars: list[list[float]] | None = None
+
+    def with_caption(self, caption: str) -> "Table":
+        return replace(self, caption=caption)
 
     def without_empty_columns(self) -> "Table":
         kept = [at for at in range(len(self.columns)) if any(row[at] for row in self.rows)]

@@ -6,7 +6,6 @@ from statistics import fmean
 from fedpersonal.report import measures
 from fedpersonal.report.costs import sharing_table, target_table, training_table
 from fedpersonal.report.results import Results, Row
-from fedpersonal.report.selection import is_fit, method_table, user_table
 from fedpersonal.report.table import Table, as_score, metric_name, over_seeds
 from fedpersonal.schema import MetricInfo
 
@@ -16,20 +15,16 @@ def all_tables(
 ) -> list[Table]:
     if not results.rows:
         return []
-    if is_fit(results):
-        tables = [method_table(results), metrics_table(results, "seen")]
-        tables += [*paired_tables(results, "seen"), user_table(results)]
-    else:
-        tables = [
-            table
-            for population in populations
-            for table in (
-                score_table(results, population),
-                metrics_table(results, population),
-                *paired_tables(results, population),
-            )
-        ]
-        tables += [training_table(results), target_table(results, target)]
+    tables = [
+        table
+        for population in populations
+        for table in (
+            score_table(results, population),
+            metrics_table(results, population),
+            *paired_tables(results, population),
+        )
+    ]
+    tables += [training_table(results), target_table(results, target)]
     return [table for table in (*tables, sharing_table(results)) if table.rows]
 
 
