@@ -123,7 +123,7 @@ def test_the_commonest_answer_is_the_users_own_and_ratings_count_as_numbers(tmp_
 
 
 def test_a_quantity_over_time(tmp_path):
-    frame, dataset = people(tmp_path, lambda z: 100 + 10 * z, time="day")
+    frame, dataset = people(tmp_path, lambda z: 100 + 10 * z, time="day", lags=2)
     sums, outputs = collected(dataset, Linear(dataset, {"dose": 0.8, "age": 0.8}))
     target, parts = dataset.book.target, learned_and_test(dataset)
     truth = np.concatenate([frame.y[test] for _, test in parts])
@@ -139,10 +139,20 @@ def test_a_quantity_over_time(tmp_path):
     # Each day has two rows, and neither may see the other.
     for name, known in (names.LAST, np.append), (names.LAST_FROZEN, lambda learned, _: learned):
         errors = [
-            frame.y[row] - earlier.y.iloc[-1]
+            frame.y[row] - earlier.y.iloc[-2:].mean()
             for learned, test in parts
             for row in test
             for earlier in [frame.loc[known(learned, test)].query(f"day < {frame.day[row]}")]
         ]
         wanted = fmean(np.square(errors))
         assert sums.scores[name].by_row["mse"].value == pytest.approx(wanted, 1e-4)
+
+
+def test_a_model_of_the_last_label_scores_as_that_rule_does_with_either_history(tmp_path):
+    _, dataset = people(tmp_path, lambda z: z.cumsum(), time="day", lags=2)
+    sums = collected(dataset, Linear(dataset, {dataset.book.lags.name: 1.0}))[0]
+    errors = {name: own.by_row["mse"].value for name, own in sums.scores.items()}
+    assert errors[KEPT] == pytest.approx(errors[names.LAST], 1e-4)
+    assert errors[names.FROZEN] == pytest.approx(errors[names.LAST_FROZEN], 1e-4)
+    assert errors[names.FROZEN] > 2 * errors[KEPT]
+    assert [name for name, own in sums.importance.items() if own.rise > 1e-3] == ["earlier y"]

@@ -56,9 +56,12 @@ class Collector:
         found = {names.KEPT: self._scored(targets, outputs)}
         if hasattr(model, "interval"):
             found[names.KEPT] |= self._intervals(model, test)
+        if self._book.lags:
+            frozen = predict(model, torch.from_numpy(self._dataset.frozen_inputs(test)))
+            found[names.FROZEN] = self._scored(targets, frozen)
         for name, usual in self._usual_outputs(learned).items():
             found[name] = self._scored(targets, usual)
-        for name, answers in self._last_answers(learned, test, found[names.OWN_USUAL]).items():
+        for name, answers in self._last_answers(test, found[names.OWN_USUAL]["answer"]).items():
             found[name] = self._of_answers(targets, answers)
         for name, columns in found.items():
             self._found[name].append(columns)
@@ -103,21 +106,14 @@ class Collector:
         usual = self._usual.clamp(min=1e-9)[None]
         return {names.OWN_USUAL: (totals + usual).log(), names.USUAL: usual.log()}
 
-    def _last_answers(
-        self, learned: np.ndarray, test: np.ndarray, otherwise: Columns
-    ) -> dict[str, Tensor]:
-        """For each test row, the user's latest label at a strictly earlier time."""
+    def _last_answers(self, test: np.ndarray, otherwise: Tensor) -> dict[str, Tensor]:
         if self._book.kind == "tokens":
             return {names.LAST: torch.from_numpy(self._dataset.encode(test)[:, -1])}
-        if (time := self._dataset.source.time) is None:
-            return {}
-        found = {}
-        for name, known in (names.LAST, np.append(learned, test)), (names.LAST_FROZEN, learned):
-            known = known[time[known].argsort(kind="stable")]
-            at = np.searchsorted(time[known], time[test]) - 1
-            latest = self._targets[known[at]].flatten()
-            found[name] = latest.where(torch.from_numpy(at >= 0), otherwise["answer"])
-        return found
+        return {
+            name: torch.from_numpy(np.where(np.isnan(last), otherwise, last)).to(otherwise)
+            for name, frozen in ((names.LAST, False), (names.LAST_FROZEN, True))
+            if (last := self._dataset.last_labels(test, frozen)) is not None
+        }
 
     def _intervals(self, model: nn.Module, test: np.ndarray) -> Columns:
         if self._book.target is None:

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from functools import cached_property
 from statistics import fmean
-from typing import TYPE_CHECKING
 
 import yaml
+from pydantic import BaseModel
 
 from fedpersonal import records
 from fedpersonal.report import diagnostics as names
@@ -13,9 +13,6 @@ from fedpersonal.report import measures
 from fedpersonal.report.diagnostics import Diagnostics, read_diagnostics
 from fedpersonal.report.results import Results, Row
 from fedpersonal.storage import read_table
-
-if TYPE_CHECKING:
-    from fedpersonal.datasets.own.codebook import Codebook
 
 FLOORS = {"shared": "one model shared by all users", "local": "each user learning alone"}
 # Classes are uneven if the commonest has this many times the rows of the rarest.
@@ -26,6 +23,20 @@ MAX_NAME = 40
 def is_fit(results: Results) -> bool:
     selected = any(row.method == records.SELECTED for row in results.rows)
     return selected and (results.folder / records.SELECTION).exists()
+
+
+class Scale(BaseModel):
+    center: float
+    scale: float
+
+
+class Labels(BaseModel):
+    """The part of codebook.json that a report needs. A server cannot import the data's side."""
+
+    kind: str
+    labels: list[str] = []
+    target: Scale | None = None
+    target_unit: str | None = None
 
 
 @dataclass(frozen=True)
@@ -59,12 +70,9 @@ class FitResults:
         return read_diagnostics(self._folder)
 
     @cached_property
-    def book(self) -> "Codebook":
-        # Here, so that a run on a built-in set does not pay for the readers.
-        from fedpersonal.datasets.own.codebook import Codebook
-
+    def book(self) -> Labels:
         with records.reading(path := self._folder / records.CODEBOOK):
-            return Codebook.read(path)
+            return Labels.model_validate_json(path.read_bytes())
 
     @cached_property
     def users(self) -> list[dict[str, str]]:
