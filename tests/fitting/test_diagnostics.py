@@ -10,6 +10,7 @@ from fitting.making import read
 from sklearn import metrics
 
 from fedpersonal.fitting.diagnostics import Collector
+from fedpersonal.models.ngram import NGramModel
 from fedpersonal.report import diagnostics as names
 from fedpersonal.report.diagnostics import KEPT, Diagnostics
 
@@ -156,3 +157,14 @@ def test_a_model_of_the_last_label_scores_as_that_rule_does_with_either_history(
     assert errors[names.FROZEN] == pytest.approx(errors[names.LAST_FROZEN], 1e-4)
     assert errors[names.FROZEN] > 2 * errors[KEPT]
     assert [name for name, own in sums.importance.items() if own.rise > 1e-3] == ["earlier y"]
+
+
+def test_learning_from_each_token_is_scored_apart(tmp_path):
+    (tmp_path / "ann").write_text("ls\ncd\n" * 40 + "vi\n" * 21)
+    dataset = read(tmp_path)
+    model = NGramModel(dataset.schema, order=2)
+    model.count(dataset.load(0).train.all)
+    right = {n: own.by_row["accuracy"] for n, own in collected(dataset, model)[0].scores.items()}
+    assert right[KEPT].size == right[names.LEARNING].size == 20
+    assert right[KEPT].value == right[names.OWN_USUAL].value == 0
+    assert right[names.LAST].value == 1 > right[names.LEARNING].value > 0.5

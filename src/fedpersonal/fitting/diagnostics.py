@@ -1,6 +1,7 @@
 """Scoring the kept models beside simple rules, for the report. Nothing here chooses anything."""
 
 from collections import Counter, defaultdict
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,9 @@ from fedpersonal.core.learner import at_targets
 from fedpersonal.datasets.own.codebook import Codebook
 from fedpersonal.datasets.own.dataset import OwnDataset
 from fedpersonal.fitting.importance import Shuffling
+from fedpersonal.fitting.learning import OpenVocabulary
 from fedpersonal.metrics import area_under_curve
+from fedpersonal.models.learning import can_learn
 from fedpersonal.report import diagnostics as names
 from fedpersonal.report.diagnostics import Bin, Diagnostics, Mean, Scores
 from fedpersonal.schema import Role
@@ -59,6 +62,8 @@ class Collector:
         if self._book.lags:
             frozen = predict(model, torch.from_numpy(self._dataset.frozen_inputs(test)))
             found[names.FROZEN] = self._scored(targets, frozen)
+        if can_learn(model):
+            found[names.LEARNING] = self._learning(model, test)
         for name, usual in self._usual_outputs(learned).items():
             found[name] = self._scored(targets, usual)
         for name, answers in self._last_answers(test, found[names.OWN_USUAL]["answer"]).items():
@@ -115,6 +120,16 @@ class Collector:
             if (last := self._dataset.last_labels(test, frozen)) is not None
         }
 
+    @cached_property
+    def _vocabulary(self) -> OpenVocabulary:
+        return OpenVocabulary(self._dataset.source, self._book)
+
+    def _learning(self, model: nn.Module, test: np.ndarray) -> Columns:
+        """Without the log loss, which would cover tokens that the frozen one leaves out."""
+        parts = [self._scored(*part) for part in self._vocabulary.scored(model, test)]
+        kept = parts[0].keys() & {"target", "accuracy", "top-5"}
+        return {name: torch.cat([part[name] for part in parts]) for name in kept}
+
     def _intervals(self, model: nn.Module, test: np.ndarray) -> Columns:
         if self._book.target is None:
             return {}
@@ -149,7 +164,7 @@ class Collector:
         found = self._of_answers(targets, answers.expand(rows))
         own = logs.expand(rows, -1).gather(1, targets.clamp(min=0)[:, None])[:, 0]
         found["log-loss"] = (-own).where(known, torch.nan)
-        if logs.shape[1] > MANY_CLASSES or (self._book.kind == "tokens" and logs.shape[1] > 5):
+        if len(self._book.labels) > (5 if self._book.kind == "tokens" else MANY_CLASSES):
             found["top-5"] = (logs.topk(5).indices == targets[:, None]).any(1)
         if self._values is not None:  # the expected value has the least squared error
             found |= _errors(logs.double().exp() @ self._values - self._value_of(targets))
@@ -166,7 +181,7 @@ class Collector:
     def _summed(self, name: str, table: pd.DataFrame) -> Scores:
         scores, two = table[[m for m in METRICS if m in table]], len(self._book.labels) == 2
         found = Scores(by_row=_means(scores), by_user=_means(scores.groupby(table.user).mean()))
-        if not self._book.target:
+        if not self._book.target and self._book.kind != "tokens":
             found.hits = dict(Counter(table.target[table.accuracy].tolist()))
         if "predicted" in table and (two or name == names.KEPT):
             found.bins = self._bins(table)
