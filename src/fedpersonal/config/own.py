@@ -93,6 +93,12 @@ class OwnSettings(SplitSettings):
     """The order of a date's parts in the `time` column. It is needed only where none shows it."""
     partitioner: dict[str, Any] | None = None
     """The `name` and arguments of a partitioner of flwr-datasets, which makes up the users."""
+    site: Text | None = None
+    """The name of the site that holds this part of the data. Without `user`, a single file's rows
+    are those of one user with this name. `join` sets it."""
+    codebook: Annotated[str, Field(min_length=1), AfterValidator(_absolute)] | None = None
+    """The file with the codebook that the sites agreed on, in place of one learned from this data
+    alone. `join` sets it."""
     tokens: Unit | None = None
     """What a token of a text is. By default it is a line of a log, and a character of prose."""
     window: Annotated[int, Field(ge=1, le=1000)] = 8
@@ -115,7 +121,7 @@ class OwnSettings(SplitSettings):
         # Shards that were written before these keys existed must still match.
         newer = ["types", "exact", "drop_duplicates", "encoding", "sheet"]
         newer += ["group", "sparse", "ngrams", "calendar", "lags"]
-        unset = {key for key in newer if not getattr(self, key)}
+        unset = {key for key in newer if not getattr(self, key)} | {"site", "codebook"}
         return {key: value for key, value in super().identity.items() if key not in unset}
 
     @model_validator(mode="after")

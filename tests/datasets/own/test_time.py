@@ -9,7 +9,7 @@ from fitting.making import quick_fit
 import fedpersonal
 from fedpersonal.config.own import IN_MEMORY, OwnSettings
 from fedpersonal.datasets.own import load, reading_anew
-from fedpersonal.datasets.own.splits import parts_of, split_users
+from fedpersonal.datasets.own.splits import parts_of
 from fedpersonal.datasets.own.summary import summary
 from fedpersonal.errors import BadInputError
 from fedpersonal.records import LABEL_HISTORY
@@ -60,11 +60,8 @@ def test_lags_are_of_strictly_earlier_labels_that_the_rows_part_may_know(classes
     frame = visits(60).assign(g=np.arange(60) % 10)
     if classes:
         frame["y"] = pd.qcut(frame.y, classes, labels=list("pqr")).astype(str)
-    dataset = read(frame)
-    # Parts that take turns in time, as those of sites with groups do.
-    splits = split_users(read(frame, group="g").source, dataset.settings, 0, at_site=True)
-    dataset = type(dataset)(dataset.source, splits, dataset.settings)
-    parts, gap = parts_of(splits, len(frame)), dataset.book.time.gap
+    dataset = read(frame, group="g")  # so that the parts take turns in time
+    parts, gap = parts_of(dataset.splits, len(frame)), dataset.book.time.gap
     assert set(parts) == {0, 1, 2}
     values = pd.get_dummies(frame.y, dtype=float) if classes else pd.DataFrame(dataset.targets)
     for encode, limit in ((dataset.encode, 2), (dataset.frozen_inputs, 1)):
@@ -163,8 +160,7 @@ def test_sites_put_a_group_in_the_same_part_without_talking():
     frame = visits(600).assign(g=np.arange(600) % 50)
     parts = np.empty(600)
     for _, own in frame.groupby("u"):
-        site = read(own, group="g")
-        parts[own.index] = parts_of(split_users(site.source, site.settings, 0, True), len(own))
+        parts[own.index] = parts_of(read(own, group="g", site="here").splits, len(own))
     assert (pd.Series(parts).groupby(frame.g).nunique() == 1).all() and set(parts) == {0, 1, 2}
 
 

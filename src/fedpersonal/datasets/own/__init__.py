@@ -17,9 +17,9 @@ from fedpersonal.datasets.own.files import IMAGES, TABLES, files_under, suffix_o
 from fedpersonal.datasets.own.frames import from_frame
 from fedpersonal.datasets.own.leaf import leaf_files, read_leaf
 from fedpersonal.datasets.own.pictures import read_pictures
-from fedpersonal.datasets.own.reader import Reader
+from fedpersonal.datasets.own.reader import Reader, parsing
 from fedpersonal.datasets.own.source import Source
-from fedpersonal.datasets.own.splits import split_users
+from fedpersonal.datasets.own.splits import Split, split_users
 from fedpersonal.datasets.own.table_source import TableSource, check_settings, read_tables
 from fedpersonal.datasets.own.tokens import read_tokens
 from fedpersonal.errors import BadInputError
@@ -43,11 +43,32 @@ _frame: ContextVar[pd.DataFrame | None] = ContextVar("frame", default=None)
 
 def load(settings: OwnSettings, seed: int) -> OwnDataset:
     """The data is read once, for all seeds and callers, until a file of it changes."""
-    version: object = id(_frame.get())
-    if settings.path != IN_MEMORY:
-        stats = ((file, file.stat()) for file in files_under(Path(settings.path)))
-        version = hash(tuple((file, own.st_size, own.st_ctime_ns) for file, own in stats))
-    return _dataset(settings.model_dump_json(), version, seed)
+    agreed = _agreed(settings.codebook).model_dump_json() if settings.codebook else None
+    return _dataset(settings.model_dump_json(), _version(settings), seed, agreed)
+
+
+def split_source(settings: OwnSettings, seed: int) -> tuple[Source, dict[str, Split]]:
+    """The rows as they were read, and their split."""
+    return _split_source(settings, _version(settings), seed)
+
+
+def _split_source(
+    settings: OwnSettings, version: object, seed: int
+) -> tuple[Source, dict[str, Split]]:
+    source = _source(settings.model_dump_json(), version)
+    return source, split_users(source, settings, seed)
+
+
+def _version(settings: OwnSettings) -> object:
+    if settings.path == IN_MEMORY:
+        return id(_frame.get())
+    stats = ((file, file.stat()) for file in files_under(Path(settings.path)))
+    return hash(tuple((file, own.st_size, own.st_ctime_ns) for file, own in stats))
+
+
+def _agreed(path: str) -> Codebook:
+    with parsing(Path(path), "a codebook", TypeError):
+        return Codebook.read(Path(path))
 
 
 @contextmanager
@@ -68,11 +89,16 @@ def _forget() -> None:
 
 
 @lru_cache(maxsize=1)
-def _dataset(settings_json: str, version: object, seed: int) -> OwnDataset:
+def _dataset(settings_json: str, version: object, seed: int, agreed: str | None) -> OwnDataset:
     settings = OwnSettings.model_validate_json(settings_json)
     with _memory_for(settings):
-        source = _source(settings_json, version)
-        return OwnDataset(source, split_users(source, settings, seed), settings)
+        source, splits = _split_source(settings, version, seed)
+        if not agreed:
+            return OwnDataset(source, splits, settings)
+        book = Codebook.model_validate_json(agreed)
+        _check_kind(source.kind, settings, book)
+        book.encoding = settings.encoding
+        return OwnDataset(source, splits, settings, source.adopt(book))
 
 
 @lru_cache(maxsize=1)

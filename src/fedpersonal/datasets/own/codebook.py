@@ -121,6 +121,8 @@ class Codebook(BaseModel):
 
     Labels that are `ordered` run from the lowest to the highest. `types` covers the `dropped`
     columns too. `grey_levels` scale an image of over 8 bits to the range from 0 to 1.
+
+    In a site's copy, the `absent` columns count as missing, and all rows may be the `only_user`'s.
     """
 
     format: int = CODEBOOK_VERSION
@@ -142,6 +144,8 @@ class Codebook(BaseModel):
     encoding: str | None = None
     tokens: Unit | None = None
     grey_levels: Scaling | None = None
+    absent: list[str] = []
+    only_user: str | None = None
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -166,6 +170,11 @@ class Codebook(BaseModel):
         )
         names = sorted(ours | theirs)
         return next((n for n in names if _rounded(ours.get(n)) != _rounded(theirs.get(n))), None)
+
+    @property
+    def needed(self) -> list[Column]:
+        """The columns that are read."""
+        return [column for column in self.columns if column.name not in self.absent]
 
     @property
     def inputs(self) -> list[InputColumn]:

@@ -62,11 +62,11 @@ def are_codes(texts: Statistics) -> bool:
     return padded and texts.share("digits") == 1
 
 
-def unit_of(texts: Statistics) -> str:
+def unit_of(texts: Statistics, min_values: int = MAX_NUMBERED_CLASSES + 1) -> str:
     """The commonest sign beside the numbers, or the word after all of many, or ""."""
     if signs := [sign for sign in SIGNS if texts.sums.get(sign)]:
         return max(signs, key=texts.sums.__getitem__)
-    if texts.sums["numbers"] or len(texts.counts) <= MAX_NUMBERED_CLASSES:
+    if texts.sums["numbers"] or len(texts.counts) < min_values:
         return ""
     distinct = texts.counts.index.drop("", errors="ignore").to_series()
     if not distinct.str.match(_WITH_UNIT).all():

@@ -13,7 +13,7 @@ from fedpersonal.core.examples import Examples, TrainRows
 from fedpersonal.datasets.own.codebook import UNKNOWN_LABEL, Codebook
 from fedpersonal.datasets.own.lags import Lags
 from fedpersonal.datasets.own.source import Encoder, Source
-from fedpersonal.datasets.own.splits import Split, parts_of
+from fedpersonal.datasets.own.splits import Split, learned_rows, parts_of
 from fedpersonal.datasets.own.table_source import TableSource
 from fedpersonal.datasets.users import FederatedDataset, User, support_size
 from fedpersonal.schema import Role, UserInfo
@@ -33,12 +33,9 @@ class OwnDataset(FederatedDataset):
         book: Codebook | None = None,
     ) -> None:
         self.source, self.data_hash = source, source.data_hash
-        self.settings, every = settings, splits.values()
-        self.notes = list(source.notes)
+        self.settings, self.notes = settings, list(source.notes)
         if book is None:
-            train = np.concatenate([own.train for own in every if own.role is Role.TRAINING])
-            named = np.concatenate([part for own in every for part in (own.train, own.validation)])
-            book, notes = source.codebook(np.sort(train), named)
+            book, notes = source.codebook(*learned_rows(splits))
             book.encoding = settings.encoding
             self.notes += notes
         self.book, self.schema = book, book.data_schema
@@ -46,14 +43,15 @@ class OwnDataset(FederatedDataset):
         if book.lags and isinstance(source, TableSource):
             self._lags = source.lags(book, parts_of(splits, len(source)))
         self.encode = self._encoder(self._lags)
-        if book.kind == "tokens":  # one that is too rare to be kept is only ever tested on
+        # A token or a site's class that is too rare to be kept is only ever tested on.
+        if book.kind == "tokens" or (settings.codebook and book.labels):
             splits = {
                 user: own._replace(
                     train=self._known(own.train), validation=self._known(own.validation)
                 )
                 for user, own in splits.items()
             }
-        elif settings.drop_duplicates:
+        if settings.drop_duplicates and book.kind != "tokens":
             first = ~pd.Series(self.row_hashes()[1]).duplicated().to_numpy()
             splits = {
                 user: Split(own.role, *(rows[first[rows]] for rows in own[1:]))

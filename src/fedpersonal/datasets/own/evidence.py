@@ -5,13 +5,14 @@ from functools import cached_property
 
 import numpy as np
 
-from fedpersonal.config.own import TaskName
+from fedpersonal.config.own import ColumnType, TaskName
 from fedpersonal.datasets.own import column_types
 from fedpersonal.datasets.own.calendars import time_statistics
 from fedpersonal.datasets.own.codebook import LabelType
 from fedpersonal.datasets.own.columns import Columns, Times
 from fedpersonal.datasets.own.labels import label_type
 from fedpersonal.datasets.own.roles import Roles
+from fedpersonal.datasets.own.source import check_classes
 from fedpersonal.datasets.own.statistics import (
     Statistics,
     merge,
@@ -36,6 +37,16 @@ class Evidence(ABC):
     times: Statistics | None
     times_are_dates: bool
     time_is_number: bool
+
+    def type(self, column: str) -> ColumnType:
+        given = self.roles.types.get(column)
+        return given or column_types.type_of_texts(self.names[column], self.texts[column])
+
+    def unit(self, column: str) -> str:
+        return column_types.unit_of(self.texts[column])
+
+    def check_classes(self, names: list[str]) -> None:
+        check_classes(names, self.origin)
 
     @abstractmethod
     def numbers(self, units: dict[str, str]) -> dict[str, Statistics]:

@@ -13,6 +13,7 @@ from fedpersonal.datasets.own.statistics import Statistics
 from fedpersonal.datasets.own.values import Values, places_in
 
 EMPTY, CONSTANT = "it is empty", "it is constant"
+RARE = "no site has one of its values in enough rows"
 # This share of a column's texts may have more n-grams than its inputs hold.
 MAX_SHARE_CUT = 0.02
 
@@ -41,10 +42,14 @@ def standard_scaling(numbers: Statistics) -> Scaling:
     return Scaling(center=mean, scale=deviation or 1.0)
 
 
-def categorical_column(name: str, names: list[str], exact: bool, sparse: bool) -> Column | str:
-    """Of categories with the commonest first. Or why it is left out."""
-    if len(names) == 1:
-        return CONSTANT if names[0] else EMPTY
+def categorical_column(
+    name: str, names: list[str], exact: bool, sparse: bool, withheld: bool
+) -> Column | str:
+    """Of categories with the commonest first; sites may have `withheld` others. Or why not."""
+    if not any(names):
+        return RARE if withheld else EMPTY
+    if len(names) == 1 and not withheld:
+        return CONSTANT
     sparse &= len(names) > MAX_ONE_HOT
     commonest = {normalize("NFKC", text) for text in names[: MAX_IDS if sparse else MAX_CATEGORIES]}
     return Column(name=name, categories=sorted(commonest), exact=exact, sparse=sparse)

@@ -14,7 +14,7 @@ TOLERANCE = 0.15
 
 
 def parts_by_group(
-    source: Source, rows: np.ndarray, settings: OwnSettings, seed: int, at_site: bool
+    source: Source, rows: np.ndarray, settings: OwnSettings, seed: int
 ) -> np.ndarray:
     """Each row's part. Sites cannot compare their groups, so there a group's name alone decides."""
     assert source.groups
@@ -23,7 +23,7 @@ def parts_by_group(
     codes, key = source.groups.codes, f"{derive_seed(seed, 'groups'):016x}"[-16:]
     draws = pd.util.hash_array(source.groups.distinct.to_numpy(object), hash_key=key) / 2**64
     drawn = ends.searchsorted(draws.clip(max=np.nextafter(1, 0)), "right")[codes]
-    if at_site:
+    if settings.site:
         return np.asarray(drawn)
     shares = np.diff(ends, prepend=0, append=1)
     time = 0 if source.time is None else source.time[rows]

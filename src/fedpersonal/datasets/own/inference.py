@@ -7,7 +7,6 @@ from fedpersonal.datasets.own import column_types, features, labels
 from fedpersonal.datasets.own.calendars import time_of
 from fedpersonal.datasets.own.codebook import Codebook, Column, LagInputs
 from fedpersonal.datasets.own.evidence import Evidence
-from fedpersonal.datasets.own.source import check_classes
 from fedpersonal.datasets.own.statistics import Statistics
 from fedpersonal.datasets.own.values import look_alike, places_in, spellings
 from fedpersonal.errors import BadInputError
@@ -20,6 +19,7 @@ MAX_TIME_AS_INPUT = 10_000
 MIN_ROWS_OF_TITLE = 10
 MAX_CLASSES_OF_LAGS = 10
 _REMEDY = "mend it, list it in dataset.missing, or "
+NUMBER_REMEDY = f"{_REMEDY}give the column a type in dataset.types"
 
 
 class Inference:
@@ -33,17 +33,14 @@ class Inference:
 
     def codebook(self) -> Codebook:
         roles, names, task = self._roles, self._names, self._settings.task
-        types = {
-            column: roles.types.get(column) or column_types.type_of_texts(names[column], texts)
-            for column, texts in self._texts.items()
-        }
+        types = {column: self._evidence.type(column) for column in self._texts}
         if roles.time and not self._evidence.time_is_number and roles.time not in roles.keep:
             types.pop(roles.time, None)
         label_type = types.pop(roles.label)
         quantity = task == "regression" or (task is None and label_type == "numbers")
         numeric = [column for column, kind in types.items() if kind == "numbers"]
         numeric += [roles.label] * quantity
-        units = {column: column_types.unit_of(self._texts[column]) for column in numeric}
+        units = {column: self._evidence.unit(column) for column in numeric}
         self._numbers = self._evidence.numbers(units)
         found: dict[str, Column | str] = dict.fromkeys(roles.drop, "as asked")
         for column, kind in types.items():
@@ -78,7 +75,7 @@ class Inference:
                 if column == roles.time and abs(numbers.share("sum")) > MAX_TIME_AS_INPUT:
                     return "dates", "it holds time stamps, which only order the rows"
             if not (guessed and evidence.holds_ids(column)):
-                evidence.check_numbers(column, f"{_REMEDY}give the column a type in dataset.types")
+                evidence.check_numbers(column, NUMBER_REMEDY)
                 return kind, features.numeric_column(name, numbers, texts.sums["rows"], unit)
             kind = "ids"
         if may_drop and kind == "dates":
@@ -93,7 +90,8 @@ class Inference:
     def _categorical(self, column: str) -> Column | str:
         texts, exact = self._texts[column], column in self._roles.exact
         names = self._categories(column, texts)
-        return features.categorical_column(self._names[column], names, exact, self._settings.sparse)
+        name, withheld = self._names[column], texts.distinct > len(texts.counts)
+        return features.categorical_column(name, names, exact, self._settings.sparse, withheld)
 
     def _titles(self, column: str, kind: ColumnType) -> list[Column]:
         texts = self._texts[column]
@@ -127,7 +125,7 @@ class Inference:
                 return {"task": Task.REGRESSION, "target": target, "target_unit": unit}
         names = self._categories(label, evidence.labels)
         names = sorted(names if label in self._roles.exact else labels.whole(names))
-        check_classes(names, evidence.origin)
+        evidence.check_classes(names)
         stored = evidence.label_type
         ordered = task == "ordinal" or bool(task is None and stored and stored.ordered)
         return {

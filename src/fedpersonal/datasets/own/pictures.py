@@ -1,9 +1,10 @@
 """Images in folders for each user and class."""
 
 import io
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
@@ -26,8 +27,13 @@ def read_pictures(
     files: list[Path], reader: Reader, settings: OwnSettings, fitted: Codebook | None
 ) -> "PictureSource":
     root, users, labels = Path(settings.path), [], []
+    site = fitted.only_user if fitted else settings.site
+    if not fitted and any(file.parent.parent != root for file in files):
+        site = None
     for file in files:
         folders = list(map(as_text, file.relative_to(root).parts[:-1]))
+        if site:  # its images lie at CLASS/FILE
+            folders = [site, *folders[-1:]]
         if len(folders) != 2 and not fitted:
             raise BadInputError(f"{file}: images must lie at USER/CLASS/FILE under {root}")
         users.append(folders[0] if folders else as_text(file.parent.name))
@@ -44,7 +50,23 @@ def read_pictures(
                 image = Image.fromarray((values * 255 / white).clip(0, 255).astype(np.uint8))
             pixels[row] = _colours(image, side)
     places = Places(files, np.arange(len(files)), np.zeros(len(files), np.int64))
-    return PictureSource(places, users, labels, pixels, levels)
+    source = PictureSource(places, users, labels, pixels, levels)
+    source.only_user = site
+    return source
+
+
+def image_codebook(
+    names: list[str], grey: bool, shape: tuple[int, ...], levels: Sequence[Any], origin: object
+) -> Codebook:
+    """`levels` are those of images of over 8 bits."""
+    check_classes(names, origin)
+    return Codebook(
+        kind="images",
+        task=Task.CLASSIFICATION,
+        input_shape=(1 if grey else 3, *shape[1:]),
+        labels=names,
+        grey_levels=Scaling(center=np.min(levels), scale=np.ptp(levels) or 1.0) if levels else None,
+    )
 
 
 def _decoded(content: bytes, file: Path, side: int) -> Image.Image:
@@ -94,22 +116,17 @@ class PictureSource(Source):
     ) -> None:
         super().__init__(places, users, labels)
         self._pixels, self._levels = pixels, levels or {}
+        self.shape = pixels.shape[1], pixels.shape[2], pixels.shape[3]
+
+    def is_grey(self, rows: np.ndarray) -> bool:
+        return all((image == image[:1]).all() for image in map(self._pixels.__getitem__, rows))
+
+    def levels(self, rows: np.ndarray) -> list[np.ndarray]:
+        return [self._levels[row] for row in rows if row in self._levels]
 
     def codebook(self, train: np.ndarray, named: np.ndarray) -> tuple[Codebook, list[str]]:
-        grey = all((image == image[:1]).all() for image in map(self._pixels.__getitem__, train))
-        names = [self.label_names[code] for code in np.unique(self.label[named])]
-        check_classes(names, self.places.files[0])
-        scaling = None
-        if deep := [self._levels[row] for row in train if row in self._levels]:
-            scaling = Scaling(center=np.min(deep), scale=np.ptp(deep) or 1.0)
-        book = Codebook(
-            kind="images",
-            task=Task.CLASSIFICATION,
-            input_shape=(1 if grey else 3, *self._pixels.shape[2:]),
-            labels=names,
-            grey_levels=scaling,
-        )
-        return book, []
+        names, file = self.label_counts(named).index.tolist(), self.places.files[0]
+        return image_codebook(names, self.is_grey(train), self.shape, self.levels(train), file), []
 
     def encoder(self, codebook: Codebook) -> Encoder:
         if self._pixels.shape[2:] != codebook.input_shape[1:]:

@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 import pandas as pd
 
 from fedpersonal.config.own import ColumnType, OwnSettings
-from fedpersonal.datasets.own.table import Table
+from fedpersonal.datasets.own.table import Table, key
 from fedpersonal.errors import BadInputError
 
 
@@ -23,26 +23,34 @@ class Roles(NamedTuple):
 
     @classmethod
     def of(cls, table: Table, settings: OwnSettings) -> Self:
-        label = table.find(settings.label or "")
+        required = [settings.label, settings.user, settings.time, settings.group]
+        if not settings.site:  # which may lack columns that other sites have
+            required += [*settings.drop, *settings.keep, *settings.exact, *settings.categorical]
+            required += settings.types
+        for name in filter(None, required):
+            table.find(name)
+        stored = {c for c, kind in table.dtypes.items() if isinstance(kind, pd.CategoricalDtype)}
+        roles = cls.named(settings, stored)
+        label, user, time = roles[:3]
+        if label in (user, time, *roles.drop) or (user and user == time):
+            twice = table.names[label if label in (user, time, *roles.drop) else user or ""]
+            raise BadInputError(f"`{twice}` is given to two of --user, --label, --time and --drop")
+        if label == roles.group:
+            raise BadInputError(f"`{table.names[label]}` is given to both --label and --group")
+        return roles
+
+    @classmethod
+    def named(cls, settings: OwnSettings, categorical: set[str]) -> Self:
         user, time, group = (
-            table.find(name) if name else None
-            for name in (settings.user, settings.time, settings.group)
+            key(name) if name else None for name in (settings.user, settings.time, settings.group)
         )
-        drop, keep, exact, categorical = (
-            set(map(table.find, names))
+        drop, keep, exact, given = (
+            set(map(key, names))
             for names in (settings.drop, settings.keep, settings.exact, settings.categorical)
         )
-        if label in (user, time, *drop) or (user and user == time):
-            twice = table.names[label if label in (user, time, *drop) else user or ""]
-            raise BadInputError(f"`{twice}` is given to two of --user, --label, --time and --drop")
-        if label == group:
-            raise BadInputError(f"`{table.names[label]}` is given to both --label and --group")
-        categorical |= {
-            c for c, kind in table.dtypes.items() if isinstance(kind, pd.CategoricalDtype)
-        }
-        types: dict[str, ColumnType] = dict.fromkeys(categorical, "categories")
-        types |= {table.find(name): kind for name, kind in settings.types.items()}
-        return cls(label, user, time, group, drop, keep, exact, types)
+        types: dict[str, ColumnType] = dict.fromkeys(categorical | given, "categories")
+        types |= {key(name): kind for name, kind in settings.types.items()}
+        return cls(key(settings.label or ""), user, time, group, drop, keep, exact, types)
 
     @property
     def no_inputs(self) -> set[str | None]:

@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import ClassVar
 
 import numpy as np
+import pandas as pd
 
+from fedpersonal.config.own import OwnSettings
 from fedpersonal.datasets.own import limits
 from fedpersonal.datasets.own.codebook import Codebook
 from fedpersonal.datasets.own.files import Places
@@ -32,6 +34,8 @@ class Source(ABC):
     is_test: np.ndarray | None = None
     # False for a table that lacks its column of users.
     names_users = True
+    # A site's name, if nothing else names its users.
+    only_user: str | None = None
     # The files beside the data that are of another kind.
     skipped: Sequence[Path] = ()
     # How the files were read, where that was a guess.
@@ -57,6 +61,14 @@ class Source(ABC):
         ends = np.bincount(owners, minlength=len(self.users)).cumsum()
         return np.split(rows[owners.argsort(kind="stable")], ends[:-1])
 
+    def label_counts(self, rows: np.ndarray) -> pd.Series:
+        counts = np.bincount(self.label[rows], minlength=len(self.label_names))
+        return pd.Series(counts, self.label_names)[counts > 0]
+
+    def adopt(self, agreed: Codebook) -> Codebook:
+        """This site's copy of the codebook that all sites code their rows by."""
+        return agreed.model_copy(update={"only_user": self.only_user})
+
     @abstractmethod
     def codebook(self, train: np.ndarray, named: np.ndarray) -> tuple[Codebook, list[str]]:
         """Learned from the `train` rows, with notes. The labels are those of the `named` rows."""
@@ -72,6 +84,15 @@ class Source(ABC):
     def targets(self, codebook: Codebook) -> np.ndarray:
         found: np.ndarray = codebook.numbers_of(self.label_names)[self.label]
         return found
+
+
+def only_user(settings: OwnSettings, fitted: Codebook | None) -> str | None:
+    """A site is one user, unless a column or a folder's files name several."""
+    if settings.user or settings.partitioner:
+        return None
+    if fitted:
+        return fitted.only_user
+    return None if Path(settings.path).is_dir() else settings.site
 
 
 def check_classes(names: list[str], file: object) -> None:

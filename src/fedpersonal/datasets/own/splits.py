@@ -20,9 +20,7 @@ class Split(NamedTuple):
     held_out: np.ndarray
 
 
-def split_users(
-    source: Source, settings: OwnSettings, seed: int, at_site: bool = False
-) -> dict[str, Split]:
+def split_users(source: Source, settings: OwnSettings, seed: int) -> dict[str, Split]:
     """Rows without a label or a user are left out, and so are users with nothing else."""
     rows = np.nonzero(source.labelled)[0]
     if source.time is not None:
@@ -45,7 +43,7 @@ def split_users(
     is_test = source.is_test
     if is_test is not None and is_test[rows].sum() == sum(newcomers.values()):
         is_test = None  # the files split the users, and no user's rows
-    parts = parts_by_group(source, rows, settings, seed, at_site) if source.groups else None
+    parts = parts_by_group(source, rows, settings, seed) if source.groups else None
     # Without lags, rows are split as they always were.
     time = source.time if settings.lags and source.kind == "table" else None
     splits = {}
@@ -57,6 +55,13 @@ def split_users(
         else:
             splits[user] = _split_groups(own, role, parts[own], settings)
     return splits
+
+
+def learned_rows(splits: dict[str, Split]) -> tuple[np.ndarray, np.ndarray]:
+    """Those that a codebook is learned from, and those that name its classes."""
+    train = np.concatenate([own.train for own in splits.values() if own.role is Role.TRAINING])
+    named = [part for own in splits.values() for part in (own.train, own.validation)]
+    return np.sort(train), np.concatenate(named)
 
 
 def parts_of(splits: dict[str, Split], rows: int) -> np.ndarray:

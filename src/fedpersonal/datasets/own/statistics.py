@@ -44,6 +44,8 @@ class Statistics:
 
     def mean_and_deviation(self) -> tuple[float, float]:
         mean = self.share("sum")
+        if "deviations" in self.sums:
+            return mean, self.share("deviations") ** 0.5
         if self.counts.sum() == self.sums["filled"]:  # squares lose the spread of large numbers
             squares = (self.counts.index.to_numpy() - mean) ** 2
             return mean, float(np.average(squares, weights=self.counts)) ** 0.5

@@ -8,7 +8,7 @@ from fedpersonal.config.own import ColumnType
 from fedpersonal.datasets.own.codebook import Codebook
 from fedpersonal.datasets.own.column_types import MAX_CATEGORIES
 from fedpersonal.datasets.own.dataset import OwnDataset
-from fedpersonal.datasets.own.features import CONSTANT, EMPTY
+from fedpersonal.datasets.own.features import CONSTANT, EMPTY, RARE
 from fedpersonal.datasets.own.files import as_text
 from fedpersonal.datasets.own.splits import Split
 from fedpersonal.datasets.own.values import look_alike
@@ -96,7 +96,7 @@ def _columns(population: OwnDataset, limit: int) -> list[Line]:
     for name, reason in book.dropped.items():
         by_reason.setdefault(reason, []).append(name)
     for reason, names in by_reason.items():
-        setting = "" if reason in (EMPTY, CONSTANT, "as asked") else " (see dataset.keep)"
+        setting = "" if reason in (EMPTY, CONSTANT, RARE, "as asked") else " (see dataset.keep)"
         lines.append(("Dropped", f"{some(names, limit)}: {reason}{setting}"))
     if names := [
         column.name
@@ -123,6 +123,8 @@ def _time(book: Codebook) -> list[Line]:
 
 def _notes(population: OwnDataset) -> list[str]:
     source, book, notes = population.source, population.book, list(population.notes)
+    if book.absent:
+        notes.append(f"these columns of other sites count as missing here: {some(book.absent)}")
     if book.decimal == "comma":
         notes.append("numbers were read with a decimal comma (see dataset.decimal)")
     if book.kind != "tokens" and (unused := int((~source.labelled).sum())):

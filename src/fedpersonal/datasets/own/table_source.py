@@ -16,11 +16,12 @@ from fedpersonal.datasets.own.files import user_of
 from fedpersonal.datasets.own.formats import read_table
 from fedpersonal.datasets.own.history import History
 from fedpersonal.datasets.own.inference import Inference
+from fedpersonal.datasets.own.labels import label_type
 from fedpersonal.datasets.own.lags import TEST, Lags
 from fedpersonal.datasets.own.partitioners import partition
 from fedpersonal.datasets.own.reader import Reader
 from fedpersonal.datasets.own.roles import Roles
-from fedpersonal.datasets.own.source import Encoder, Source
+from fedpersonal.datasets.own.source import Encoder, Source, only_user
 from fedpersonal.datasets.own.table import Table, key
 from fedpersonal.datasets.own.values import Values, places_in
 from fedpersonal.errors import BadInputError
@@ -33,7 +34,7 @@ def read_tables(
     files: list[Path], reader: Reader, settings: OwnSettings, fitted: Codebook | None
 ) -> "TableSource":
     if fitted:
-        needed = [column.name for column in fitted.columns]
+        needed = [column.name for column in fitted.needed]
     else:
         needed = list(filter(None, [settings.label, settings.user]))
         check_settings(settings)
@@ -43,7 +44,7 @@ def read_tables(
 def check_settings(settings: OwnSettings) -> None:
     if not settings.label:
         raise BadInputError(f"{settings.path} is a table; name the column to predict with --label")
-    if not (settings.user or settings.partitioner or Path(settings.path).is_dir()):
+    if not (settings.user or settings.partitioner or settings.site or Path(settings.path).is_dir()):
         raise BadInputError(f"{settings.path}: name the column that tells users apart with --user")
 
 
@@ -68,6 +69,7 @@ class TableSource(Source):
         labels = pd.Series("", table.cells.index)
         if self._label in table.names:
             labels = self._columns.values(self._label).by_row()
+        self.only_user = only_user(settings, fitted)
         super().__init__(table.places, self._users(may_lack=bool(fitted)), labels)
         self._by_user, self.notes = Values(self.owner, pd.Series(self.users)), notes
         self._times: Times | None = None
@@ -93,6 +95,8 @@ class TableSource(Source):
         table, settings = self._table, self._settings
         if settings.partitioner:
             return pd.Series(partition(table, settings.partitioner))
+        if self.only_user:
+            return pd.Series(self.only_user, table.cells.index)
         if settings.user is None:
             owners = [user_of(file, Path(settings.path)) for file in table.places.files]
             return Values(table.places.file, pd.Series(owners)).by_row()
@@ -107,10 +111,10 @@ class TableSource(Source):
 
     def _read_fitted(self, fitted: Codebook) -> None:
         table = self._table
-        for column in fitted.columns if table.omits_missing else ():
+        for column in fitted.needed if table.omits_missing else ():
             if (column.has_gaps or column.ngrams) and (name := key(column.name)) not in table.names:
                 table.cells[name], table.names[name] = "", column.name
-        numeric = [(table.find(c.name), c.unit, c.scaling) for c in fitted.columns if c.scaling]
+        numeric = [(table.find(c.name), c.unit, c.scaling) for c in fitted.needed if c.scaling]
         for name, unit, scaling in numeric:
             self._columns.check_percentages(name, unit, scaling.center)
         self._columns.read_numbers({name: unit for name, unit, _ in numeric}, "mend it")
@@ -130,21 +134,47 @@ class TableSource(Source):
 
     def codebook(self, train: np.ndarray, named: np.ndarray) -> tuple[Codebook, list[str]]:
         inference = Inference(self.evidence(train, named), self._settings)
-        book = inference.codebook()
+        return self._as_written(inference.codebook()), inference.notes
+
+    def _as_written(self, book: Codebook) -> Codebook:
         book.decimal = self._columns.decimal
         book.dates = self._times.order if book.time and self._times else None
-        return book, inference.notes
+        return book
 
-    def _feature(self, column: Column) -> features.Feature:
-        name = self._table.find(column.name)
+    def adopt(self, agreed: Codebook) -> Codebook:
+        assert self._roles
+        book, here = super().adopt(agreed), self._table.names.keys() - self._roles.no_inputs
+        here.discard(self._label)
+        book.absent = sorted({c.name for c in book.columns if key(c.name) not in here})
+        if book.time and key(book.time.name) != self._roles.time:
+            raise BadInputError(f"the sites agreed on --time {book.time.name}; give it here too")
+        # This site's categories may lack classes that others have.
+        own = label_type(self._table.dtypes.get(self._label))
+        if book.labels and own and own.categories is None:
+            book.label_type = book.label_type or own
+        self._read_fitted(book)
+        if book.target:
+            self.targets(book)
+        return self._as_written(book)
+
+    def _feature(self, column: Column, is_absent: bool) -> features.Feature:
+        if is_absent:
+            nothing = pd.Series([np.nan if column.scaling else ""])
+            values = Values(np.zeros(len(self), np.int32), nothing)
+        else:
+            name = self._table.find(column.name)
+            values = self._columns.numbers[name] if column.scaling else self._columns.values(name)
         if column.scaling:
-            return features.numeric_feature(column, self._columns.numbers[name])
+            return features.numeric_feature(column, values)
         feature = features.text_feature if column.ngrams else features.categorical_feature
-        return feature(column, self._columns.values(name))
+        return feature(column, values)
 
     def _features(self, codebook: Codebook) -> list[features.Feature]:
         if self._coded[0] is not codebook:
-            self._coded = codebook, list(map(self._feature, codebook.columns))
+            self._coded = (
+                codebook,
+                [self._feature(c, c.name in codebook.absent) for c in codebook.columns],
+            )
         return self._coded[1]
 
     def encoder(self, codebook: Codebook, lags: Lags | None = None) -> Encoder:

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
 from fedpersonal.config.own import OwnSettings, Unit
 from fedpersonal.datasets.own import limits
 from fedpersonal.datasets.own.codebook import OTHER_TOKEN, UNKNOWN_LABEL, Codebook
 from fedpersonal.datasets.own.files import Places, user_of
 from fedpersonal.datasets.own.reader import Reader
-from fedpersonal.datasets.own.source import Encoder, Source
+from fedpersonal.datasets.own.source import Encoder, Source, only_user
 from fedpersonal.datasets.own.values import factorize
 from fedpersonal.errors import BadInputError
 from fedpersonal.schema import Task
@@ -44,9 +45,23 @@ def read_tokens(
     ends = np.cumsum([len(own) for own in found.values()])
     labels = np.roll(tokens, -1)
     labels[ends - 1] = ""
-    users = np.array([user_of(file, Path(settings.path)) for file in found], object)[places.file]
+    site = only_user(settings, fitted)
+    users = np.array([site or user_of(file, Path(settings.path)) for file in found], object)
     streams = Streams(tokens, np.append(0, ends)[places.file], np.arange(len(tokens)))
-    return TokenSource(places, users, labels, streams, unit, settings)
+    source = TokenSource(places, users[places.file], labels, streams, unit, settings)
+    source.only_user = site
+    return source
+
+
+def token_codebook(counts: pd.Series, unit: Unit, settings: OwnSettings) -> Codebook:
+    commonest = counts.sort_index().sort_values(ascending=False, kind="stable")
+    return Codebook(
+        kind="tokens",
+        task=Task.LAST_TOKEN,
+        input_shape=(settings.window,),
+        labels=[OTHER_TOKEN, *sorted({*commonest.index[: settings.vocabulary]} - {OTHER_TOKEN})],
+        tokens=unit,
+    )
 
 
 def _unit(lines: dict[Path, list[str]]) -> Unit:
@@ -80,7 +95,7 @@ class TokenSource(Source):
     ) -> None:
         super().__init__(places, users, labels)
         self.time, self._streams = np.arange(len(users)), streams
-        self._unit, self._settings = unit, settings
+        self.unit, self._settings = unit, settings
         self._names, self._codes = factorize(streams.tokens)
         remedy = "try --set dataset.tokens=characters"
         limits.check(
@@ -95,17 +110,7 @@ class TokenSource(Source):
         return [self._names[code] for code in self._codes[self._streams.ends]]
 
     def codebook(self, train: np.ndarray, named: np.ndarray) -> tuple[Codebook, list[str]]:
-        counts = np.bincount(self.label[named], minlength=len(self.label_names))
-        commonest = (-counts).argsort(kind="stable")[: self._settings.vocabulary]
-        names = {self.label_names[code] for code in commonest if counts[code]} - {OTHER_TOKEN}
-        book = Codebook(
-            kind="tokens",
-            task=Task.LAST_TOKEN,
-            input_shape=(self._settings.window,),
-            labels=[OTHER_TOKEN, *sorted(names)],
-            tokens=self._unit,
-        )
-        return book, []
+        return token_codebook(self.label_counts(named), self.unit, self._settings), []
 
     def encoder(self, codebook: Codebook) -> Encoder:
         numbers = codebook.numbers_of(self._names, unknown=0)[self._codes]
