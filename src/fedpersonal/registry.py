@@ -102,6 +102,7 @@ METHODS = Registry(
         "global": "methods.advpl.baselines:Global",
         "global-ft": "methods.advpl.baselines:GlobalFT",
         "ngram": "methods.ngram:NGram",
+        "ngram-cache": "methods.ngram:NGramCache",
         "context-mixing": "methods.context_mixing:ContextMixing",
         "forest": "methods.forest:Forest",
     },

@@ -26,6 +26,12 @@ def ngram(rows):
     return model
 
 
+def ngram_cache(rows):
+    model = build_network(SCHEMA, 0, "ngram", order=3, smoothing=2, cache_weight=3)
+    model.count(rows)
+    return model
+
+
 def ngram_mix(rows):
     counts = {"order": 3, "smoothing": 1, "network_share": 0.4}
     model = build_network(SCHEMA, 0, "lstm", latent=3, hidden=4, counts=counts)
@@ -48,7 +54,9 @@ def learned(model, rows):
     return torch.cat(list(learning(model, rows, 5)))
 
 
-with_each_model = pytest.mark.parametrize("made_from", [ngram, ngram_mix, context_mixing])
+with_each_model = pytest.mark.parametrize(
+    "made_from", [ngram, ngram_cache, ngram_mix, context_mixing]
+)
 
 
 @with_each_model

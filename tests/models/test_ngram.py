@@ -22,3 +22,12 @@ def test_ngram_counts_add_with_their_weights_and_keep_contexts_apart():
     model.count(Examples(torch.tensor([[0, 1]]), torch.tensor([1])), weight=3)
     found = model(torch.tensor([[0, 1], [1, 0]])).exp()
     torch.testing.assert_close(found, torch.tensor([[0, 0.75, 0.25], [1, 0, 0]]))
+
+
+def test_a_cache_adds_the_window_to_the_counts_but_never_the_unknown_token():
+    model = NGramModel(Schema(Task.LAST_TOKEN, (4,), 3), order=2, smoothing=1, cache_weight=6)
+    model.count(Examples(torch.tensor([[0, 0, 0, 1]]), torch.tensor([1])))
+    alone = torch.tensor([0, 1 + 6 + 6 / 3**0.5, 6 / 2**0.5]) + 1 / 3
+    after_one = torch.tensor([0, 1, 6 / 2**0.5]) + alone / alone.sum()
+    found = model(torch.tensor([[0, 1, 2, 1]]))[0].exp()
+    torch.testing.assert_close(found, after_one / after_one.sum())

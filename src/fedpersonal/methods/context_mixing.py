@@ -34,7 +34,7 @@ from fedpersonal.models.token_counts import (
 from fedpersonal.settings import Count, Positive
 
 # A step takes more users while they have too few rows, and fewer where it takes long to index them.
-MIN_USERS, MAX_USERS, MAX_INDEXED_ROWS = 5, 32, 100_000
+MIN_USERS, MAX_USERS, MAX_INDEXED_ROWS = 5, 16, 100_000
 # One network serves in all cases, so these shares of rows are trained on as if the model kept
 # learning, as if it had no history, and as if the user had come after the fit.
 LEARNING, NO_HISTORY, NEWCOMERS = 0.25, 0.2, 0.12

@@ -8,7 +8,7 @@ from pydantic import Field
 from fedpersonal.core.examples import Examples
 from fedpersonal.core.tensors import Tensors, with_prefix
 from fedpersonal.methods.base import Client
-from fedpersonal.methods.exchange import Federation
+from fedpersonal.methods.exchange import ExchangeMethod, Federation
 from fedpersonal.methods.knn_per import Interpolating
 from fedpersonal.methods.pooling import Pooling
 from fedpersonal.models.ngram import NGramModel
@@ -50,6 +50,29 @@ class NGram(Pooling):
         if client.weights:
             model.add(**client.weights)
         yield model.state_dict()
+
+
+class NGramCache(ExchangeMethod):
+    """A user's own counts, in which the tokens of the input count too, and the latest the most."""
+
+    reads_tokens: ClassVar[bool | None] = True
+    is_floor: ClassVar[bool] = True
+    rounds_per_user: ClassVar[float] = 0.5
+    tuned: ClassVar[tuple[str, ...]] = ("smoothing", "cache_weight")
+
+    order: Order = 9
+    """The longest run of tokens that is counted."""
+    smoothing: Positive = 8.0
+    """The weight of shorter contexts. At 1 this is Witten and Bell's rule."""
+    cache_weight: Positive = 20.0
+    """What the input's last token counts for. Earlier ones fall off by the root of their lag."""
+
+    @property
+    def architecture(self) -> dict[str, Any]:
+        return {"name": "ngram"} | self.model_dump(include={"order", "smoothing", "cache_weight"})
+
+    def personalize(self, client: Client) -> Iterator[Tensors]:
+        yield _counts(client, self.order, client.rows.all).state_dict()
 
 
 class NGramMix(Interpolating):

@@ -15,6 +15,7 @@ from torch.nn.functional import pad
 from fedpersonal.core.examples import Examples
 from fedpersonal.errors import BadInputError
 from fedpersonal.models.learning import MIN_CHANCE, in_turns, token_count
+from fedpersonal.models.ngram import check_last_token
 from fedpersonal.models.tables import Tables
 from fedpersonal.models.token_counts import (
     END_OF_TIME,
@@ -26,7 +27,7 @@ from fedpersonal.models.token_counts import (
     SharedCounts,
     context_hashes,
 )
-from fedpersonal.schema import Schema, Task
+from fedpersonal.schema import Schema
 
 # Saved models depend on all in this file that makes the features, so a change needs a new version.
 VERSION = 1
@@ -145,11 +146,7 @@ class ContextMixer(Tables):
     def __init__(self, schema: Schema, width: int, version: int = VERSION) -> None:
         if version != VERSION:
             raise BadInputError(f"this model has format version {version}; upgrade fedpersonal")
-        if schema.task is not Task.LAST_TOKEN or schema.fields:
-            raise BadInputError(
-                "`context-mixing` predicts the one token that follows a row of plain tokens; "
-                "for a built-in data set, give dataset.labels=last"
-            )
+        check_last_token(schema, "context-mixing")
         super().__init__(
             **{f"own_{name}": torch.int64 for name in History._fields},
             **{f"shared_{name}": torch.int64 for name in SharedCounts._fields},

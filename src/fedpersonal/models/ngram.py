@@ -22,13 +22,22 @@ def extend_hash(hashes: Tensor, tokens: Tensor) -> Tensor:
     return mixed ^ (mixed >> 29)
 
 
+def check_last_token(schema: Schema, method: str) -> None:
+    if schema.task is not Task.LAST_TOKEN or schema.fields:
+        raise BadInputError(
+            f"`{method}` predicts the one token that follows a row of plain tokens; "
+            "for a built-in data set, give dataset.labels=last"
+        )
+
+
 class NGramModel(Tables):
     """Interpolated counts, from the empty context up to `order` - 1 tokens:
 
         p(token | context) = (count + s * kinds * p(token | shorter context)) / (total + s * kinds)
 
     `kinds` is the number of distinct tokens seen after the context, and s the `smoothing`. At
-    s = 1 this is Witten and Bell's rule.
+    s = 1 this is Witten and Bell's rule. A token of the input adds `cache_weight` / sqrt(its lag)
+    to the counts after its own contexts, but nothing to `kinds`.
     """
 
     counts_tokens = True
@@ -36,11 +45,16 @@ class NGramModel(Tables):
     tokens: Tensor
     counts: Tensor
 
-    def __init__(self, schema: Schema, order: int, smoothing: float = 1.0) -> None:
+    def __init__(
+        self, schema: Schema, order: int, smoothing: float = 1.0, cache_weight: float = 0.0
+    ) -> None:
+        if cache_weight:
+            check_last_token(schema, "ngram-cache")
         if not schema.task.reads_tokens or schema.fields:
             raise BadInputError("`ngram` counts plain tokens, and this data has none")
         super().__init__(contexts=torch.int64, tokens=torch.int64, counts=torch.float32)
         self.vocabulary, self.width, self.order = schema.outputs, schema.outputs, order
+        self.cache_weight = cache_weight
         self.smoothing, self.last_only = smoothing, schema.task is Task.LAST_TOKEN
 
     def count(self, rows: Examples, weight: float = 1.0) -> None:
@@ -63,9 +77,7 @@ class NGramModel(Tables):
 
     def forward(self, inputs: Tensor) -> Tensor:
         """Logarithms of probabilities, which serve as logits."""
-        hashes = self._hashes(inputs, self.last_only)
-        logits = self._interpolated(hashes.flatten(1), lambda row, entry: self.counts[entry])
-        return logits.view(*hashes.shape[1:], -1)
+        return self._interpolated(inputs, lambda row, entry: self.counts[entry])
 
     def learning(self, rows: Examples) -> Iterator[Tensor]:
         """See `models.learning`."""
@@ -86,30 +98,46 @@ class NGramModel(Tables):
                 since = torch.searchsorted(events, entry * len(rows) + now[row]) - starts[entry]
                 return grown.counts[entry] + since
 
-            yield grown._interpolated(hashes[:, now], counts)
+            yield grown._interpolated(rows.inputs[now], counts)
 
     def _interpolated(
-        self, hashes: Tensor, counts_of: Callable[[Tensor, Tensor], Tensor]
+        self, inputs: Tensor, counts_of: Callable[[Tensor, Tensor], Tensor]
     ) -> Tensor:
         """`counts_of` gives the count of some entries of the tables, each for one row."""
-        shape, device = (hashes.shape[1], self.width), hashes.device
+        hashes, cached = self._hashes(inputs, self.last_only), self._cached(inputs)
+        shape, device = (hashes[0].numel(), self.width), hashes.device
         probability, left = torch.zeros(shape, device=device), torch.ones(shape[0], device=device)
         # From the longest context, each of which leaves a share to the shorter ones.
-        for contexts in hashes.flip(0):
+        for contexts in hashes.flatten(1).flip(0):
             first = torch.searchsorted(self.contexts, contexts)
             sizes = torch.searchsorted(self.contexts, contexts, right=True) - first
             row = torch.repeat_interleave(sizes)
             entry = torch.arange(len(row), device=device) + (first + sizes - sizes.cumsum(0))[row]
-            counts = counts_of(row, entry)
+            counts, tokens = counts_of(row, entry), self.tokens[entry]
             kinds = torch.zeros_like(left).index_add(0, row, counts.sign())
             prior = self.smoothing * kinds.clamp(min=1)
+            if cached:
+                more = cached.pop()
+                row, tokens, counts = map(torch.cat, zip((row, tokens, counts), more, strict=True))
             left = left / prior.index_add(0, row, counts)
-            probability.view(-1).index_add_(
-                0, row * self.width + self.tokens[entry], left[row] * counts
-            )
+            probability.view(-1).index_add_(0, row * self.width + tokens, left[row] * counts)
             left = left * prior
         probability[:, : self.vocabulary] += left[:, None] / self.vocabulary
-        return probability.clamp(min=MIN_CHANCE).log()
+        return probability.clamp(min=MIN_CHANCE).log().view(*hashes.shape[1:], -1)
+
+    def _cached(self, inputs: Tensor) -> list[tuple[Tensor, Tensor, Tensor]]:
+        """For each length of context, its followers in the window: rows, tokens and counts."""
+        if not self.cache_weight:
+            return []
+        width, found = inputs.shape[1], []
+        back = nn.functional.pad(inputs.flip(1), (0, self.order), value=-1)
+        # Where token 0 is never a target, it stands for any that is unknown.
+        row, lag = (back[:, :width] >= int((self.tokens > 0).all())).nonzero().T
+        for length in range(self.order):
+            found.append((row, back[row, lag], self.cache_weight * (lag + 1.0).rsqrt()))
+            same = back[row, lag + length + 1] == back[row, length]
+            row, lag = row[same], lag[same]
+        return found
 
     def _hashes(self, inputs: Tensor, last_only: bool) -> Tensor:
         """For each length of context, a number for the context that ends at each position."""
