@@ -43,10 +43,13 @@ def are_dates(texts: pd.Series) -> np.ndarray:
     """With a day, a month and a year. Plain numbers are not, even where they could be."""
     found = np.zeros(len(texts), bool)
     possible = matches(texts, r"\D{0,24}\d{1,4}\D.{2,40}")
-    days, _ = _split(texts[possible])
+    # Time stamps are many, and their days few.
+    stamped = matches(texts, r"\d{4}-\d\d-\d\d[ T]\d\d:\d\d(:\d\d(\.\d+)?)?(Z|[-+]\d\d:\d\d)?")
+    shorter = Values.of(texts.mask(stamped, texts.str.slice(0, 10))[possible])
+    days, _ = _split(shorter.distinct)
     formats = dict.fromkeys(each for own in _DAYS.values() for each in own)
     seconds = days.map(lambda own: _seconds(own.where(own.str.fullmatch(_WRITTEN_OUT)), formats))
-    found[possible] = ~np.isnan(seconds)
+    found[possible] = ~np.isnan(seconds)[shorter.codes]
     return found
 
 

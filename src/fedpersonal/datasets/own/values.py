@@ -53,6 +53,8 @@ def factorize(texts: Iterable[str]) -> tuple[list[str], np.ndarray]:
 
 def meaning(text: str) -> str:
     """The same for `Rome` and `ROME`, for `1` and `1.00`, and for `true` and `1`."""
+    if text.isascii() and text.isdigit():  # as most ids are
+        return text.lstrip("0") or "0"
     plain = " ".join(normalize("NFKC", text).casefold().translate(_TYPOGRAPHY).split())
     if _NUMBER.fullmatch(plain):
         return f"{_EVERY_DIGIT.create_decimal(plain.replace(',', '.')).normalize(_EVERY_DIGIT):f}"
