@@ -19,6 +19,7 @@ CONTENDERS = {
     "conv": [*OURS, "fedpersonal-flwr", "flower", *PFL, "loop", "loop-channels-last"],
     "maml-conv": ["fedpersonal", "loop", "loop-channels-last"],
     "maml-lstm": [*OURS, "loop"],
+    "real-nodes": ["warm-nodes", "stock-supernodes"],
     "500-users": ["fedpersonal"],
     "50000-users": ["fedpersonal"],
 }

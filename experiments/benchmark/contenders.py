@@ -10,6 +10,7 @@ import yaml
 
 from benchmark.flower_peer import PYPROJECT
 from benchmark.workloads import SETTINGS
+from fedpersonal.deployment.rehearsal import free_port
 
 ROOT = Path(__file__).parents[2]
 CORES = joblib.cpu_count()
@@ -43,6 +44,9 @@ def commands(contender: str, workload: str, scratch: Path, out: Path) -> list[Co
             size = f"num-supernodes={nodes} client-resources-num-cpus=1"
             config = f'workload="{workload}" out="{out}"'
             return [_flwr_run(scratch / "app", config, "--federation-config", size)]
+        case "warm-nodes" | "stock-supernodes":
+            words = [sys.executable, "-m", "benchmark.real_nodes", contender, workload, str(out)]
+            return [Command(words, {"OMP_NUM_THREADS": "1"})]  # the nodes share the cores
         case "loop":
             return [Command(loop)]
         case "loop-channels-last":
@@ -50,7 +54,7 @@ def commands(contender: str, workload: str, scratch: Path, out: Path) -> list[Co
         case "pfl-one-process":
             return [Command(pfl)]
         case "pfl-process-per-core":
-            addresses = ",".join(f"127.0.0.1:{_free_port()}" for _ in range(CORES))
+            addresses = ",".join(f"127.0.0.1:{free_port()}" for _ in range(CORES))
             variables = {"PFL_WORKER_ADDRESSES": addresses, "OMP_NUM_THREADS": "1"}
             variables["GLOO_SOCKET_IFNAME"] = socket.if_indextoname(1)  # loopback
             return [Command(pfl, variables | {"PFL_WORKER_RANK": str(n)}) for n in range(CORES)]
@@ -59,9 +63,4 @@ def commands(contender: str, workload: str, scratch: Path, out: Path) -> list[Co
 
 def _flwr_run(app: Path, config: str, *flags: str) -> Command:
     words = ["flwr", "run", str(app), "--stream", "--run-config", config, *flags]
-    return Command(words, {"FLWR_LOCAL_SUPERLINK_HTTP_API_PORT": str(_free_port())})
-
-
-def _free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        return free.getsockname()[1]
+    return Command(words, {"FLWR_LOCAL_SUPERLINK_HTTP_API_PORT": str(free_port())})

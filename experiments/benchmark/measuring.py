@@ -78,7 +78,7 @@ def _environment(scratch: Path) -> dict[str, str]:
         "FEDPERSONAL_DATA": str(data_folder()),
         "PFL_PYTORCH_DEVICE": "cpu",
         "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
-        "PYTHONPATH": str(ROOT / "experiments"),
+        "PYTHONPATH": os.pathsep.join([str(ROOT / "experiments"), str(ROOT / "src")]),
         "BENCHMARK_MARK": str(scratch),
         "SPT_NOENV": "1",  # or Ray overwrites its workers' environment with their title
     }

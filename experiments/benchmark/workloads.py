@@ -58,6 +58,7 @@ SETTINGS = {
     "conv": _settings(_CIFAR, {"shallow": True}, _FEDAVG, 10, rounds=20),
     "maml-conv": _settings(_CIFAR, {"shallow": True}, _MAML, 10, rounds=7),
     "maml-lstm": _settings(_PLAYS, {}, _MAML, 10, rounds=7),
+    "real-nodes": _settings(_DIGITS, *_SMALL, rounds=7),
     "500-users": _settings(_DIGITS, *_SMALL, rounds=400),
     "50000-users": _settings(_DIGITS | {"training_users": 50_000}, *_SMALL, rounds=400),
 }

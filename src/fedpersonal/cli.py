@@ -14,6 +14,7 @@ from typing import Annotated, Any
 import typer
 
 import fedpersonal
+from fedpersonal.deployment.addresses import DEFAULT_PORT, LOOPBACK
 from fedpersonal.errors import BadInputError, BadMessageError, RunFailedError
 from fedpersonal.terminal_text import harmless
 
@@ -140,6 +141,19 @@ def adapt(folder: Fit, data: Data, overrides: Overrides = None) -> None:
 
 
 @app.command()
+def new(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new folder.")],
+) -> None:
+    """Write a Flower app and an experiment to start from, with the published experiments."""
+    with _exit_status(resumes=False):
+        from fedpersonal.deployment.apps import write_project
+
+        write_project(folder := folder.expanduser())
+        print(f"Wrote {folder}. Edit its experiment.yaml, and in that folder run either of:")
+        print("  fedpersonal run experiment.yaml\n  flwr run . --stream")
+
+
+@app.command()
 def run(file: File = None, overrides: Overrides = None, out: Out = None) -> None:
     """Train and compare methods on simulated users."""
     with _exit_status():
@@ -227,14 +241,90 @@ def shard(
 def deploy(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="The folder that `shard` wrote.")],
     host: Annotated[str, typer.Option(help="The name or address at which nodes find the server.")],
-    port: Annotated[int, typer.Option(min=1, max=65535, help="The server's port.")] = 9092,
+    port: Annotated[int, typer.Option(min=1, max=65535, help="The server's port.")] = DEFAULT_PORT,
+    keep_keys: Annotated[
+        bool,
+        typer.Option("--keep-keys", help="Write only the scripts again; DIR may be one machine's."),
+    ] = False,
 ) -> None:
     """Make certificates and keys, and print what to run on each machine."""
     with _exit_status(resumes=False):
-        from fedpersonal.deployment.machines import equip, instructions
+        from fedpersonal.deployment.machines import equip, instructions, rewrite_scripts
 
         folder = folder.expanduser().absolute()
-        print(instructions(folder, equip(folder, host, port)))
+        if not keep_keys:
+            print(instructions(folder, equip(folder, host, port)))
+            return
+        for each in rewrite_scripts(folder, host, port):
+            print(f"Wrote the scripts of {each}")
+        print("Once every machine has its new scripts, start them again, and run register.sh.")
+
+
+@app.command(rich_help_panel=MACHINES)
+def status(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A server's or a node's folder.")],
+) -> None:
+    """Show who is connected, and how far the run is."""
+    with _exit_status(resumes=False):
+        from fedpersonal.deployment.status import describe_status
+
+        print(harmless("\n".join(describe_status(folder.expanduser()))))
+
+
+@app.command(rich_help_panel=MACHINES)
+def invite(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="The organizer's folder.")],
+    site: Annotated[str, typer.Argument(help="A site that has lost its folder or invitation.")],
+) -> None:
+    """Write a new invitation for a site. Its old invitation and key stop working."""
+    with _exit_status(resumes=False):
+        from fedpersonal.deployment.invitations import Sites
+
+        print(f"Send {Sites(folder.expanduser()).reissue(site)} to {site}")
+
+
+# What the scripts that `deploy` writes call, from their own folder.
+machine = typer.Typer()
+app.add_typer(machine, name="machine", hidden=True)
+Words = Annotated[list[str] | None, typer.Argument()]
+
+
+@machine.command("server")
+def machine_server(host: str = LOOPBACK, port: int = DEFAULT_PORT) -> None:
+    """Start the SuperLink."""
+    with _exit_status(resumes=False):
+        from fedpersonal.deployment.programs import run_server
+
+        run_server(Path.cwd(), host, port)
+
+
+@machine.command("register")
+def machine_register(keys: Words = None) -> None:
+    """Let in the nodes that have these public keys; by default, nodes/*.pub."""
+    with _exit_status(resumes=False):
+        from fedpersonal.deployment.programs import register
+
+        register(Path.cwd(), list(map(Path, keys or sorted(Path().glob("nodes/*.pub")))))
+
+
+@machine.command("run")
+def machine_run(
+    out: Annotated[Path, typer.Argument()] = Path("runs/first"), overrides: Words = None
+) -> None:
+    """Run or resume app/experiment.yaml, with changes as KEY=VALUE."""
+    with _exit_status(resumes=False):
+        from fedpersonal.deployment.programs import run_app
+
+        run_app(Path.cwd(), out, overrides or ())
+
+
+@machine.command("node")
+def machine_node(address: str, config: Words = None) -> None:
+    """Start a node, with its node config as KEY=VALUE."""
+    with _exit_status(resumes=False):
+        from fedpersonal.deployment.programs import run_node
+
+        run_node(Path.cwd(), address, config or ())
 
 
 @app.command(rich_help_panel=MACHINES)

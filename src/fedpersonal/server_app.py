@@ -7,6 +7,7 @@ from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
 from fedpersonal.errors import BadInputError
+from fedpersonal.runtime.grid import FutureGrid
 from fedpersonal.runtime.polling_grid import PollingGrid
 
 
@@ -38,6 +39,7 @@ def _main(root: Path, grid: Grid, context: Context) -> None:
         if not folder.finished:
             announce(experiment, folder, "Flower's own nodes")
             with folder.running({"engine": "flower"}):
-                run_experiment(experiment, folder, PollingGrid(grid))
+                prompt = grid if isinstance(grid, FutureGrid) else PollingGrid(grid)
+                run_experiment(experiment, folder, prompt)
         (path / LOCK).touch()  # Flower's exit status never tells a script that all went well
     show_results(read_results(path))

@@ -38,16 +38,17 @@ def writing(target: Path | str) -> Iterator[None]:
         raise OSError(error.errno, f"cannot write {target}: {error.strerror or error}") from None
 
 
-def replace_file(path: Path, content: str | bytes) -> None:
+def replace_file(path: Path, content: str | bytes, private: bool = False) -> None:
+    """A `private` file is readable by its owner alone from the first moment."""
     with writing(path):
-        _replace_file(path, content)
+        _replace_file(path, content, 0o600 if private else 0o666)
 
 
-def _replace_file(path: Path, content: str | bytes) -> None:
+def _replace_file(path: Path, content: str | bytes, mode: int) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(path.name + PARTIAL)
     try:
-        with partial.open("wb") as file:
+        with open(partial, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             file.write(content.encode() if isinstance(content, str) else content)
             file.flush()
             os.fsync(file.fileno())

@@ -9,7 +9,6 @@ import pytest
 from cryptography import x509
 from cryptography.x509.verification import PolicyBuilder, Store
 from experiments.running import MINE, accuracy, beside_fedprox, methods, on_data, outside
-from flwr.common.config import parse_config_args
 from helpers import TINY, assert_same, manifest, plays, run, saved_tensors, snapshot, user_rows
 
 import fedpersonal
@@ -17,7 +16,8 @@ from fedpersonal.client_app import app
 from fedpersonal.config.files import read_experiment
 from fedpersonal.datasets.loader import load_dataset
 from fedpersonal.datasets.shards import Shard
-from fedpersonal.deployment.machines import equip
+from fedpersonal.deployment.machines import equip, rewrite_scripts
+from fedpersonal.deployment.programs import node_config
 from fedpersonal.deployment.shards import SHARD, write_shards
 from fedpersonal.errors import BadInputError, RunFailedError
 from fedpersonal.experiments.evaluation import Evaluation
@@ -232,23 +232,31 @@ def test_users_state_survives_a_resume_on_another_device(tmp_path):
         fedpersonal.load_model(folders[0], "training-000")
 
 
-def test_the_scripts_quote_their_arguments_and_tell_a_refused_run(tmp_path):
+def test_the_scripts_pass_on_their_arguments(tmp_path):
     write_shards(tiny(), 1, tmp_path / "a b")
     (node,) = equip(tmp_path / "a b", "localhost", 9092)
-    for program in ("flower-supernode", "flwr"):
-        (tmp_path / program).write_text('#!/bin/sh\nfor last; do :; done; echo "$last"')
-        (tmp_path / program).chmod(0o755)
+    (tmp_path / "fedpersonal").write_text('#!/bin/sh\nprintf "%s\\n" "$PWD" "$@"')
+    (tmp_path / "fedpersonal").chmod(0o755)
+    pairs = ["state-dir=/a 'b", "network=m:f", "share-samples=5", "export-models=true"]
+    path = {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    shown = subprocess.check_output([node / "start.sh", *pairs], env=path, text=True)
+    assert shown.splitlines() == [str(node), "machine", "node", "localhost:9092", *pairs]
+    own = {"state-dir": "/a 'b", "network": "m:f", "share-samples": 5, "export-models": True}
+    assert node_config(pairs) == own
+    for pair in ("share_samples=5", "share-samples=all", "simulated=true", "imports"):
+        with pytest.raises(BadInputError, match=f"{pair}: give share-samples=NUMBER"):
+            node_config([pair])
 
-    def call(*command):
-        path = {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
-        return subprocess.run(command, env=path, capture_output=True, text=True)
 
-    shown = call(node / "start.sh", "state-dir=/a b", "network=m:f", "share-samples=5").stdout
-    own = {"state-dir": "/a b", "network": "m:f", "share-samples": 5}
-    assert parse_config_args([shown.strip()]) == {"shard": str(node / SHARD), **own}
-    assert call(node / "start.sh", "share_samples=5").returncode == 2
-    refused = call(
-        tmp_path / "a b/server/run.sh", run(tmp_path / "done", "methods=[afml]"), 'methods=["x"]'
-    )
-    assert refused.returncode == 1
-    assert parse_config_args([refused.stdout.strip()])["set"] == "methods=['x']"
+def test_older_folders_get_new_scripts_and_keep_their_keys(tmp_path):
+    write_shards(tiny(), 2, tmp_path)
+    nodes, current = equip(tmp_path, "fl.example.org", 9092), snapshot(tmp_path)
+    for script in tmp_path.rglob("*.sh"):
+        script.write_text("exec flower-superlink")
+    with pytest.raises(BadInputError, match=r"certificate is for fl\.example\.org"):
+        rewrite_scripts(tmp_path, "other.example.org", 9092)
+    with pytest.raises(BadInputError, match="has no keys to keep"):
+        rewrite_scripts(tmp_path / "server/app", "fl.example.org", 9092)
+    assert rewrite_scripts(nodes[0], "fl.example.org", 9092) == [nodes[0]]
+    assert rewrite_scripts(tmp_path, "fl.example.org", 9092) == [tmp_path / "server", *nodes]
+    assert snapshot(tmp_path) == current

@@ -1,21 +1,21 @@
-"""A real SuperLink and SuperNodes, with TLS and node authentication."""
+"""The scripts that `deploy` writes, with TLS and node authentication."""
 
-import re
 import shutil
 import subprocess
-import time
 
 import pytest
+from deployment.sites import until
 from experiments.running import MINE, beside_fedprox, methods
 from helpers import TINY, as_flags, assert_same, history, manifest, run, saved_tensors, user_rows
 
 import fedpersonal
 from fedpersonal.config.files import read_experiment
 from fedpersonal.datasets.shards import Shard
-from fedpersonal.deployment.credentials import node_keys, write_private
-from fedpersonal.deployment.machines import RUN, START
-from fedpersonal.deployment.rehearsal import LOG, Rehearsal, free_ports
+from fedpersonal.deployment.credentials import write_node_key
+from fedpersonal.deployment.machines import REGISTER, RUN, START
+from fedpersonal.deployment.rehearsal import LOG, Rehearsal
 from fedpersonal.deployment.shards import SHARD
+from fedpersonal.deployment.status import describe_status
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 
@@ -27,15 +27,7 @@ SETTINGS = [
     "users_per_round=6",
     "runtime.timeout=240",
 ]
-# A real node takes seconds for each message.
 SHORTEST = [*SETTINGS, f"methods=[{MINE}]", "rounds=1"]
-
-
-def until(condition, seconds=600):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
 
 
 @pytest.fixture(scope="module")
@@ -70,17 +62,17 @@ class TestTwoNodes:
         for node in small_federation.nodes:
             assert all(fedpersonal.load_model(node, own.id) for own in Shard(node / SHARD).users)
 
-    def test_an_unregistered_node_is_refused(self, small_federation, tmp_path):
-        stranger = tmp_path / "stranger"
+    def test_a_node_is_refused_until_it_is_registered(self, small_federation, tmp_path):
+        server, stranger = small_federation.server, tmp_path / "stranger"
         stranger.mkdir()
-        shutil.copy(small_federation.nodes[0] / "ca.crt", stranger)
-        script = (small_federation.nodes[0] / START).read_text()
-        (stranger / START).write_text(re.sub(r"--port \d+", f"--port {free_ports(1)[0]}", script))
-        write_private(stranger / "node.key", node_keys()[0])
+        for name in ("ca.crt", START):
+            shutil.copy(small_federation.nodes[0] / name, stranger)
+        (tmp_path / "friend.pub").write_bytes(write_node_key(stranger / "node.key"))
         small_federation.start(stranger / START)
-        until(lambda: "on attempt 1" in log(stranger), 120)
-        small_federation.stop(stranger / START)
-        assert "305" in log(stranger) and "SuperNode ID" not in log(stranger)
+        until(lambda: "does not know this node's key" in log(stranger))
+        assert "Connected" not in log(stranger)
+        assert small_federation.start(server / REGISTER, [tmp_path / "friend.pub"]).wait() == 0
+        until(lambda: "  friend  connected" in describe_status(server))
 
 
 @pytest.mark.exhaustive
@@ -112,7 +104,7 @@ def test_afml_and_advpl_agree_with_the_simulation(federation, tmp_path):
 def test_a_run_outlives_a_killed_node_which_then_returns(federation, tmp_path):
     out, victim = tmp_path / "real", federation.nodes[2]
     shutil.rmtree(victim / "models", ignore_errors=True)
-    running = federation.start(federation.server / RUN, [out, "methods=[afml]", "rounds=3"])
+    running = federation.start(federation.server / RUN, [out, "methods=[afml]", "rounds=300"])
     until(lambda: (out / "history.jsonl").exists() and history(out))
     federation.stop(victim / START)
     # Restarted at once, it may be back in time to answer, and then nobody fails.

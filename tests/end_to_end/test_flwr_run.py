@@ -13,6 +13,7 @@ import pytest
 from experiments.running import FEDPROX, WITH_MINE, beside_fedprox
 from helpers import TINY, assert_same, history, manifest, run, saved_tensors, user_rows
 
+from fedpersonal.deployment.apps import write_project
 from fedpersonal.runtime.local_ray import end_processes
 
 pytestmark = pytest.mark.slow
@@ -57,17 +58,23 @@ def run_config(out, overrides, experiment=""):
 
 @pytest.fixture
 def flwr_run(flwr):
-    def start(out, overrides, *flags, experiment=""):
-        return flwr(".", run_config(out, overrides, experiment), "--stream", *flags)
+    def start(out, overrides, *flags, experiment="", app="."):
+        return flwr(app, run_config(out, overrides, experiment), "--stream", *flags)
 
     return start
 
 
-@pytest.mark.parametrize("nodes", [2, pytest.param(24, marks=pytest.mark.exhaustive)])
-def test_any_number_of_supernodes_gives_the_inline_result(flwr_run, tmp_path, nodes):
+@pytest.mark.parametrize(
+    ("app", "nodes"), [("new", 2), pytest.param("clone", 24, marks=pytest.mark.exhaustive)]
+)
+def test_any_number_of_supernodes_gives_the_inline_result(flwr_run, tmp_path, app, nodes):
     size = f"num-supernodes={nodes} client-resources-num-cpus=1"  # 24 is more than the users
     flags = ["--federation-config", size] * (nodes != 2)
-    output = flwr_run(tmp_path / "flower", [*TINY, WITH_MINE], *flags)
+    source = {}
+    if app == "new":
+        write_project(tmp_path / "My first app")
+        source = {"app": tmp_path / "My first app", "experiment": "experiment.yaml"}
+    output = flwr_run(tmp_path / "flower", [*TINY, WITH_MINE], *flags, **source)
     about = manifest(tmp_path / "flower")
     assert (about["status"], about["layout"]["nodes"]) == ("finished", nodes), output
     assert "Pers.1" in output and "mine:FedProx" in output

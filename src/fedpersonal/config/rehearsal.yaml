@@ -1,4 +1,3 @@
-# Few rounds, because a real node takes seconds for each message.
 dataset: {name: digits, training_users: 30, validation_users: 6, unseen_users: 9}
 methods: [{name: afml, inner_rate: 0.6, server_rate: 0.01}]
 rounds: 3

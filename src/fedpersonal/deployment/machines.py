@@ -1,117 +1,59 @@
-"""Each machine's credentials, and the scripts that start Flower's own programs with them."""
+"""Each machine's credentials, and the scripts that start it."""
 
-import ipaddress
-import re
-from collections.abc import Sequence
 from pathlib import Path
 
-from fedpersonal.deployment.credentials import node_keys, server_credentials, write_private
-from fedpersonal.deployment.shards import SERVER, SHARD, node_folders
+from fedpersonal.deployment import credentials
+from fedpersonal.deployment.addresses import listening_address
+from fedpersonal.deployment.credentials import AUTHORITY, NODE_KEY, SERVER_CERTIFICATE
+from fedpersonal.deployment.shards import SERVER, node_folders
 from fedpersonal.errors import BadInputError
+from fedpersonal.storage import replace_file
 
 START, REGISTER, RUN = "start.sh", "register.sh", "run.sh"
-DEFAULT_NODE_PORT = 9094
+NEW_KEYS = f"delete {SERVER}/{RUN}, run `fedpersonal deploy` again, and copy the new files over"
 
-_OPENING = """\
+_SCRIPT = """\
 #!/bin/sh
 # {purpose}
 set -eu
 cd "$(dirname "$0")"
-export FLWR_HOME="$PWD/flower" FLWR_TELEMETRY_ENABLED=0 FLWR_DISABLE_UPDATE_CHECK=1
-"""
-_SUPERLINK = """\
-exec flower-superlink --host {listen} --port {port} --database state.db \\
-  --ssl-ca-certfile ca.crt --ssl-certfile server.crt --ssl-keyfile server.key \\
-  --enable-supernode-auth --disable-runtime-dependency-installation "$@"
-"""
-# Flower wants an absolute path for the certificate, and the folder may have been moved.
-_CONNECTION = """\
-mkdir -p "$FLWR_HOME"
-cat > "$FLWR_HOME/config.toml" <<END
-[superlink]
-default = "federation"
-
-[superlink.federation]
-address = "{loopback}:{port}"
-root-certificates = '''$PWD/ca.crt'''
-END
-"""
-_REGISTER = """\
-[ $# -gt 0 ] || set -- nodes/*.pub
-for key in "$@"; do
-  flwr supernode register "$key" federation
-done
-"""
-_RUN = """\
-out=${1:-runs/first}
-case $out in /*) ;; *) out=$PWD/$out ;; esac
-[ $# -eq 0 ] || shift
-settings=$(printf %s "$*" | tr '"' "'")
-touch flower/begun
-flwr run app federation --stream --run-config "out='$out' set=\\"$settings\\""
-# Flower exits with 0 however the run ends. The server touches the lock when it has succeeded.
-grep -qs '"status": "finished"' "$out/run.json" && [ "$out/.lock" -nt flower/begun ] && exit
-echo "The run failed or was refused; the reason is above." >&2
-exit 1
-"""
-_SUPERNODE = """\
-config="shard='$PWD/{shard}'"
-for pair in "$@"; do
-  case $pair in
-    share-samples=* | export-models=*) config="$config $pair" ;;
-    state-dir=* | imports=* | network=*) config="$config ${{pair%%=*}}='${{pair#*=}}'" ;;
-    *) echo "$pair: the keys are share-samples, export-models, state-dir, imports and network" >&2
-       exit 2 ;;
-  esac
-done
-trap 'kill $! 2>/dev/null; exit 143' INT TERM
-# The SuperLink takes a minute to miss a killed node, and refuses it until then.
-for attempt in $(seq 12); do
-  flower-supernode --superlink {address} --root-certificates ca.crt \\
-    --auth-supernode-private-key node.key --port {port} --node-config "$config" &
-  wait $! && exit
-  echo "The SuperNode has stopped, on attempt $attempt of 12" >&2
-  sleep 10
-done
-exit 1
+exec fedpersonal machine {arguments} "$@"
 """
 
 
-def equip(federation: Path, host: str, port: int, node_ports: Sequence[int] = ()) -> list[Path]:
+def equip(federation: Path, host: str, port: int) -> list[Path]:
     """Returns the nodes' folders."""
     nodes, server = node_folders(federation), federation / SERVER
-    listen, loopback, address = _addresses(host, port)
+    listen = listening_address(host, "--host")
     if (server / RUN).exists():
         raise BadInputError(
-            f"{federation} has its keys already, and running machines depend on them; "
-            f"to replace them all, delete {server / RUN} first"
+            f"{federation} has its keys already, and running machines depend on them; give "
+            f"--keep-keys to write only the scripts, or delete {server / RUN} to replace all"
         )
-    authority, certificate, key = server_credentials(host)
-    write_private(server / "server.key", key)
-    (server / "server.crt").write_bytes(certificate)
-    (server / "nodes").mkdir(exist_ok=True)
-    for folder in (server, *nodes):
-        (folder / "ca.crt").write_bytes(authority)
-    for number, folder in enumerate(nodes):
-        private, public = node_keys()
-        write_private(folder / "node.key", private)
-        (server / "nodes" / f"{folder.name}.pub").write_bytes(public)
-        own_port = node_ports[number] if node_ports else DEFAULT_NODE_PORT + number
-        own_port += len(nodes) * (own_port == port)  # in case they share a machine
-        _script(
-            folder / START,
-            "Starts this machine's SuperNode. Arguments go into its node config: share-samples=500",
-            _SUPERNODE.format(address=address, port=own_port, shard=SHARD),
-        )
-    connection = _CONNECTION.format(loopback=loopback, port=port)
-    _script(server / START, "Starts the SuperLink.", _SUPERLINK.format(listen=listen, port=port))
-    _script(server / REGISTER, "Lets nodes in, by their public keys.", connection + _REGISTER)
-    _script(
-        server / RUN,
-        "Runs or resumes app/experiment.yaml: run.sh [FOLDER [KEY=VALUE]...]",
-        connection + _RUN,
-    )
+    credentials.write_certificates(server, host)
+    for folder in nodes:
+        replace_file(folder / AUTHORITY, (server / AUTHORITY).read_bytes())
+        public = credentials.write_node_key(folder / NODE_KEY)
+        replace_file(server / "nodes" / f"{folder.name}.pub", public)
+        _write_node_script(folder, host, port)
+    _write_server_scripts(server, listen, port)
     return nodes
+
+
+def rewrite_scripts(folder: Path, host: str, port: int) -> list[Path]:
+    """Of a whole federation, or of one machine's folder. Returns the machines' folders."""
+    listen, candidates = listening_address(host, "--host"), [folder, *sorted(folder.glob("*/"))]
+    servers = [each for each in candidates if (each / SERVER_CERTIFICATE).exists()]
+    nodes = [each for each in candidates if (each / NODE_KEY).exists() and (each / START).exists()]
+    if not servers + nodes:
+        raise BadInputError(f"{folder} has no keys to keep; give a folder that `deploy` wrote")
+    for server in servers:
+        if host not in (hosts := credentials.certified_hosts(server / SERVER_CERTIFICATE)):
+            raise BadInputError(f"--host {host}: the server's certificate is for {hosts[0]}")
+        _write_server_scripts(server, listen, port)
+    for node in nodes:
+        _write_node_script(node, host, port)
+    return servers + nodes
 
 
 def instructions(federation: Path, nodes: list[Path]) -> str:
@@ -123,28 +65,24 @@ def instructions(federation: Path, nodes: list[Path]) -> str:
         *(f"  on {node.name:<11} {node.name}/{START}" for node in nodes),
         f"  on the server  {SERVER}/{RUN}",
         "",
-        "Each script is a line of Flower's own, with TLS and node authentication on.",
-        "Whoever reaches the port can register nodes and start apps: let only your nodes reach it.",
+        "TLS and node authentication are on. Only the owner of the server's folder can register",
+        "a node or start a run, and a node runs only the fedpersonal that is installed on it.",
     ]
     return "\n".join(lines)
 
 
-def _addresses(host: str, port: int) -> tuple[str, str, str]:
-    """Where the server listens, where its own commands find it, and where the nodes do."""
-    try:
-        number = ipaddress.ip_address(host)
-    except ValueError:
-        if not re.fullmatch(r"[A-Za-z0-9]([A-Za-z0-9.-]*[A-Za-z0-9])?", host):
-            raise BadInputError(
-                f"--host {host}: give the server's name or address alone, such as fl.example.org"
-            ) from None
-        return "127.0.0.1" if host == "localhost" else "0.0.0.0", "127.0.0.1", f"{host}:{port}"
-    if number.version == 6 or number.is_unspecified:
-        raise BadInputError(f"--host {host}: give the name or IPv4 address that the nodes will use")
-    own = host if number.is_loopback else "127.0.0.1"
-    return host if number.is_loopback else "0.0.0.0", own, f"{host}:{port}"
+def _write_node_script(folder: Path, host: str, port: int) -> None:
+    purpose = "Starts this machine's node. Arguments go into its node config: share-samples=500"
+    _script(folder / START, purpose, f"node {host}:{port}")
 
 
-def _script(path: Path, purpose: str, body: str) -> None:
-    path.write_text(_OPENING.format(purpose=purpose) + body)
+def _write_server_scripts(server: Path, listen: str, port: int) -> None:
+    _script(server / START, "Starts the SuperLink.", f"server --host {listen} --port {port}")
+    _script(server / REGISTER, "Lets nodes in, by their public keys.", "register")
+    purpose = "Runs or resumes app/experiment.yaml: run.sh [FOLDER [KEY=VALUE]...]"
+    _script(server / RUN, purpose, "run")
+
+
+def _script(path: Path, purpose: str, arguments: str) -> None:
+    replace_file(path, _SCRIPT.format(purpose=purpose, arguments=arguments))
     path.chmod(0o755)

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -27,11 +27,8 @@ EVERY_SAMPLE = 10**9
 class Rehearsal:
     def __init__(self, experiment: Experiment, nodes: int, federation: Path) -> None:
         write_shards(experiment, nodes, federation)
-        self.port, *node_ports = free_ports(nodes + 1)
-        self.server, self.nodes = (
-            federation / SERVER,
-            equip(federation, HOST, self.port, node_ports),
-        )
+        self.port = free_port()
+        self.server, self.nodes = federation / SERVER, equip(federation, HOST, self.port)
         # The operator owns all of this data, and so speaks for every node.
         self._node_config = []
         if any(m.shares_samples for m in experiment.methods):
@@ -49,11 +46,12 @@ class Rehearsal:
     @contextmanager
     def running(self) -> Iterator[None]:
         try:
-            self._await_port(self.start(self.server / START))
+            superlink = self.start(self.server / START)
             if self.start(self.server / REGISTER).wait():
                 raise RunFailedError(f"the nodes were not registered; see {self.server / LOG}")
             for node in self.nodes:
                 self.start_node(node)
+            self._await_port(superlink)
             yield
         finally:
             for script in reversed(list(self._running)):
@@ -104,7 +102,6 @@ def rehearse(experiment: Experiment, nodes: int, federation: Path) -> None:
     print(f"Models: each node's own are under {federation}/node-N/models")
 
 
-def free_ports(count: int) -> list[int]:
-    with ExitStack() as held:
-        sockets = [held.enter_context(socket.create_server((HOST, 0))) for _ in range(count)]
-        return [each.getsockname()[1] for each in sockets]
+def free_port() -> int:
+    with socket.create_server((HOST, 0)) as free:
+        return int(free.getsockname()[1])

@@ -1,4 +1,4 @@
-"""What our two Grids share."""
+"""What our own Grids share."""
 
 import time
 import uuid
@@ -39,9 +39,10 @@ class NodeHost:
             return error_reply(message, ErrorCode.CLIENT_APP_RAISED_EXCEPTION, error)
 
 
-class SimulatedGrid(Grid):
-    def __init__(self, nodes: int) -> None:
-        self._node_ids = range(FIRST_NODE_ID, FIRST_NODE_ID + nodes)
+class FutureGrid(Grid):
+    """Each reply is a Future, so nothing polls."""
+
+    def __init__(self) -> None:
         self._pending: dict[str, tuple[Message, Future[Any]]] = {}
         self.set_run(Run.create_empty(RUN_ID))
 
@@ -77,14 +78,9 @@ class SimulatedGrid(Grid):
     ) -> Message:
         return Message(content, dst_node_id, message_type, ttl=ttl, group_id=group_id)
 
-    def get_node_ids(self) -> list[int]:
-        return list(self._node_ids)
-
     def push_messages(self, messages: Iterable[Message]) -> list[str]:
         message_ids = []
         for message in messages:
-            if message.metadata.dst_node_id not in self._node_ids:
-                raise ValueError(f"there is no node {message.metadata.dst_node_id}")
             # The id has no setter: Flower's own Grids assign it in this way.
             message_id = message.metadata.__dict__["_message_id"] = uuid.uuid4().hex
             self._pending[message_id] = message, self.deliver(message)
@@ -115,6 +111,23 @@ class SimulatedGrid(Grid):
                 self.abandon([self._pending.pop(message_id)[0] for message_id in waiting])
                 break
         return replies
+
+
+class SimulatedGrid(FutureGrid):
+    def __init__(self, nodes: int) -> None:
+        super().__init__()
+        self._node_ids = range(FIRST_NODE_ID, FIRST_NODE_ID + nodes)
+
+    def get_node_ids(self) -> list[int]:
+        return list(self._node_ids)
+
+    def push_messages(self, messages: Iterable[Message]) -> list[str]:
+        return super().push_messages(map(self._checked, messages))
+
+    def _checked(self, message: Message) -> Message:
+        if message.metadata.dst_node_id not in self._node_ids:
+            raise ValueError(f"there is no node {message.metadata.dst_node_id}")
+        return message
 
 
 def error_reply(message: Message, code: int, error: BaseException) -> Message:
