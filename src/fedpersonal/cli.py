@@ -299,12 +299,12 @@ def machine_server(host: str = LOOPBACK, port: int = DEFAULT_PORT) -> None:
 
 
 @machine.command("register")
-def machine_register(keys: Words = None) -> None:
+def machine_register(keys: Annotated[list[Path] | None, typer.Argument()] = None) -> None:
     """Let in the nodes that have these public keys; by default, nodes/*.pub."""
     with _exit_status(resumes=False):
         from fedpersonal.deployment.programs import register
 
-        register(Path.cwd(), list(map(Path, keys or sorted(Path().glob("nodes/*.pub")))))
+        register(Path.cwd(), keys or sorted(Path().glob("nodes/*.pub")))
 
 
 @machine.command("run")

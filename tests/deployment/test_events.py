@@ -175,3 +175,9 @@ def test_systemd_reads_a_units_paths_as_they_are(tmp_path, monkeypatch):
         command = ["systemd-analyze", "verify", shutil.copy(unit, tmp_path)]
         checked = subprocess.run(command, capture_output=True, text=True)
         assert "fedpersonal.service" not in checked.stderr
+
+
+def test_a_node_does_not_serve_an_older_server_which_is_open_to_all(tmp_path, monkeypatch):
+    monkeypatch.setattr(server, "Gate", lambda link, secret: link.superlink.app)
+    with organize(tmp_path / "server", ["north"], HOST, 0) as organizer:
+        assert "--keep-keys" in str(join(organizer, "north", tmp_path / "north").exception())

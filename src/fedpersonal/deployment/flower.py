@@ -19,6 +19,7 @@ from typing import Any
 import httpx
 from cryptography.hazmat.primitives.asymmetric import ec
 from flwr.app import Message
+from flwr.app.message import make_message
 from flwr.common import constant
 from flwr.common.serde import message_from_proto, message_to_proto
 from flwr.proto import fleet_pb2, heartbeat_pb2, message_pb2, node_pb2, run_pb2
@@ -64,8 +65,8 @@ def with_metadata(message: Message, **changes: Any) -> Message:
     metadata = copy(message.metadata)
     metadata.__dict__.update({f"_{name}": value for name, value in changes.items()})
     if message.has_error():
-        return Message(error=message.error, metadata=metadata)
-    return Message(content=message.content, metadata=metadata)
+        return make_message(metadata, error=message.error)
+    return make_message(metadata, message.content)
 
 
 class _State(InMemoryLinkState):

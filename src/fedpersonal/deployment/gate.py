@@ -9,6 +9,7 @@ import hmac
 import ipaddress
 from contextlib import suppress
 from http import HTTPStatus
+from typing import Any
 
 from fastapi import FastAPI, HTTPException, Request, Response
 from fastapi.responses import JSONResponse
@@ -94,7 +95,8 @@ def _our_routes(link: Link) -> FastAPI:
         reply = asyncio.wrap_future(link.send(flower.from_bytes(await request.body())))
         hung_up = asyncio.ensure_future(request.receive())
         try:
-            await asyncio.wait([reply, hung_up], return_when=asyncio.FIRST_COMPLETED)
+            either: list[asyncio.Future[Any]] = [reply, hung_up]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
             return Response(flower.to_bytes(reply.result()) if reply.done() else b"")
         finally:
             reply.cancel()
