@@ -13,6 +13,7 @@ from flwr.app import Message
 
 from fedpersonal.deployment.credentials import PrivateKey
 from fedpersonal.deployment.flower import HEARTBEAT_SECONDS, FleetClient, public_bytes
+from fedpersonal.deployment.garbage import Garbage
 from fedpersonal.deployment.greeting import JOIN, Ending, Greeting, Welcome
 from fedpersonal.deployment.invitations import Invitation
 from fedpersonal.errors import BadInputError, one_line
@@ -40,7 +41,7 @@ class Connection:
 
     def serve(self, answer: Callable[[Message], Message]) -> Ending:
         """Until the server says that the run is over. It reconnects for as long as it takes."""
-        pause, reached = MIN_PAUSE, False
+        pause, reached, garbage = MIN_PAUSE, False, Garbage()
         try:
             while True:
                 try:
@@ -50,6 +51,7 @@ class Connection:
                         while True:
                             if message := self.fleet.pull():
                                 self.fleet.push(answer(message), message)
+                                garbage.collect_if_grown()
                             pause = MIN_PAUSE
                 except httpx.HTTPStatusError as error:
                     if error.response.status_code == HTTPStatus.GONE:

@@ -12,6 +12,7 @@ from flwr.app import Message
 from fedpersonal.deployment import flower
 from fedpersonal.deployment.credentials import AUTHORITY
 from fedpersonal.deployment.files import CONNECTION, Stored
+from fedpersonal.deployment.garbage import Garbage
 from fedpersonal.deployment.gate import EXCHANGE, NODES
 from fedpersonal.deployment.link import Link
 from fedpersonal.errors import RunFailedError
@@ -58,7 +59,7 @@ class LoopbackGrid(_TimedByLink):
 
     def __init__(self, folder: Path) -> None:
         super().__init__()
-        access = Access.read(folder / ACCESS, _START)
+        access, self._garbage = Access.read(folder / ACCESS, _START), Garbage()
         self._client = httpx.Client(
             base_url=f"https://{access.address}",
             headers={"authorization": f"Bearer {access.secret}"},
@@ -78,6 +79,7 @@ class LoopbackGrid(_TimedByLink):
         return list(self._post(NODES).json())
 
     def deliver(self, message: Message) -> Future[Message]:
+        self._garbage.collect_if_grown()
         reply = Future[Message]()
 
         def exchange() -> None:

@@ -11,6 +11,7 @@ from pathlib import Path
 import uvicorn
 
 from fedpersonal.deployment.credentials import SERVER_CERTIFICATE, SERVER_KEY
+from fedpersonal.deployment.garbage import Garbage
 from fedpersonal.deployment.gate import Gate
 from fedpersonal.deployment.link import Link
 from fedpersonal.errors import BadInputError
@@ -65,8 +66,9 @@ def serving(link: Link, listener: socket.socket, keys: Path, secret: str = "") -
 
 
 def _keep_refreshing(link: Link, stopped: threading.Event) -> None:
-    said = ""
+    said, garbage = "", Garbage()
     while not stopped.wait(REFRESH_SECONDS):
+        garbage.collect_if_grown()
         try:
             link.refresh()
         except (OSError, BadInputError) as error:  # such as a full disk, which need not end a run
