@@ -41,7 +41,7 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", [*sys.path, ""])
     # Drawing takes longer than these runs do, and the report has tests of its own.
-    monkeypatch.setattr("fedpersonal.report.plots", lambda results: [])
+    monkeypatch.setattr("fedpersonal.report.writer.plots", lambda results: [])
     for name in ("experiments", "strategies"):
         Path(name).symlink_to(ROOT / name)
     write_table("people.csv", ["ann", "bo", "007", "dinah"], 25)
