@@ -1,5 +1,7 @@
 """The command line. It imports the heavy parts only once its arguments have proved good."""
 
+import atexit
+import gc
 import os
 import shlex
 import signal
@@ -80,12 +82,15 @@ def fit(
     ] = None,
     overrides: Overrides = None,
     out: Out = None,
+    update: Annotated[
+        bool, typer.Option("--update", help="Train the fit in --out again, on data that has grown.")
+    ] = False,
     check: Annotated[
         bool, typer.Option("--check", help="Show what is understood of DATA, and train nothing.")
     ] = False,
 ) -> None:
     """Give each user of your data a model, and show whom personalizing helped."""
-    with _exit_status(resumes=not check):
+    with _exit_status(resumes=not (check or update)):
         if check:
             from fedpersonal.fitting import api
 
@@ -106,6 +111,7 @@ def fit(
             time=time,
             group=group,
             out=out,
+            update=update,
             settings=overrides or (),
         )
 
@@ -133,10 +139,18 @@ def predict(
 
 
 @app.command(rich_help_panel=OWN)
-def adapt(folder: Fit, data: Data, overrides: Overrides = None) -> None:
+def adapt(
+    folder: Fit,
+    data: Data,
+    append: Annotated[
+        bool, typer.Option("--append", help="Also add known users' rows to their models.")
+    ] = False,
+    overrides: Overrides = None,
+) -> None:
     """Make models for new users from their labelled rows, with no retraining."""
     with _exit_status(resumes=False):
-        for user, method in fedpersonal.adapt(folder, data, settings=overrides or ()).items():
+        methods = fedpersonal.adapt(folder, data, append=append, settings=overrides or ())
+        for user, method in methods.items():
             print(f"{user!r} has a model, by `{method}`")
 
 
@@ -181,12 +195,14 @@ def report(
 ) -> None:
     """Show a run's results, and write its report, tables and figures again."""
     with _exit_status(resumes=False):
+        from fedpersonal.experiments.swap import finish_swap
         from fedpersonal.experiments.terminal import show_results
         from fedpersonal.report import write_report
         from fedpersonal.report.results import read_results
         from fedpersonal.report.tensorboard import write_events
 
-        results = read_results(folder.expanduser().absolute())
+        finish_swap(folder := folder.expanduser().absolute())
+        results = read_results(folder)
         if target and target > 1 and results.rows and results.metric.percent:
             raise BadInputError(f"--target {target:g}: give a score from 0 to 1")
         events = write_events(results) if tensorboard else None
@@ -383,6 +399,9 @@ def _show_each_warning_once() -> None:
 
 def main() -> None:
     _show_each_warning_once()
+    # Full collections, of all that torch and the others import, cost a second at start and exit.
+    gc.set_threshold(*gc.get_threshold()[:2], 1000)
+    atexit.register(gc.freeze)
     # Flower reads these when it is imported.
     os.environ.update(FLWR_TELEMETRY_ENABLED="0", FLWR_DISABLE_UPDATE_CHECK="1")
     # Being told to end, or losing the terminal, cleans up as Ctrl-C does.

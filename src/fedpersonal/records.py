@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 import uuid
 from collections import defaultdict
 from collections.abc import Iterator
@@ -24,6 +25,17 @@ LABEL_HISTORY = "labels.safetensors"
 TABLES, FIGURES = "tables", "figures"
 MODELS, CHECKPOINTS, VALIDATION = "models", "checkpoints", "validation"
 REPORT, ERROR, LOCK = "report.html", "error.txt", ".lock"
+CHECKSUMS, ARGUMENTS, SHARING, ROWS = "checksums.json", "arguments.json", "sharing", "stored-rows"
+ROWS_OF_FIT, ADDED_ROWS = f"{ROWS}/fit.parquet", f"{ROWS}/added.parquet"
+# All that a run or a fit writes: single files, and folders of others.
+FILES = (
+    *(CONFIG, MANIFEST, HISTORY, USERS, CODEBOOK, SELECTION, SPLITS, UNDERSTOOD, REPEATS),
+    *(DIAGNOSTICS, LABEL_HISTORY, REPORT, ERROR, CHECKSUMS, ARGUMENTS, ROWS_OF_FIT, ADDED_ROWS),
+)
+FOLDERS = TABLES, FIGURES, MODELS, CHECKPOINTS, VALIDATION, SHARING, ROWS
+FIGURE_FILE = re.compile(
+    r"((users|sorted|sweep|gains)-(un)?seen|curves|helped|calibration)(-\d+)?\.pdf"
+)
 
 # In place of its stacking, for a trial whose predecessor failed.
 NOT_RUN = "it did not run"

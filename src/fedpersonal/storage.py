@@ -55,8 +55,12 @@ def _replace_file(path: Path, content: str | bytes, mode: int) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
-    # Or a power cut could keep a later file's new name and lose this one's.
-    folder = os.open(path.parent, os.O_RDONLY)
+    sync_folder(path.parent)
+
+
+def sync_folder(path: Path) -> None:
+    """Or a power cut could keep a later file's new name and lose this folder's."""
+    folder = os.open(path, os.O_RDONLY)
     try:
         os.fsync(folder)
     finally:

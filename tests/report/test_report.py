@@ -10,9 +10,10 @@ from matplotlib.colors import to_hex
 from scipy.stats import sem, t
 
 from fedpersonal.metrics import metrics_for
+from fedpersonal.records import FIGURE_FILE
 from fedpersonal.report import measures, write_report
 from fedpersonal.report.costs import target_table, training_table
-from fedpersonal.report.layout import FILE_NAME, plots
+from fedpersonal.report.layout import plots
 from fedpersonal.report.palette import Palette
 from fedpersonal.report.results import read_results
 from fedpersonal.report.table import Table
@@ -93,7 +94,7 @@ def test_every_table_and_figure_is_a_file_too(swept):
     assert {path.name for path in (swept / "tables").iterdir()} == expected
     figures = list((swept / "figures").iterdir())
     assert {"sweep-unseen", "gains-unseen", "sorted-unseen-2"} < {path.stem for path in figures}
-    assert all(FILE_NAME.fullmatch(path.name) for path in figures)
+    assert all(FIGURE_FILE.fullmatch(path.name) for path in figures)
     assert all(path.read_bytes().startswith(b"%PDF") for path in figures)
     assert (swept / "report.html").read_text().count("<img ") == len(figures)
 

@@ -7,6 +7,7 @@ from torch import nn
 
 from fedpersonal.core.tensors import with_prefix
 from fedpersonal.errors import BadInputError
+from fedpersonal.experiments.swap import whole_run
 from fedpersonal.frozen import Frozen
 from fedpersonal.models.factory import WRAPPED, build_network, wrapped
 from fedpersonal.records import MODELS, SELECTED
@@ -33,9 +34,11 @@ def load_model(
     plug-in is loaded into `network`.
     """
     file = Path(path).expanduser()
-    if file.is_dir():
-        file = ModelFolder(file, method).file_of(None if user is None else str(user))
-    return network_of(file, REMEDY, network)
+    if not file.is_dir():
+        return network_of(file, REMEDY, network)
+    with whole_run(file) as folder:
+        file = ModelFolder(folder, method).file_of(None if user is None else str(user))
+        return network_of(file, REMEDY, network)
 
 
 def network_of(file: Path, remedy: str, network: nn.Module | None = None) -> nn.Module:

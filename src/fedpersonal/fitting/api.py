@@ -11,21 +11,27 @@ from typing import Any, overload
 import numpy as np
 import pandas as pd
 import torch
+from flwr.serverapp import Grid
 
+from fedpersonal import records
 from fedpersonal.config.experiment import Experiment
 from fedpersonal.config.own import IN_MEMORY, OwnSettings
 from fedpersonal.core.devices import using_threads
 from fedpersonal.datasets.own import limits, load, reading_anew
 from fedpersonal.datasets.own.summary import summary
 from fedpersonal.errors import BadInputError
+from fedpersonal.experiments.folder import RunFolder, locked
 from fedpersonal.experiments.launch import launch
+from fedpersonal.experiments.swap import finish_swap, whole_run
 from fedpersonal.experiments.terminal import show_results
-from fedpersonal.fitting.adaptation import adapt_users
+from fedpersonal.fitting.additions import add_rows, make_models
 from fedpersonal.fitting.fitted import Fitted
 from fedpersonal.fitting.predictions import as_frame, predictions
 from fedpersonal.fitting.recipes import plan
 from fedpersonal.fitting.repair import reopen_if_damaged
 from fedpersonal.fitting.selection import is_fitted, run_and_select
+from fedpersonal.fitting.stored_rows import store_rows_of_fit
+from fedpersonal.fitting.update import Arguments, discard_staged, is_fit, obstacle, update_fit
 from fedpersonal.report.results import read_results
 
 AnyPath = str | os.PathLike[str]
@@ -43,24 +49,59 @@ def fit(
     time: str | None = None,
     group: str | None = None,
     out: AnyPath | None = None,
+    update: bool = False,
     settings: Changes = (),
 ) -> Path:
-    """Give each user of `data` a model. Returns the folder that holds them and the report."""
+    """Give each user of `data` a model. Returns the folder that holds them and the report.
+
+    With `update`, the fit in `out` is made again, with its own columns and settings unless given.
+    """
     names = [drop] if isinstance(drop, str) else list(drop)
     columns = {"user": user, "label": label, "time": time, "group": group, "drop": names}
-    folder = train(data, columns, None if out is None else _path(out), settings)
+    folder = train(data, columns, None if out is None else _path(out), settings, update=update)
     show_results(read_results(folder))
     return folder
 
 
 def train(
-    data: Data, columns: dict[str, Any], out: Path | None, settings: Changes, report: bool = True
+    data: Data,
+    columns: dict[str, Any],
+    out: Path | None,
+    settings: Changes,
+    report: bool = True,
+    update: bool = False,
 ) -> Path:
-    with _planned(data, columns, settings) as experiment:
-        if out:
-            reopen_if_damaged(out, experiment)
-        work = partial(run_and_select, report=report)
-        return launch(experiment, out, work=work, is_done=is_fitted)
+    arguments = Arguments(columns=columns, settings=overrides_of(settings))
+    if out:
+        finish_swap(out)
+    if update:
+        if out is None:
+            raise BadInputError("--update needs the folder of the fit to update, as --out")
+        arguments = Arguments.read(out).changed_by(arguments)
+    with _planned(data, arguments.columns, arguments.settings) as experiment:
+        fit_into = partial(_fit_into, experiment, arguments, report)
+        if out is None or not (why_not := obstacle(out, experiment)):
+            if out and update:
+                discard_staged(out)
+            return fit_into(out)
+        if not (update and is_fit(out)):
+            raise BadInputError(why_not + ". To train it again, add --update" * is_fit(out))
+        update_fit(out, experiment, fit_into)
+        return out
+
+
+def _fit_into(experiment: Experiment, arguments: Arguments, report: bool, out: Path | None) -> Path:
+    def work(experiment: Experiment, folder: RunFolder, grid: Grid) -> None:
+        assert isinstance(experiment.dataset, OwnSettings)
+        arguments.write(folder.path)
+        store_rows_of_fit(folder.path, load(experiment.dataset, experiment.seeds[0]))
+        run_and_select(experiment, folder, grid, report=report)
+        if (folder.path / records.ADDED_ROWS).exists():  # the fit was damaged, and is rebuilt
+            make_models(fitted := Fitted(folder.path), fitted.users)
+
+    if out:
+        reopen_if_damaged(out, experiment)
+    return launch(experiment, out, work=work, is_done=is_fitted)
 
 
 def check(data: Data, columns: dict[str, Any], settings: Changes) -> list[str]:
@@ -98,27 +139,36 @@ def predict(
     Of a DataFrame they are one too, with its index and with labels of their own type. With
     `learn`, a model of tokens learns from each after predicting it. No stored model changes.
     """
-    fitted = Fitted(_path(folder))
-    columns = predictions(fitted, *fitted.read(_data(data), overrides_of(settings)), learn)
+    with _reading(folder) as fitted:
+        columns = predictions(fitted, *fitted.read(_data(data), overrides_of(settings)), learn)
     return as_frame(columns, fitted.book, data.index) if isinstance(data, pd.DataFrame) else columns
 
 
-def adapt(folder: AnyPath, data: Data, *, settings: Changes = ()) -> dict[str, str]:
-    """Add a model to `folder` for each new user of `data`. Returns the method of each."""
-    fitted = Fitted(_path(folder))
-    source, read_with = fitted.read(_data(data), overrides_of(settings))
-    source.history = None  # a user who is adapted again starts anew
-    with using_threads(1):
-        methods = adapt_users(fitted, source, read_with)
-    fitted.add_to_history(source, methods, replace=True)
-    return methods
+def adapt(
+    folder: AnyPath, data: Data, *, append: bool = False, settings: Changes = ()
+) -> dict[str, str]:
+    """Add a model to `folder` for each new user of `data`. Returns the method of each.
+
+    With `append`, a known user's model is made again, from its earlier rows and those of `data`.
+    """
+    finish_swap(path := _path(folder))
+    records.read_manifest(path)  # refuse before a lock file lands in someone's folder
+    with locked(path), using_threads(1):
+        fitted = Fitted(path)
+        return add_rows(fitted, *fitted.read(_data(data), overrides_of(settings)), append)
 
 
 def encode(folder: AnyPath, data: Data, *, settings: Changes = ()) -> torch.Tensor:
     """The rows of `data` as inputs for the networks that `load_model` gives."""
-    fitted = Fitted(_path(folder))
-    source, _ = fitted.read(_data(data), overrides_of(settings))
+    with _reading(folder) as fitted:
+        source, _ = fitted.read(_data(data), overrides_of(settings))
     return torch.from_numpy(source.encoder(fitted.book)(np.arange(len(source))))
+
+
+@contextmanager
+def _reading(folder: AnyPath) -> Iterator[Fitted]:
+    with whole_run(_path(folder)) as path:
+        yield Fitted(path)
 
 
 def _data(given: Data) -> Path | pd.DataFrame:

@@ -5,17 +5,19 @@ The users' own models are not listed, since `adapt` adds to them. Each holds its
 
 import hashlib
 import json
+from collections.abc import Collection
 from pathlib import Path
 
 from fedpersonal import records
 from fedpersonal.errors import BadInputError
 from fedpersonal.storage import FORMAT_VERSION, check_format, replace_file
 
-CHECKSUMS = "checksums.json"
+CHECKSUMS = records.CHECKSUMS
 REMEDY = "run `fedpersonal fit` again, as before and with this folder as --out, to rebuild it"
 _PATTERNS = (
     records.CODEBOOK,
     records.SELECTION,
+    records.ROWS_OF_FIT,
     f"{records.VALIDATION}/*.csv",
     f"{records.MODELS}/[0-9]*/*.safetensors",
 )
@@ -27,7 +29,7 @@ def write_checksums(folder: Path) -> None:
     replace_file(folder / CHECKSUMS, json.dumps(content, indent=1) + "\n")
 
 
-def damaged_files(folder: Path) -> list[Path]:
+def damaged_files(folder: Path, among: Collection[Path] | None = None) -> list[Path]:
     if not (path := folder / CHECKSUMS).exists():  # of 207e003: a cut table seldom ends its line
         tables = (folder / name for name in _names(folder) if name.endswith(".csv"))
         return [file for file in tables if not file.read_bytes().endswith(b"\n")]
@@ -37,7 +39,8 @@ def damaged_files(folder: Path) -> list[Path]:
     except (ValueError, TypeError, KeyError):
         return [path]
     check_format(stored, path)
-    inside = (file for file in digests if file.resolve().is_relative_to(folder.resolve()))
+    asked = (file for file in digests if among is None or file in among)
+    inside = (file for file in asked if file.resolve().is_relative_to(folder.resolve()))
     return [file for file in inside if not file.is_file() or _digest(file) != digests[file]]
 
 

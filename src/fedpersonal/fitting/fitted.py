@@ -36,15 +36,18 @@ class Fitted:
             raise BadInputError(
                 f"{folder} is not a finished fit; run `fedpersonal fit` with it as --out"
             )
-        self.damaged = damaged_files(folder)
         self.require(folder / records.CODEBOOK, folder / records.SELECTION)
         self.experiment = read_experiment(folder / records.CONFIG)
         with records.reading(path := folder / records.CODEBOOK):
             self.book = Codebook.read(path)
 
+    @property
+    def damaged(self) -> list[Path]:
+        return damaged_files(self.folder)
+
     def require(self, *files: Path) -> None:
-        for file in files:
-            if file in self.damaged:
+        for file in damaged_files(self.folder, files):
+            if file in files:
                 raise damage(file)
 
     def read(
@@ -110,5 +113,5 @@ class Fitted:
     def network(self, user: str | None) -> nn.Module:
         """Without a user, the shared one."""
         adapted = user is not None and user not in self.users
-        remedy = "run `fedpersonal adapt` on that user's rows again" if adapted else REMEDY
+        remedy = "run `fedpersonal adapt --append` on that user's rows again" if adapted else REMEDY
         return network_of(self.model_of(user), remedy)

@@ -7,18 +7,13 @@ from typing import Any
 
 from fedpersonal import records
 from fedpersonal.errors import BadInputError
-from fedpersonal.fitting.checksums import CHECKSUMS
+from fedpersonal.experiments.swap import STAGING, SWAPPED
 from fedpersonal.fitting.predictions import LOOKS_LIKE, NO_USERS, UNKNOWN_USER
 from fedpersonal.storage import table_text, write_table, writing
 from fedpersonal.terminal_text import harmless, some
 
 MAX_NOTES = 20
-_OF_A_RUN = {
-    *(records.CONFIG, records.MANIFEST, records.HISTORY, records.USERS, records.CODEBOOK),
-    *(records.SELECTION, records.SPLITS, records.UNDERSTOOD, records.REPEATS, records.REPORT),
-    *(records.TABLES, records.FIGURES, records.MODELS, records.CHECKPOINTS, records.VALIDATION),
-    *(records.ERROR, records.LOCK, records.DIAGNOSTICS, CHECKSUMS, "sharing"),
-}
+_OF_A_RUN = {*records.FILES, *records.FOLDERS, records.LOCK, STAGING, SWAPPED}
 
 
 def check_out(out: Path, data: Path) -> None:

@@ -1,6 +1,5 @@
 """Which figures a run gets."""
 
-import re
 from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -13,9 +12,6 @@ from fedpersonal.report import figures, measures
 from fedpersonal.report.palette import Palette
 from fedpersonal.report.results import Results, Row
 
-FILE_NAME = re.compile(
-    r"((users|sorted|sweep|gains)-(un)?seen|curves|helped|calibration)(-\d+)?\.pdf"
-)
 BOXES = "Boxes show the median and quartiles, and whiskers the 10th and 90th percentiles."
 CURVES = (
     "Means over seeds. A level line is a method without rounds. Each method minimizes a "

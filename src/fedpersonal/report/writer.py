@@ -15,7 +15,7 @@ from fedpersonal.report.figures import STYLE
 from fedpersonal.report.fit.answer import answer
 from fedpersonal.report.fit.page import fit_parts
 from fedpersonal.report.fit.results import is_fit
-from fedpersonal.report.layout import FILE_NAME, Plot, plots
+from fedpersonal.report.layout import Plot, plots
 from fedpersonal.report.page import PAGE
 from fedpersonal.report.problems import problems
 from fedpersonal.report.results import Results
@@ -35,7 +35,7 @@ def write_files(results: Results, target: float | None, pdfs: bool) -> Path:
     folder, fit = results.folder, is_fit(results)
     # A report of the unfinished run may have grouped its figures otherwise.
     for path in (folder / records.FIGURES).glob("*.pdf"):
-        if FILE_NAME.fullmatch(path.name):
+        if records.FIGURE_FILE.fullmatch(path.name):
             path.unlink()
     with matplotlib.rc_context(STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")

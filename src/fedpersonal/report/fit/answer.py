@@ -86,7 +86,8 @@ def _other_histories(fit: FitResults, sums: Diagnostics) -> Iterator[str]:
     if names.LEARNING in sums.scores:
         yield (
             "That is with the models frozen. If each also learns from every token after "
-            f"predicting it, as with predict --learn, they are right for {_result(fit, names.LEARNING)}."
+            f"predicting it, as with predict --learn, they are right for "
+            f"{_result(fit, names.LEARNING)}."
         )
 
 

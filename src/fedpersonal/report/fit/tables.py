@@ -16,8 +16,8 @@ METHODS = FLOORS | {
     "mixed": "a shared model plus each user's own effects, which are small where it has few rows",
     "forest": "decision trees on each user's own rows",
     "ngram": "counts of what followed what in each user's history",
-    "context-mixing": "a user's counts and all users', for contexts of many lengths, weighed by a small "
-    "network",
+    "context-mixing": "a user's counts and all users', for contexts of many lengths, "
+    "weighed by a small network",
     "ngram-mix": "a user's counts together with the shared model",
 }
 # By metric: its column, and what it means.
