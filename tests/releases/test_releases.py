@@ -1,6 +1,7 @@
 """What a release stored still opens and resumes, and its programs and methods give its figures."""
 
 import json
+import shutil
 import tarfile
 from pathlib import Path
 
@@ -13,6 +14,8 @@ from typer.testing import CliRunner
 import fedpersonal
 from fedpersonal import cli
 from fedpersonal.config.files import read_experiment
+from fedpersonal.experiments.swap import files_of_run
+from fedpersonal.fitting.api import train
 from fedpersonal.methods import Method
 
 ROUNDING = 2e-4
@@ -133,6 +136,20 @@ def test_a_fit_predicts_and_adapts_as_it_did(name, expected):
         if "file" in columns:  # where the images lay at the time
             columns["file"] = [Path(file).parts[-3:] for file in columns["file"]]
     assert_close(found, expected[name])
+
+
+def test_a_fit_can_be_appended_to_once_it_is_updated(tmp_path):
+    folder, name = shutil.copytree("fits/classes", tmp_path / "fit"), scenarios.FITS["classes"][0]
+    with pytest.raises(fedpersonal.BadInputError, match="--update"):
+        fedpersonal.adapt(folder, f"data/{name}", append=True)
+    quick = ["rounds=1", "methods=[{name: local, epochs: 1}]"]
+    train(f"data/{name}", {}, folder, quick, report=False, update=True)
+    assert sorted(files_of_run(folder)) == sorted(
+        file.relative_to(folder).as_posix()
+        for file in folder.rglob("[!.]*.*")
+        if file.is_file() and "earlier" not in file.parts
+    )
+    assert fedpersonal.adapt(folder, f"data/{name}", append=True) == {}
 
 
 @pytest.mark.parametrize("name", program.STRATEGIES)

@@ -14,6 +14,7 @@ from fedpersonal.core.inputs import predict
 from fedpersonal.core.learner import at_targets
 from fedpersonal.datasets.own.codebook import Codebook
 from fedpersonal.datasets.own.dataset import OwnDataset
+from fedpersonal.datasets.own.source import Encoder
 from fedpersonal.fitting.importance import Shuffling
 from fedpersonal.fitting.learning import OpenVocabulary
 from fedpersonal.metrics import area_under_curve
@@ -30,6 +31,7 @@ METRICS = "accuracy", "top-5", "log-loss", "mae", "mse", "coverage", "width"
 MAX_ODDS, MAX_DEVIATIONS = 16, 50
 # With more than this, the five likeliest are scored too.
 MANY_CLASSES = 20
+MAX_ENCODED_BYTES = 2**27
 
 
 class Collector:
@@ -60,7 +62,7 @@ class Collector:
         if hasattr(model, "interval"):
             found[names.KEPT] |= self._intervals(model, test)
         if self._book.lags:
-            frozen = predict(model, torch.from_numpy(self._dataset.frozen_inputs(test)))
+            frozen = predict(model, torch.from_numpy(self._frozen_inputs(test)))
             found[names.FROZEN] = self._scored(targets, frozen)
         if can_learn(model):
             found[names.LEARNING] = self._learning(model, test)
@@ -93,6 +95,22 @@ class Collector:
             variation=(kept.target.sum(), (kept.target**2).sum()) if quantity else None,
             importance=self._shuffling.found,
         )
+
+    @cached_property
+    def _inputs(self) -> Encoder:
+        return self._for_test_rows(self._dataset.encode)
+
+    @cached_property
+    def _frozen_inputs(self) -> Encoder:
+        return self._for_test_rows(self._dataset.frozen_inputs)
+
+    def _for_test_rows(self, encode: Encoder) -> Encoder:
+        """All at once where they fit, since a call costs more than its few rows do."""
+        rows = np.sort(np.concatenate([own.held_out for own in self._splits.values()]))
+        if len(rows) * self._dataset.schema.row_bytes > MAX_ENCODED_BYTES:
+            return encode
+        inputs = encode(rows)
+        return lambda own: np.asarray(inputs[rows.searchsorted(own)])
 
     def _totals(self, rows: np.ndarray) -> Tensor:
         """The sum of the quantity, or the count of each class."""
@@ -134,7 +152,7 @@ class Collector:
         if self._book.target is None:
             return {}
         inputs, targets = (
-            torch.from_numpy(self._dataset.encode(test)),
+            torch.from_numpy(self._inputs(test)),
             self._targets[test].flatten(),
         )
         lower, upper = (end.flatten() for end in model.interval(inputs))  # type: ignore[operator]

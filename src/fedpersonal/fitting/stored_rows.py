@@ -40,7 +40,7 @@ def store_rows_of_fit(folder: Path, dataset: OwnDataset) -> None:
 def encoded_rows(dataset: OwnDataset, rows: np.ndarray) -> Iterator[pa.Table]:
     """Some at a time. The rows that came in one file are a `batch`, and the fit's is 0."""
     source, users = dataset.source, pa.array(dataset.source.users, pa.string())
-    time = source.time if dataset.book.kind == "table" else None
+    time = source.time if dataset.book.time else None
     for part in np.array_split(rows, len(rows) * dataset.schema.row_bytes // BYTES_AT_ONCE + 1):
         if not len(part):
             continue

@@ -46,13 +46,14 @@ class Arguments(BaseModel):
                 return cls.model_validate(keys)
         if not is_finished_fit(folder):
             return cls()
-        print("The folder does not record its command, so only its settings of the data are kept")
+        print("The folder does not record its command, so the methods are chosen anew")
         with records.reading(path := folder / records.CONFIG):
             keys = yaml.safe_load(path.read_bytes())
             given = OwnSettings.parse(keys["dataset"]).model_dump(
                 exclude_defaults=True, exclude={"path"}
             )
-            return cls(columns=given, settings=[f"seeds={json.dumps(keys['seeds'])}"])
+            kept = ["seeds"] + ["model"] * (keys["model"]["name"] != "auto")
+            return cls(columns=given, settings=[f"{k}={json.dumps(keys[k])}" for k in kept])
 
     def write(self, folder: Path) -> None:
         replace_file(
