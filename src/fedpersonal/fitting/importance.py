@@ -74,10 +74,9 @@ class Shuffling:
 
 def _groups(dataset: OwnDataset) -> dict[str, np.ndarray]:
     """For each original column, which inputs stem from it."""
-    columns = dataset.schema.columns or dataset.book.columns
     groups: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(dataset.schema.input_shape, bool))
     start = 0
-    for column in columns:
+    for column in dataset.schema.columns:
         groups[column.name][start : start + column.width] = True
         start += column.width
     return dict(groups)

@@ -19,7 +19,7 @@ FEW_ROWS = 30
 def answer(results: Results) -> list[str]:
     """A paragraph for each thought."""
     fit = FitResults(results)
-    found = [*_repeats(fit), *_how_good(fit), *_floors(fit), *_unseen(fit)]
+    found = list(filter(None, [*_repeats(fit), *_how_good(fit), *_floors(fit), *_unseen(fit)]))
     return found or ["No rows were kept for testing, so nothing says how good the models are."]
 
 
