@@ -80,6 +80,12 @@ def fit(
     group: Annotated[
         str | None, _column("Keep rows that share it in one part of the split.")
     ] = None,
+    metric: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME", help="What to blend by, in place of log loss or squared error."
+        ),
+    ] = None,
     overrides: Overrides = None,
     out: Out = None,
     update: Annotated[
@@ -110,6 +116,7 @@ def fit(
             drop=drop or (),
             time=time,
             group=group,
+            metric=metric,
             out=out,
             update=update,
             settings=overrides or (),

@@ -11,6 +11,7 @@ AWAY = "its node is not connected"
 LOST = "its node or process was lost"
 ABSENCES = LATE, AWAY, LOST
 NO_ROWS = "no rows to score"
+NOT_HELD = "its node does not hold its model"
 DROPPED = "it dropped out at random, by `failure_rate`"
 
 MAX_REASON_LENGTH = 500

@@ -26,6 +26,7 @@ TRAIN, EVALUATE, EXPORT = "train", "evaluate", "export"
 PERSONALIZE, FORGET = "personalize", "forget"  # make and drop an ExchangeMethod's model
 FETCH, DELIVER = "fetch", "deliver"  # samples, from their owner and to their receiver
 BACKUP, RESTORE = "backup", "restore"  # users' state, for the checkpoints of a simulation
+HELD, BLEND = "held", "blend"  # whether a node has a fit's candidate; a user's blend of them
 
 # Flower's message types.
 REGISTER = "query.register"
@@ -89,6 +90,8 @@ class Request(Body):
     # Whether to score validation rows, and otherwise whether models may learn from those too.
     validating: bool = False
     refit: bool = False
+    # In a fit, the trial's number, under which a node keeps models and validation outputs.
+    candidate: int | None = None
     # Whether Flower's privacy wrappers or mods handle the message.
     private: bool = False
 

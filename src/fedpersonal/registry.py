@@ -8,7 +8,7 @@ import sys
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import metadata
 from typing import Any
 
@@ -34,10 +34,12 @@ class Registry:
 
     kind: str
     built_in: dict[str, str]
+    # Those that the product uses by itself, and does not offer.
+    internal: dict[str, str] = field(default_factory=dict)
 
     def check(self, name: object, where: str) -> str:
         """Returns the name if it could be loaded, and imports nothing."""
-        if isinstance(name, str) and (name in self.built_in or ":" in name):
+        if isinstance(name, str) and (name in self._paths or ":" in name):
             return name
         known = [*self.built_in, *sorted(self._entry_points().names)]
         if name not in known:
@@ -48,8 +50,8 @@ class Registry:
 
     def load(self, name: object, where: str) -> Any:
         name = self.check(name, where)
-        if name in self.built_in:
-            return pkgutil.resolve_name(f"fedpersonal.{self.built_in[name]}")
+        if name in self._paths:
+            return pkgutil.resolve_name(f"fedpersonal.{self._paths[name]}")
         if (allowed := _allowed.get()) is not None and name not in allowed:
             raise BadInputError(
                 f"a node imports no code at the server's word; to allow `{name}`, "
@@ -68,7 +70,11 @@ class Registry:
     def name_of(self, kind: type) -> str:
         path = f"{kind.__module__}:{kind.__qualname__}"
         own = path.removeprefix("fedpersonal.")
-        return next((name for name, each in self.built_in.items() if each == own), path)
+        return next((name for name, each in self._paths.items() if each == own), path)
+
+    @property
+    def _paths(self) -> dict[str, str]:
+        return self.built_in | self.internal
 
     def _entry_points(self) -> metadata.EntryPoints:
         return metadata.entry_points(group=f"fedpersonal.{self.kind}")
@@ -105,7 +111,11 @@ METHODS = Registry(
         "ngram-cache": "methods.ngram:NGramCache",
         "context-mixing": "methods.context_mixing:ContextMixing",
         "forest": "methods.forest:Forest",
+        "ridge": "methods.ridge:Ridge",
+        "mixed": "methods.mixed.method:Mixed",
+        "boosting": "methods.boosting.method:Boosting",
     },
+    {"blend": "methods.blend.method:Blend"},
 )
 AGGREGATORS = Registry("aggregators", {"mean": "aggregator:Aggregator"})
 METRICS = Registry(

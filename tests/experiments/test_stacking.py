@@ -6,7 +6,7 @@ import pytest
 from experiments.running import methods
 from helpers import BUILT_IN, history, manifest, run
 
-from fedpersonal.clients.cohort import Stack
+from fedpersonal.clients.groups import Stack
 from fedpersonal.experiments import runner
 
 SMALL = [

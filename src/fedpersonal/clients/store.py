@@ -3,7 +3,9 @@
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
+
+from flwr.app import ArrayRecord
 
 from fedpersonal import protocol
 from fedpersonal.clients.node import Node
@@ -13,7 +15,6 @@ from fedpersonal.models.factory import saved_arguments
 from fedpersonal.storage import digest, load_tensors, model_file, save_tensors
 
 STATE = "state"
-_OURS = "fedpersonal/"
 
 
 class Store:
@@ -23,14 +24,23 @@ class Store:
     state, and there earlier trials' entries are dropped.
     """
 
+    prefix = "fedpersonal/"
+
     def __init__(self, node: Node, request: protocol.Request) -> None:
         self._node, self._request = node, request
         self._frozen = Frozen(node.network.frozen if request.method.uses_network else {})
-        # A stored format: a killed run finds its users' state only if this text stays the same.
-        self._tag = digest(request.model_dump_json(include={"run", "method", "seed"}))
+        self._tag = self.tag_of(request)
         for key in list(node.state):
-            if key.startswith(_OURS) and not key.startswith(_OURS + self._tag):
+            if key.startswith(self.prefix) and not key.startswith(self.prefix + self._tag):
                 del node.state[key]
+
+    def tag_of(self, request: protocol.Request) -> str:
+        # A stored format: a killed run finds its users' state only if this text stays the same.
+        return digest(request.model_dump_json(include={"run", "method", "seed"}))
+
+    def has(self, what: str, user: str) -> bool:
+        path = self._path(what, user)
+        return path.exists() if path else self._key(what, user) in self._node.state
 
     def put(self, what: str, user: str, tensors: Tensors) -> None:
         if path := self._path(what, user):
@@ -43,7 +53,7 @@ class Store:
         if path and path.exists():
             tensors = load_tensors(path, "run again")[0]
         elif key in self._node.state:
-            tensors = protocol.unpack(self._node.state.array_records[key])
+            tensors = protocol.unpack(cast(ArrayRecord, self._node.state[key]))
         else:
             raise LookupError(f"its node has lost its {what}")
         return {name: tensor.to(self._node.device) for name, tensor in tensors.items()}
@@ -88,7 +98,7 @@ class Store:
         return {"user": user} | self._request.model_dump(include={"run", "round", "method", "seed"})
 
     def _key(self, what: str, user: str) -> str:
-        return f"{_OURS}{self._tag}/{what}/{user}"
+        return f"{self.prefix}{self._tag}/{what}/{user}"
 
     def _path(self, what: str, user: str) -> Path | None:
         folder = self._node.folder

@@ -1,32 +1,50 @@
 """A node's tasks. Only `evaluate` reads a test row, and only `fetch` sends a row."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
 from functools import cache, cached_property, partial
 
 import torch
 
 from fedpersonal import protocol
-from fedpersonal.clients.cohort import Group, Stack, for_each_user, seed_globally
+from fedpersonal.clients.candidates import Candidates
+from fedpersonal.clients.cohorts import Cohorts, Users
 from fedpersonal.clients.flops import UpdateCost
+from fedpersonal.clients.groups import Group, Stack, for_each_user, seed_globally
 from fedpersonal.clients.node import Node
 from fedpersonal.clients.store import STATE, Store
-from fedpersonal.clients.sums import Sums
 from fedpersonal.core.aggregation import WeightedMean
 from fedpersonal.core.examples import Examples, Randomness, TrainRows
 from fedpersonal.core.learner import Learner
 from fedpersonal.core.seeding import chance, derive_seed
 from fedpersonal.core.sgd import after_epochs
 from fedpersonal.core.stacking import Stacking
-from fedpersonal.core.tensors import Tensors, check_finite, cloned, floating, under_prefix, upcast
+from fedpersonal.core.tensors import (
+    Tensors,
+    check_finite,
+    cloned,
+    floating,
+    under_prefix,
+    upcast,
+    with_prefix,
+)
 from fedpersonal.datasets.users import User
-from fedpersonal.errors import DROPPED, NO_ROWS, describe, located
+from fedpersonal.errors import DROPPED, NO_ROWS, NOT_HELD, describe, located
 from fedpersonal.methods import checks
 from fedpersonal.methods.base import Client
-from fedpersonal.methods.exchange import COHORT, ExchangeMethod, Result, Skip
+from fedpersonal.methods.blend.method import Blend
+from fedpersonal.methods.exchange import (
+    COHORT,
+    UNREFITTED,
+    CohortMethod,
+    ExchangeMethod,
+    Result,
+    Skip,
+)
 from fedpersonal.metrics import score
 from fedpersonal.models.factory import personal_network, personal_weights
-from fedpersonal.schema import Role
+from fedpersonal.models.mixed import MixedModel
+from fedpersonal.schema import Role, Task
 
 NO_CONSENT = "its node does not allow sharing"
 NO_EXPORT = "its node does not allow exporting models"
@@ -46,8 +64,10 @@ class Tasks:
         self.shared = {
             name: upcast(tensor)
             for name, tensor in tensors.items()
-            if not (name.startswith(protocol.PAYLOAD) or name in frozen or name in network.aliases)
+            if not name.startswith((protocol.PAYLOAD, UNREFITTED))
+            and not (name in frozen or name in network.aliases)
         }
+        self._unrefitted = under_prefix(UNREFITTED, tensors)
         self.node, self.request, self.method = node, request, request.method
         self.learner = Learner(node.network, node.schema.task)
         self._by_user: dict[str, Result] = {}
@@ -66,7 +86,11 @@ class Tasks:
                 case protocol.EXPORT:
                     self._for_each_user(self._export)
                 case _ if task.startswith(COHORT):
-                    return Sums(self.node, self.request, self.shared, self.store).run()
+                    return self._cohorts.sum(self._exchange_method.find_task(task), self.shared)
+                case protocol.PERSONALIZE if isinstance(self.method, CohortMethod):
+                    self._for_each_cohort(partial(self._personalize_all, self.method))
+                case protocol.BLEND if isinstance(self.method, Blend):
+                    self._for_each_cohort(partial(self._blend, self.method))
                 case _:
                     payloads = self.request.payloads or [None] * len(self.request.users)
                     return list(map(self._call, self.request.users, payloads))
@@ -75,6 +99,26 @@ class Tasks:
     @cached_property
     def store(self) -> Store:
         return Store(self.node, self.request)
+
+    @cached_property
+    def _candidates(self) -> Candidates:
+        return Candidates(self.node, self.request)
+
+    @cached_property
+    def _cohorts(self) -> Cohorts:
+        return Cohorts(self.node, self.request, self.store)
+
+    @cached_property
+    def _models(self) -> tuple[Store, str]:
+        """Where users' models wait, and under which name."""
+        trial = self.request.candidate
+        return (self.store, MODEL) if trial is None else (self._candidates, f"{MODEL} {trial}")
+
+    @property
+    def _exchange_method(self) -> ExchangeMethod:
+        if not isinstance(self.method, ExchangeMethod):
+            raise LookupError(f"`{self.method.name}` has no task {self.request.task!r}")
+        return self.method
 
     @cached_property
     def _model(self) -> Learner:
@@ -176,7 +220,8 @@ class Tasks:
         """The users' models after each of these numbers of epochs. It sees train rows alone."""
         if not self.method.by_epochs:
             (user,) = group.users
-            yield 0, self._whole(self.store.get(MODEL, user))
+            store, name = self._models
+            yield 0, self._whole(store.get(name, user))
             return
         generator = group.generator(self.request.seed, "personalize")
         client = self._client_of(group, generator, self.request.round)
@@ -190,14 +235,24 @@ class Tasks:
     def _whole(self, personal: Tensors, shared: Tensors | None = None) -> Tensors:
         return personal_weights(self._model.network, shared or self.shared, personal)
 
-    def _score(self, learner: Learner, weights: Tensors, rows: Examples) -> list[dict[str, float]]:
+    def _score(
+        self, learner: Learner, weights: Tensors, rows: Examples, validated: Iterable[str] = ()
+    ) -> list[dict[str, float]]:
+        """In a fit, the outputs are kept for the blend where the users are named as `validated`."""
         answered = rows.with_inputs(learner.predict(weights, rows.inputs)).by_user()
-        scored = partial(score, self.request.metrics, self.node.schema)
+        module, schema = learner.network.module, self.node.schema
+        for name, own in zip(validated, answered, strict=False):
+            if (trial := self.request.candidate) is not None and len(own):
+                spread = isinstance(module, MixedModel) and schema.task is Task.REGRESSION
+                deviations = module.holding(weights).deviation(rows.inputs) if spread else None  # type: ignore[operator]
+                self._candidates.keep_outputs(trial, name, own.inputs, deviations)
+        scored = partial(score, self.request.metrics, schema)
         return [scored(own.targets, own.inputs) if len(own) else {} for own in answered]
 
     def _evaluate(self) -> None:
-        asked, keep = self.request.epochs, self.request.keep if self.node.folder else None
-        if keep is not None:
+        asked, in_fit = self.request.epochs, self.request.candidate is not None
+        keep = self.request.keep if self.node.folder or in_fit else None
+        if keep is not None and not in_fit:
             names = self.node.network.names if self.method.uses_network else self.shared
             self.store.keep_model(None, {name: self.shared[name] for name in names})
 
@@ -208,18 +263,26 @@ class Tasks:
                 group, asked if keep is None else {*asked, keep}
             ):
                 if epochs in asked and len(rows):
-                    scores[epochs] = self._score(learner, weights, rows)
+                    validated = (
+                        group.users if self.request.validating and epochs == asked[-1] else ()
+                    )
+                    scores[epochs] = self._score(learner, weights, rows, validated)
                 if epochs == keep:
                     models = _unstacked(group, check_finite(weights, "model"))
             for name, model in models.items():
-                self.store.keep_model(name, model, keep)
+                if in_fit:
+                    shared = self._whole({})
+                    own = {n: t for n, t in model.items() if not torch.equal(t, shared[n])}
+                    self._candidates.put(self._models[1], name, own)
+                else:
+                    self.store.keep_model(name, model, keep)
             for at, (name, user) in enumerate(group.users.items()):
-                own = {epochs: each[at] for epochs, each in scores.items() if len(user.held_out)}
+                found = {epochs: each[at] for epochs, each in scores.items() if len(user.held_out)}
                 self._by_user[name] = Result(
-                    note="" if own else NO_ROWS,
+                    note="" if found else NO_ROWS,
                     stacked=isinstance(group, Stack),
-                    examples=len(user.held_out) if own else 0,
-                    scores=own,
+                    examples=len(user.held_out) if found else 0,
+                    scores=found,
                 )
 
         self._for_each_user(step, lambda user: "" if keep is not None or user.held_out else NO_ROWS)
@@ -233,6 +296,35 @@ class Tasks:
     def _check_export(self) -> None:
         if not self.node.consent.exports:
             raise PermissionError(NO_EXPORT)
+
+    # Tasks that a method does for many users at once
+
+    def _for_each_cohort(self, step: Callable[[Users], list[Result]]) -> None:
+        for results in self._cohorts.each(lambda users: zip(users, step(users), strict=True)):
+            self._by_user.update(results)
+        self._by_user |= self._cohorts.failed
+
+    def _personalize_all(self, method: CohortMethod, users: Users) -> list[Result]:
+        def fitted(shared: Tensors, refit: bool) -> list[Tensors]:
+            found = method.personalize_all(self._cohorts.cohort(users, shared, refit))
+            return [{name: t.to(self.node.device) for name, t in own.items()} for own in found]
+
+        final = first = fitted(self.shared, self.request.refit)
+        if self.request.refit and any(user.validation for user in users.values()):
+            first = fitted(self.shared | self._unrefitted, refit=False)
+        return list(map(self._keep, users, first, final))
+
+    def _blend(self, blend: Blend, users: Users) -> list[Result]:
+        """Each user's shares, and its own tensors of the candidates that it needs."""
+        self._check_export()
+        found = blend.personalize_all(self._cohorts.cohort(users, self.shared))
+        for name, own in zip(users, found, strict=True):
+            for at, (trial, share) in enumerate(zip(blend.candidates, own["shares"], strict=True)):
+                if self._candidates.holds(trial, name, False) and (share or at == blend.spread):
+                    own |= with_prefix(
+                        f"parts.{trial}.", self._candidates.get(f"{MODEL} {trial}", name)
+                    )
+        return [Result(tensors=own) for own in found]
 
     # Tasks for one user at a time
 
@@ -253,6 +345,9 @@ class Tasks:
                     self.store.put(STATE, user, payload)
                 case protocol.FORGET:
                     self.store.remove(MODEL, user)
+                case protocol.HELD if (trial := self.request.candidate) is not None:
+                    if not self._candidates.holds(trial, user, bool(self._load(user).validation)):
+                        raise Skip(NOT_HELD)
                 case protocol.FETCH:
                     return self._fetch(user, payload["rows"])
                 case protocol.DELIVER:
@@ -277,13 +372,13 @@ class Tasks:
         return Result(note=note, tensors={"inputs": rows.inputs, "targets": rows.targets})
 
     def _run_method(self, name: str, task: str, payload: Tensors) -> Result:
-        method, user, node = self.method, self._load(name), self.node
-        if not isinstance(method, ExchangeMethod):
-            raise LookupError(f"`{method.name}` has no task {task!r}")
+        method, user, node = self._exchange_method, self._load(name), self.node
         deliveries = [f"samples {part}" for part in range(self.request.parts.get(name, 0))]
         parts = [Examples(**self.store.get(each, name)) for each in deliveries]
         client = replace(
-            self._client(self.learner, self.shared, user.train, torch.default_generator),
+            self._client(
+                self.learner, self.shared | self._unrefitted, user.train, torch.default_generator
+            ),
             role=self._roles[name],
             validation=user.validation and user.validation.clone(),
             borrowed=Examples.joined(parts) if parts else None,
@@ -303,20 +398,29 @@ class Tasks:
     def _personalize(self, method: ExchangeMethod, name: str, client: Client) -> Result:
         def fitted(client: Client) -> Tensors:
             seed_globally(derive_seed(self.request.seed, "personal", name), self.node.device)
-            own = next(checks.personalize(method, client)) if len(client.rows.all) else {}
-            return check_finite(own, "result")
+            return next(checks.personalize(method, client)) if len(client.rows.all) else {}
 
-        own, validation, result = fitted(client), self._load(name).validation, Result()
-        if validation:
-            (scores,) = self._score(self._model, self._whole(own), validation)
-            result = Result(scores={0: scores}, examples=len(validation))
-        if validation and self.request.refit and method.refits:
-            rows = self._load(name).with_validation_rows_to_train().train
+        final = first = fitted(client)
+        user = self._load(name)
+        if (user.validation or self._unrefitted) and self.request.refit and method.refits:
+            rows = user.with_validation_rows_to_train().train
             afresh = self._client(self.learner, self.shared, rows, client.generator)
-            own = fitted(replace(afresh, role=client.role, borrowed=client.borrowed))
-        self.store.put(MODEL, name, own)
-        self.store.keep_model(name, self._whole(own))
-        if not len(client.rows.all):
+            final = fitted(replace(afresh, role=client.role, borrowed=client.borrowed))
+        return self._keep(name, first, final)
+
+    def _keep(self, name: str, first: Tensors, final: Tensors) -> Result:
+        """Scores the `first` model, which has not seen validation rows, and keeps the `final`."""
+        user, result = self._load(name), Result()
+        check_finite(with_prefix(UNREFITTED, first) | final, "result")
+        if user.validation:
+            weights = self._whole(first, self.shared | self._unrefitted)
+            (scores,) = self._score(self._model, weights, user.validation, [name])
+            result = Result(scores={0: scores}, examples=len(user.validation))
+        store, key = self._models
+        store.put(key, name, final)
+        if self.node.folder and self.request.candidate is None:
+            self.store.keep_model(name, self._whole(final))
+        if not len(user.train.all):
             result.note = "it has no train rows, so it keeps the model that it was sent"
         return result
 

@@ -60,7 +60,7 @@ def scaled(tensors: Tensors, factor: Tensor) -> Tensors:
 def summed(parts: Iterable[Tensors]) -> Tensors:
     """Of parts with the same names and shapes."""
     total: Tensors = {}
-    for part in parts:
+    for part in filter(None, parts):
         check_like(part, total or part)
         total = {name: total[name] + tensor for name, tensor in part.items()} if total else part
     return total

@@ -5,7 +5,7 @@ simply starts over. An exchange has checkpoints between batches, so it repeats a
 """
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -20,13 +20,14 @@ from fedpersonal.core.tensors import Tensors, check_like, packed_bytes, tensor_b
 from fedpersonal.errors import all_failed
 from fedpersonal.experiments.ledger import Ledger
 from fedpersonal.experiments.rounds import AFRESH, Rounds
-from fedpersonal.methods.exchange import Call
-from fedpersonal.models.factory import saved_arguments
+from fedpersonal.methods.exchange import UNREFITTED, Call
+from fedpersonal.models.factory import personal_network, personal_weights, saved_arguments
 from fedpersonal.records import MODELS, USER_COLUMNS, RoundRecord, Sharing
 from fedpersonal.schema import Role
 from fedpersonal.storage import load_tensors, model_file, save_tensors, write_table
 from fedpersonal.strategies.directory import in_batches
 from fedpersonal.strategies.federation import Progress
+from fedpersonal.strategies.validation import failures
 
 ROLES: dict[Population, Role] = {"unseen": Role.UNSEEN, "seen": Role.TRAINING}
 POPULATIONS = {role: population for population, role in ROLES.items()}
@@ -59,7 +60,10 @@ _CHECKPOINT = TypeAdapter(_Checkpoint)
 
 
 class Evaluation:
-    def __init__(self, rounds: Rounds, folder: Path) -> None:
+    def __init__(self, rounds: Rounds, folder: Path, candidate: bool = False) -> None:
+        self._candidate = {"candidate": rounds.trial.number} if candidate else {}
+        if not rounds.trial.rounds:  # or its validation would be of every round but the chosen one
+            rounds.federation.options |= self._candidate
         self.rounds, self._strategy, self._federation = rounds, rounds.strategy, rounds.federation
         self._method, self._settings = rounds.trial.method, rounds.trial.settings
         self.models = folder / MODELS / rounds.trial.name
@@ -113,7 +117,43 @@ class Evaluation:
             self._forget(batch)
         self.findings.unsaved |= self._failures()
 
-    def save_model(self, folder: Path, user: str | None, weights: Tensors) -> None:
+    def make_candidates(self, users: Sequence[str]) -> None:
+        """Has the nodes keep these users' models and validation outputs, unless they do."""
+        federation, keep = self._federation, max(self.epochs, default=0)
+        self._begin(resume=False)
+        held = federation.call(protocol.HELD, list(map(Call, users)))
+        for batch in self._batches([u for u, own in zip(users, held, strict=True) if own.note]):
+            self._strategy.make_models(batch, self._shared)
+            if self._method.by_epochs:
+                validated = [Call(user) for user in batch if federation.info(user).validation_rows]
+                federation.call(
+                    protocol.EVALUATE, validated, self._shared, epochs=[keep], validating=True
+                )
+                found = self._strategy.evaluate(batch, self._shared, [], keep)
+                self.findings.unsaved |= failures(found)
+        self.findings.unsaved |= self._failures()
+
+    @property
+    def shared(self) -> Tensors:
+        """What every user's model starts from."""
+        if not hasattr(self, "_shared"):
+            self._begin(resume=False)
+        return {n: t for n, t in self._shared.items() if not n.startswith(UNREFITTED)}
+
+    @property
+    def arguments(self) -> dict[str, Any] | None:
+        """How a user's model is built."""
+        return saved_arguments(self.rounds.arguments, self._method.architecture, personal=True)
+
+    def common_tensors(self) -> Tensors:
+        """All of a user's model, frozen tensors included, before any of it is the user's own."""
+        network = self.rounds.network.with_frozen(self._federation.frozen.tensors)
+        whole = personal_network(network, self._federation.schema, self._method.architecture)
+        return whole.frozen | personal_weights(whole, self.shared, {})
+
+    def save_model(
+        self, folder: Path, user: str | None, weights: Tensors, frozen_folder: Path | None = None
+    ) -> None:
         """Without a user, the shared model."""
         method, personal = self._method, user is not None
         notes = {
@@ -125,11 +165,12 @@ class Evaluation:
             "user": user,
             "epochs": max(self.epochs, default=None) if personal else 0,
         }
-        self.rounds.save(folder / model_file(user), weights, notes)
+        self.rounds.save(folder / model_file(user), weights, notes, frozen_folder)
 
     def _begin(self, resume: bool) -> None:
         rounds, federation = self.rounds, self._federation
         federation.options["round"], federation.progress = rounds.chosen_round, Progress()
+        federation.options |= self._candidate
         if self._method.by_epochs:
             self._shared, self.findings.validation = rounds.chosen, rounds.validation
             if resume:
@@ -153,7 +194,7 @@ class Evaluation:
             self._shared = self._strategy.prepare(first)
         # Only where something was trained for all.
         if self._shared and (rounds.trial.rounds or self._shared is not first):
-            self.save_model(self.models, None, self._shared)
+            self.save_model(self.models, None, self.shared)
         self._save()
 
     def _batches(self, users: list[str]) -> list[list[str]]:
@@ -173,7 +214,7 @@ class Evaluation:
         scored |= validates and role is Role.VALIDATION
         epochs = sorted({*self._settings.evaluation.epochs, *self.epochs}) if self.epochs else [0]
         keep = max(self.epochs, default=None)
-        if scored or (keep is not None and federation.directory.keeps_models):
+        if scored or (keep is not None and (federation.directory.keeps_models or self._candidate)):
             self._score(role, users, epochs if scored else [], keep)
         for user in users if validates and role is Role.TRAINING else ():
             if (score := federation.record(user).validation) is not None:
@@ -224,7 +265,9 @@ class Evaluation:
 
     def _forget(self, users: list[str]) -> None:
         """Or a simulation's memory would grow with its users."""
-        if not (self._method.by_epochs or self._federation.directory.keeps_models):
+        if not (
+            self._method.by_epochs or self._federation.directory.keeps_models or self._candidate
+        ):
             self._federation.call(protocol.FORGET, list(map(Call, users)))
 
     def _failures(self) -> dict[str, str]:
@@ -256,7 +299,7 @@ class Evaluation:
             samples=progress.samples, auc=fmean(aucs) if aucs else None, noted=noted
         )
         # Where nothing is shared, the messages hold only what an experiment measures.
-        sends = self._method.uses_network or self._method.shares_samples
+        sends = self._method.uses_network or self._method.shares_samples or progress.sums > 0
         validation = [score for _, score in self.findings.validation.values()]
         self.last_line = RoundRecord(
             method=trial.method.label,

@@ -16,6 +16,7 @@ from fedpersonal.config.own import OwnSettings
 from fedpersonal.core.devices import using_threads
 from fedpersonal.datasets.files import data_folder
 from fedpersonal.datasets.loader import data_files, load_dataset
+from fedpersonal.errors import BadInputError
 from fedpersonal.experiments.folder import RunFolder, new_folder
 from fedpersonal.experiments.own_data import check_own_data, describe_own_data
 from fedpersonal.experiments.runner import run_experiment
@@ -83,6 +84,10 @@ def _check_data(experiment: Experiment) -> str:
         for method in (trial.method for trial in trials):
             personal_network(network, schema, method.architecture)
             method.check_network(network.info)
+            if method.uses_network and any(column.size for column in schema.columns):
+                raise BadInputError(
+                    f"dataset.sparse: the network of `{method.label}` cannot read sparse inputs"
+                )
             method.check_users(training_users)
         hashes.append(dataset.data_hash)
     return hashes[0]

@@ -81,9 +81,11 @@ class Rounds:
     def _shared(self) -> Tensors:
         return self.strategy.shared_tensors(dict(self._arrays.to_torch_state_dict()))
 
-    def save(self, path: Path, tensors: Tensors, notes: dict[str, Any]) -> None:
-        """With a reference to the network's frozen tensors."""
-        self.federation.frozen.save_with(path, tensors, notes, self._folder / MODELS)
+    def save(
+        self, path: Path, tensors: Tensors, notes: dict[str, Any], folder: Path | None = None
+    ) -> None:
+        """With a reference to the network's frozen tensors, which are kept in `folder`."""
+        self.federation.frozen.save_with(path, tensors, notes, folder or self._folder / MODELS)
 
     def run(self, folder: RunFolder) -> Iterator[RoundRecord]:
         """Each remaining round, once it is logged."""

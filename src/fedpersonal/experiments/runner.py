@@ -43,8 +43,10 @@ def run_experiment(experiment: Experiment, folder: RunFolder, grid: Grid) -> Non
         raise RunFailedError("; ".join(errors) + others * (len(errors) < len(experiment.trials)))
 
 
-def run_trials(experiment: Experiment, folder: RunFolder, grid: Grid) -> None:
-    """Those that the folder does not hold yet."""
+def run_trials(
+    experiment: Experiment, folder: RunFolder, grid: Grid, candidates: bool = False
+) -> None:
+    """Those that the folder does not hold yet. Nodes keep `candidates` for a fit's blend."""
     trials, recorded = experiment.trials, folder.manifest.trials
     pending = [trial for trial in trials if trial.number not in recorded]
     total, left = (sum(_rounds_work(t) + _scoring_work(t) for t in ts) for ts in (trials, pending))
@@ -55,7 +57,9 @@ def run_trials(experiment: Experiment, folder: RunFolder, grid: Grid) -> None:
             if before and (failed := folder.manifest.trials[before.number]).error:
                 folder.finish_trial(_without_predecessor(trial, failed), [])
                 continue
-            evaluation = open_trial(experiment, trial, folder.path, folder.manifest.id, grid)
+            evaluation = open_trial(
+                experiment, trial, folder.path, folder.manifest.id, grid, candidates
+            )
             if experiment.has_first_data(trial):
                 folder.check_data(evaluation.rounds.federation.directory.data_hash)
             if not folder.is_new:
@@ -65,10 +69,16 @@ def run_trials(experiment: Experiment, folder: RunFolder, grid: Grid) -> None:
 
 
 def open_trial(
-    experiment: Experiment, trial: Trial, folder: Path, run_id: str, grid: Grid
+    experiment: Experiment,
+    trial: Trial,
+    folder: Path,
+    run_id: str,
+    grid: Grid,
+    candidate: bool = False,
 ) -> Evaluation:
     """As far as its checkpoints go."""
-    return Evaluation(Rounds(trial, grid, folder, run_id, experiment.predecessor(trial)), folder)
+    rounds = Rounds(trial, grid, folder, run_id, experiment.predecessor(trial))
+    return Evaluation(rounds, folder, candidate)
 
 
 def _run_trial(evaluation: Evaluation, folder: RunFolder, advance: Advance) -> None:

@@ -1,15 +1,18 @@
 """Opening a model that a run or a node saved."""
 
 import os
+from copy import deepcopy
 from pathlib import Path
+from typing import Any
 
 from torch import nn
 
-from fedpersonal.core.tensors import with_prefix
+from fedpersonal.core.tensors import Tensors, with_prefix
 from fedpersonal.errors import BadInputError
 from fedpersonal.experiments.swap import whole_run
 from fedpersonal.frozen import Frozen
-from fedpersonal.models.factory import WRAPPED, build_network, wrapped
+from fedpersonal.models.blend import BlendedModel
+from fedpersonal.models.factory import BLEND, TABLES, WRAPPED, build_network, wrapped
 from fedpersonal.records import MODELS, SELECTED
 from fedpersonal.schema import Schema
 from fedpersonal.storage import load_tensors, model_file, open_tensors
@@ -45,24 +48,40 @@ def network_of(file: Path, remedy: str, network: nn.Module | None = None) -> nn.
     tensors, notes = load_tensors(file, remedy)
     if "network" not in notes:
         raise BadInputError(f"{file} is not a model; {REMEDY}")
-    if network is None:
-        if notes["network"] is None:
-            raise BadInputError(f"{file} is of an app's own network; give one as `network`")
-        network = build_network(Schema(**notes["schema"]), 0, **notes["network"])
-    else:
-        network = wrapped(network, Schema(**notes["schema"]), notes.get("architecture", {}))
+    if network is None and notes["network"] is None:
+        raise BadInputError(f"{file} is of an app's own network; give one as `network`")
     frozen = Frozen.of(file, notes).tensors
     tensors = frozen | with_prefix(WRAPPED, frozen) | tensors
-    # A tied tensor is saved under one of its names.
-    state = network.state_dict(keep_vars=True)
-    saved = {id(own): tensors[name] for name, own in state.items() if name in tensors}
+    arguments = notes["network"] or notes.get("architecture", {})
     try:
-        network.load_state_dict(
-            {n: saved[id(t)] if id(t) in saved else tensors[n] for n, t in state.items()}
-        )
+        return restored(Schema(**notes["schema"]), arguments, tensors, network)
     except (KeyError, RuntimeError) as error:
         raise BadInputError(f"{file} does not fit this network: {error}") from None
-    return network.eval()
+
+
+def restored(
+    schema: Schema, arguments: dict[str, Any], tensors: Tensors, network: nn.Module | None = None
+) -> nn.Module:
+    """The model that `arguments` describe. A given `network` takes the place of the named one."""
+    model = _built(schema, arguments, network)
+    # A tied tensor is saved under one of its names.
+    state = model.state_dict(keep_vars=True)
+    saved = {id(own): tensors[name] for name, own in state.items() if name in tensors}
+    model.load_state_dict(
+        {n: saved[id(t)] if id(t) in saved else tensors[n] for n, t in state.items()}
+    )
+    return model.eval()
+
+
+def _built(schema: Schema, arguments: dict[str, Any], network: nn.Module | None) -> nn.Module:
+    if arguments.get("name") == BLEND:
+        parts = {
+            key: _built(schema, own, deepcopy(network)) for key, own in arguments["parts"].items()
+        }
+        return BlendedModel(schema, parts, arguments["spread"])
+    if network is None or arguments.get("name") in TABLES:
+        return build_network(schema, 0, **arguments)
+    return wrapped(network, schema, arguments)
 
 
 class ModelFolder:

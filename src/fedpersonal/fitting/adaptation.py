@@ -3,15 +3,16 @@
 from statistics import median
 
 from flwr.clientapp import ClientApp
+from flwr.serverapp import Grid
 
 from fedpersonal.clients.handlers import add_handlers
 from fedpersonal.clients.node_factory import node_of
 from fedpersonal.datasets.own.dataset import OwnDataset
 from fedpersonal.errors import RunFailedError
 from fedpersonal.experiments.runner import open_trial
+from fedpersonal.fitting.blending import Blending, blend_file
 from fedpersonal.fitting.fitted import Fitted
-from fedpersonal.fitting.ranking import ranking
-from fedpersonal.fitting.selection import builds_on_others, validation_scores
+from fedpersonal.fitting.ranking import ranking, validation_scores
 from fedpersonal.methods.advpl.method import Borrowing
 from fedpersonal.runtime.inline import InlineGrid
 from fedpersonal.terminal_text import some
@@ -21,8 +22,34 @@ ENOUGH_ALONE = 0.5
 
 
 def adapt_users(fitted: Fitted, dataset: OwnDataset) -> dict[str, str]:
-    """Makes each user's model from its train rows, and returns its method."""
-    experiment, old, splits = fitted.experiment, fitted.users, dataset.splits
+    """Saves each user's model. Returns the method with the largest share of each."""
+    experiment, seed = fitted.experiment, fitted.experiment.seeds[0]
+    node, app = node_of(dataset, experiment.trials[0].job), ClientApp()
+    add_handlers(app, lambda context, config: node)
+    grid, users = InlineGrid(app, 1), [user.id for user in dataset.users]
+    if blend_file(fitted.folder, seed).exists():
+        blending = Blending(experiment, seed, fitted.folder, fitted.manifest, grid)
+        # There is nobody here to borrow from.
+        blending.make_candidates(
+            users, [not isinstance(t.method, Borrowing) for t in blending.trials]
+        )
+        methods, failed = {}, blending.failed
+        known = [user for user in users if user in fitted.users]
+        for model in blending.models(users, {user: fitted.model_of(user) for user in known}):
+            blending.save(model)
+            methods[str(model.user)] = next(iter(model.shares))
+    else:
+        methods, failed = _make_by_ranking(fitted, dataset, grid)
+    if failed:
+        raise RunFailedError(f"no model for {some(list(failed))}: {next(iter(failed.values()))}")
+    return methods
+
+
+def _make_by_ranking(
+    fitted: Fitted, dataset: OwnDataset, grid: Grid
+) -> tuple[dict[str, str], dict[str, str]]:
+    """As a fit of 207e003 does. Returns the users' methods, and why any has no model."""
+    experiment, failed = fitted.experiment, dict[str, str]()
     trials = {
         trial.method.label: trial
         for trial in experiment.trials
@@ -30,19 +57,12 @@ def adapt_users(fitted: Fitted, dataset: OwnDataset) -> dict[str, str]:
     }
     scores = validation_scores(list(trials.values()), fitted.manifest, fitted.folder)
     ranked = ranking(scores, fitted.manifest.cells[0].metrics[0])
-    helped = [label for label in ranked if builds_on_others(trials[label])] or ranked
-    enough = ENOUGH_ALONE * median(old.values())
-    methods = {u: (ranked if len(own.train) >= enough else helped)[0] for u, own in splits.items()}
-    node, app = node_of(dataset, experiment.trials[0].job), ClientApp()
-    failed: dict[str, str] = {}
-    add_handlers(app, lambda context, config: node)
+    helped = [m for m in ranked if trials[m].rounds or trials[m].method.starts_from] or ranked
+    enough = ENOUGH_ALONE * median(fitted.users.values())
+    methods = {u.id: (ranked if u.train_rows >= enough else helped)[0] for u in dataset.users}
     for label in dict.fromkeys(methods.values()):
-        evaluation = open_trial(
-            experiment, trials[label], fitted.folder, fitted.manifest.id, InlineGrid(app, 1)
-        )
+        evaluation = open_trial(experiment, trials[label], fitted.folder, fitted.manifest.id, grid)
         for user, weights in evaluation.make_models([u for u in methods if methods[u] == label]):
             evaluation.save_model(fitted.models, user, weights)
         failed |= evaluation.findings.unsaved
-    if failed:
-        raise RunFailedError(f"no model for {some(list(failed))}: {next(iter(failed.values()))}")
-    return methods
+    return methods, failed

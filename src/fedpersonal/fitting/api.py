@@ -15,6 +15,7 @@ from flwr.serverapp import Grid
 
 from fedpersonal import records
 from fedpersonal.config.experiment import Experiment
+from fedpersonal.config.files import read_experiment
 from fedpersonal.config.own import IN_MEMORY, OwnSettings
 from fedpersonal.core.devices import using_threads
 from fedpersonal.datasets.own import limits, load, reading_anew
@@ -48,6 +49,7 @@ def fit(
     drop: str | Sequence[str] = (),
     time: str | None = None,
     group: str | None = None,
+    metric: str | None = None,
     out: AnyPath | None = None,
     update: bool = False,
     settings: Changes = (),
@@ -58,6 +60,10 @@ def fit(
     """
     names = [drop] if isinstance(drop, str) else list(drop)
     columns = {"user": user, "label": label, "time": time, "group": group, "drop": names}
+    settings = [
+        *overrides_of({"evaluation.metrics": [metric]} if metric else ()),
+        *overrides_of(settings),
+    ]
     folder = train(data, columns, None if out is None else _path(out), settings, update=update)
     show_results(read_results(folder))
     return folder
@@ -78,7 +84,8 @@ def train(
         if out is None:
             raise BadInputError("--update needs the folder of the fit to update, as --out")
         arguments = Arguments.read(out).changed_by(arguments)
-    with _planned(data, arguments.columns, arguments.settings) as experiment:
+    as_before = bool(out and not update and _is_of_first_release(out))
+    with _planned(data, arguments.columns, arguments.settings, as_before) as experiment:
         fit_into = partial(_fit_into, experiment, arguments, report)
         if out is None or not (why_not := obstacle(out, experiment)):
             if out and update:
@@ -112,11 +119,19 @@ def check(data: Data, columns: dict[str, Any], settings: Changes) -> list[str]:
 
 
 @contextmanager
-def _planned(data: Data, columns: dict[str, Any], settings: Changes) -> Iterator[Experiment]:
+def _planned(
+    data: Data, columns: dict[str, Any], settings: Changes, first_release: bool = False
+) -> Iterator[Experiment]:
     frame = data if isinstance(data, pd.DataFrame) else None
     path = str(_data(data)) if frame is None else IN_MEMORY
     with reading_anew(frame):
-        yield plan({"path": path, **columns}, overrides_of(settings))
+        yield plan({"path": path, **columns}, overrides_of(settings), first_release)
+
+
+def _is_of_first_release(folder: Path) -> bool:
+    if not ((folder / records.MANIFEST).is_file() and (folder / records.CONFIG).is_file()):
+        return False
+    return "ngrams" not in read_experiment(folder / records.CONFIG).dataset.model_fields_set
 
 
 @overload

@@ -20,6 +20,8 @@ _PATTERNS = (
     records.ROWS_OF_FIT,
     f"{records.VALIDATION}/*.csv",
     f"{records.MODELS}/[0-9]*/*.safetensors",
+    f"{records.MODELS}/{records.SELECTED}/frozen-*.safetensors",
+    f"{records.CHECKPOINTS}/blend-*.safetensors",
 )
 
 

@@ -22,6 +22,7 @@ from fedpersonal.datasets.own.tokens import TokenSource
 from fedpersonal.errors import BadInputError
 from fedpersonal.fitting.fitted import Fitted
 from fedpersonal.fitting.learning import OpenVocabulary
+from fedpersonal.models.blend import BlendedModel
 from fedpersonal.models.learning import can_learn, in_turns, learning
 from fedpersonal.terminal_text import harmless
 
@@ -38,7 +39,7 @@ def predictions(
     """As columns, with the rows in the order of the input."""
     labels, target = fitted.book.labels, fitted.book.target
     lists_all = fitted.book.kind != "tokens" and len(labels) <= MAX_LISTED
-    width = 1 if target else len(labels) if lists_all else min(LIKELIEST, len(labels))
+    width = 3 if target else len(labels) if lists_all else min(LIKELIEST, len(labels))
     values, numbers = np.empty((len(source), width)), np.empty((len(source), width), np.int32)
     if learn:
         tokens = OpenVocabulary(source, fitted.book)
@@ -57,6 +58,8 @@ def predictions(
     columns = _about(source)
     if target:
         columns["prediction"] = values[:, 0].tolist()
+        if not np.isnan(values[:, 1]).all():
+            columns |= {"lower": values[:, 1].tolist(), "upper": values[:, 2].tolist()}
     else:
         names, chances = np.array(labels, object), values.round(6)
         for place in range(1 if lists_all else width):
@@ -78,7 +81,7 @@ def all_outputs(fitted: Fitted, source: Source) -> np.ndarray:
     """Each row's quantity, or its probability of each label."""
     found = np.empty((len(source), fitted.book.data_schema.outputs))
     for rows, outputs in _outputs(fitted, source):
-        found[rows] = (outputs if fitted.book.target else outputs.softmax(1)).numpy()
+        found[rows] = (outputs[:, :1] if fitted.book.target else outputs.softmax(1)).numpy()
     return found
 
 
@@ -114,13 +117,23 @@ def _learning_outputs(
 
 
 def _outputs(fitted: Fitted, source: Source) -> Iterator[tuple[np.ndarray, torch.Tensor]]:
-    """Some rows at a time: their logits, or their quantity in the label's own unit."""
+    """Some rows at a time: their logits, or their quantity and its interval in the label's unit."""
     encode, target = source.encoder(fitted.book), fitted.book.target
     for network, rows in _models(fitted, source):
         for part in np.split(rows, range(ROWS_AT_ONCE, len(rows), ROWS_AT_ONCE)):
             with using_threads(1):
-                outputs = predict(network, torch.from_numpy(encode(part)))
+                outputs = predict(network, inputs := torch.from_numpy(encode(part)))
+                if target:
+                    outputs = torch.cat([outputs, *_interval(network, inputs)], 1)
             yield part, outputs.double() * target.scale + target.center if target else outputs
+
+
+@torch.no_grad()
+def _interval(model: nn.Module, inputs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """NaN where the model has none: in a fit of 207e003, and for a shared network."""
+    if isinstance(model, BlendedModel):
+        return model.interval(inputs)
+    return torch.full((len(inputs), 1), torch.nan), torch.full((len(inputs), 1), torch.nan)
 
 
 def _notes(fitted: Fitted, source: Source, settings: OwnSettings) -> list[str]:

@@ -1,32 +1,124 @@
 """The short list of methods that `fit` tries, sized by the data and never by a score."""
 
 from collections.abc import Sequence
-from typing import Any
+from statistics import median
+from typing import Any, NamedTuple
 
 from fedpersonal.config.experiment import Experiment, parse_dataset
 from fedpersonal.config.files import overridden, parse_experiment
+from fedpersonal.config.keys import method_label
 from fedpersonal.config.own import OwnSettings
 from fedpersonal.datasets.own import load
-from fedpersonal.datasets.own.dataset import OwnDataset
 from fedpersonal.errors import BadInputError
 from fedpersonal.methods.base import Method, SGDMethod
 from fedpersonal.records import SELECTED
-from fedpersonal.schema import Role, Task
+from fedpersonal.schema import Role, Schema, Task, UserInfo
 from fedpersonal.settings import listed
 
 SHARED, LOCAL = "shared", "local"
 # About how many rows a method passes through its network, over all users and epochs.
 ROWS_TO_TRAIN = {"table": 4_000_000, "tokens": 1_000_000, "images": 300_000}
 DEFAULT_EPOCHS, MAX_EPOCHS = 5, 60
-# Beyond so many users, a forest for each would take most of the time and of the disk.
-MANY_USERS = 200
+# Beyond so many users, a forest for each would take most of the time and of the disk. With fewer
+# train rows than this, it is little more than the user's mean.
+MANY_USERS, MIN_FOREST_ROWS = 200, 30
+# The sums of `boosting` and of `mixed` grow with the classes.
+MAX_BOOSTED_CLASSES, MAX_MIXED_CLASSES = 30, 100
+# What `fit` asks of the data beyond what an experiment does.
+INPUTS = {"ngrams": True, "calendar": True, "lags": 3}
+COUNTED_WINDOW = 64
+
+Keys = dict[str, Any]
 
 
-def plan(dataset: dict[str, Any], overrides: Sequence[str]) -> Experiment:
-    of_data = [each for each in overrides if each.strip().startswith(("dataset", "seeds"))]
-    given = overridden({"dataset": {"name": "own", **dataset}}, of_data)
-    settings, seed = parse_dataset(given["dataset"]), listed(given.get("seeds", 0))[:1]
-    if not isinstance(settings, OwnSettings):
+class Outline(NamedTuple):
+    """All that a recipe knows of the data: as much as a server may."""
+
+    kind: str
+    schema: Schema
+    users: Sequence[UserInfo]
+
+
+def plan(dataset: Keys, overrides: Sequence[str], first_release: bool = False) -> Experiment:
+    """With `first_release`, as 207e003 planned it, so that its fits can be resumed and repaired."""
+
+    def outline_of(keys: Keys) -> Outline:
+        seed = listed(overridden({}, _starting("seeds", overrides)).get("seeds", 0))[:1]
+        data = load(_checked(keys), seed[0] if seed and type(seed[0]) is int else 0)
+        return Outline(data.book.kind, data.schema, data.users)
+
+    def dataset_keys(usual: Keys) -> Keys:
+        given = {"dataset": {"name": "own", **usual, **dataset}}
+        return dict(overridden(given, _starting("dataset", overrides))["dataset"])
+
+    networks = first_release or names_networks(overrides)
+    keys = dataset_keys({} if first_release else INPUTS | {"sparse": not networks})
+    outline = outline_of(keys)
+    if not networks and needs_networks(outline):
+        networks, keys = True, dataset_keys(INPUTS)
+    elif not networks and outline.kind == "tokens":
+        keys = dataset_keys(INPUTS | {"window": COUNTED_WINDOW})
+    if not any(user.validation_rows for user in outline.users):
+        raise BadInputError(f"{keys['path']}: no user has three labelled rows; is --user right?")
+    return experiment_for(outline_of(keys), keys, overrides, networks, first_release)
+
+
+def names_networks(overrides: Sequence[str]) -> bool:
+    """Whether the settings speak of a network, or of keys that the floors have only as networks."""
+    with_sums = _with_sums("table") + _with_sums("tokens")
+    for override in overrides:
+        key = override.partition("=")[0].strip()
+        if key.partition(".")[0] == "model":
+            return True
+        if key == "methods":
+            named = listed(overridden({}, [override])["methods"])
+            if any(Method.resolve(given).uses_network for given in named):
+                return True
+        elif (label := method_label(key)) in (SHARED, LOCAL, "fine-tuned", "ngram", "ngram-mix"):
+            kinds = (type(Method.resolve(m)) for m in with_sums if m["label"] == label)
+            if not any(key.split(".")[-1] in kind.model_fields for kind in kinds):
+                return True
+            if key.split(".")[-1] in ("rate", "batch_size"):  # networks had these first
+                return True
+    return False
+
+
+def needs_networks(outline: Outline) -> bool:
+    many = outline.kind == "table" and outline.schema.outputs > MAX_MIXED_CLASSES
+    return many or outline.kind == "images"
+
+
+def experiment_for(
+    outline: Outline,
+    dataset: Keys,
+    overrides: Sequence[str],
+    networks: bool,
+    first_release: bool = False,
+) -> Experiment:
+    usual = _with_networks(outline) if networks else _with_sums(outline.kind)
+    if networks and not (first_release or needs_networks(outline)) and outline.kind == "table":
+        usual += _with_sums("table")[2:4]
+    labels = {method_label(each.partition("=")[0].strip()) for each in overrides}
+    methods = [m for m in usual if m["label"] in labels or first_release or _suits(m, outline)]
+    settings = _settings(outline, networks, first_release)
+    keys = overridden({**settings, "dataset": dataset, "methods": methods}, overrides)
+    keys["methods"] = listed(keys["methods"])
+    named = [m.get("label") or m.get("name") if isinstance(m, dict) else m for m in keys["methods"]]
+    floors = [m for m in usual if m["label"] in (SHARED, LOCAL) and m["label"] not in named]
+    keys["methods"] = list(map(_adapting, [*floors, *keys["methods"]]))
+    if isinstance(keys["evaluation"], dict):
+        keys["evaluation"]["against"] = [SHARED, LOCAL]
+    experiment = parse_experiment(keys)
+    _check(experiment)
+    return experiment
+
+
+def _starting(key: str, overrides: Sequence[str]) -> list[str]:
+    return [each for each in overrides if each.strip().startswith(key)]
+
+
+def _checked(dataset: Keys) -> OwnSettings:
+    if not isinstance(settings := parse_dataset(dataset), OwnSettings):
         raise BadInputError(
             "dataset.name: `fit` is for your own data; use `run` for a built-in set"
         )
@@ -35,22 +127,7 @@ def plan(dataset: dict[str, Any], overrides: Sequence[str]) -> Experiment:
             "dataset: `fit` chooses on each user's validation rows, so it needs a "
             "`validation_share`, and no `validation_users` or `unseen_users`"
         )
-    data = load(settings, seed[0] if seed and type(seed[0]) is int else 0)
-    if not any(user.validation_rows for user in data.users):
-        raise BadInputError(f"{settings.path}: no user has three labelled rows; is --user right?")
-    usual, methods = _settings(data), _methods(data)
-    keys = overridden({**usual, "dataset": given["dataset"], "methods": methods}, overrides)
-    named = [m.get("label") or m.get("name") if isinstance(m, dict) else m for m in keys["methods"]]
-    floors = [
-        m for m in _methods(data) if m["label"] in (SHARED, LOCAL) and m["label"] not in named
-    ]
-    keys["methods"] = [*floors, *keys["methods"]]
-    keys["methods"] = list(map(_adapting, keys["methods"]))
-    if isinstance(keys["evaluation"], dict):
-        keys["evaluation"]["against"] = [SHARED, LOCAL]
-    experiment = parse_experiment(keys)
-    _check(experiment)
-    return experiment
+    return settings
 
 
 def _adapting(given: Any) -> Any:
@@ -62,32 +139,64 @@ def _adapting(given: Any) -> Any:
 
 
 def _check(experiment: Experiment) -> None:
-    labels = {method.label: method for method in experiment.methods}
+    shared = next(method for method in experiment.methods if method.label == SHARED)
     if experiment.sweep:
         raise BadInputError("sweep: `fit` does not sweep; list a method twice, each with a `label`")
-    if SELECTED in labels or not labels[SHARED].federated:
+    if any(method.label == SELECTED for method in experiment.methods) or not (
+        shared.federated or shared.shrinks
+    ):
         raise BadInputError(f"methods: `{SHARED}` must be federated, and none may be `{SELECTED}`")
     if "seen" not in experiment.evaluation.populations:
         raise BadInputError("evaluation.populations: `fit` scores its users, who are `seen`")
 
 
-def _settings(data: OwnDataset) -> dict[str, Any]:
-    populations = ["seen"] + ["unseen"] * any(user.role is Role.UNSEEN for user in data.users)
+def _settings(outline: Outline, networks: bool, first_release: bool) -> Keys:
+    populations = ["seen"] + ["unseen"] * any(user.role is Role.UNSEEN for user in outline.users)
+    evaluation = {"every": 20, "epochs": [0], "populations": populations, "refit": True}
+    if not first_release and outline.schema.task is not Task.REGRESSION:
+        evaluation["metrics"] = ["log-loss", "accuracy"]
     return {
         "rounds": 200,
-        "users_per_round": 10 if data.book.kind == "images" else 20,
+        "users_per_round": 10 if outline.kind == "images" else 20,
         "max_weight_ratio": None,
-        "evaluation": {"every": 20, "epochs": [0], "populations": populations, "refit": True},
-        "runtime": {"engine": "inline"},
+        "evaluation": evaluation,
+        "runtime": {"engine": "inline", "stack_users": networks},
     }
 
 
-def _methods(data: OwnDataset) -> list[dict[str, Any]]:
-    kind, users = data.book.kind, data.users
+def _suits(method: Keys, outline: Outline) -> bool:
+    schema, rows = outline.schema, median(user.train_rows for user in outline.users)
+    if method["name"] == "boosting":
+        return schema.dense_width > 0 and schema.outputs <= MAX_BOOSTED_CLASSES
+    if method["name"] == "forest" and not needs_networks(outline):
+        return (
+            schema.dense_width > 0 and len(outline.users) <= MANY_USERS and rows >= MIN_FOREST_ROWS
+        )
+    return True
+
+
+def _with_sums(kind: str) -> list[Keys]:
+    if kind == "tokens":
+        return [
+            {"name": "context-mixing", "label": SHARED, "own_counts": False},
+            {"name": "ngram", "label": LOCAL, "pooled_weight": 0.0, "order": 9, "smoothing": 1.0},
+            {"name": "context-mixing", "label": "context-mixing", "after": SHARED},
+        ]
+    return [
+        {"name": "mixed", "label": SHARED, "effects": False},
+        {"name": "ridge", "label": LOCAL},
+        {"name": "mixed", "label": "mixed"},
+        {"name": "boosting", "label": "boosting"},
+        {"name": "forest", "label": "forest", "trees": 50},
+    ]
+
+
+def _with_networks(outline: Outline) -> list[Keys]:
+    kind, schema, users = outline
     rows = sum(user.train_rows for user in users)
     epochs = min(max(ROWS_TO_TRAIN[kind] // rows, 2), MAX_EPOCHS)
     # Squared error has no bound on its gradient, and bends more than cross-entropy.
-    rate = 0.01 if data.schema.task is Task.REGRESSION else 0.5 if kind == "tokens" else 0.1
+    rate = 0.01 if schema.task is Task.REGRESSION else 0.5 if kind == "tokens" else 0.1
     batch = {"batch_size": 64 if kind == "tokens" else 32}
     steps = {"table": 3, "tokens": 4, "images": 1}[kind]
     reptile = {"reptile_after": 0, "reptile_steps": steps, "local_rate": rate / 10}

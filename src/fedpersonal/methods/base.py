@@ -96,6 +96,8 @@ class Method(Component):
     reads_tokens: ClassVar[bool | None] = None
     # Whether it is a floor: training alone, which every other method must beat.
     is_floor: ClassVar[bool] = False
+    # Whether a user's model stays near the shared one as far as the user has few rows.
+    shrinks: ClassVar[bool] = False
     # The settings that `fedpersonal tune` searches.
     tuned: ClassVar[tuple[str, ...]] = ()
 

@@ -49,6 +49,7 @@ class ContextMixing(ExchangeMethod):
     """
 
     reads_tokens: ClassVar[bool | None] = True
+    shrinks: ClassVar[bool] = True
     rounds_per_user: ClassVar[float] = 0.5
     tuned: ClassVar[tuple[str, ...]] = ("rate", "steps")
 

@@ -10,6 +10,7 @@ from pydantic.functional_validators import AfterValidator
 from torch import Tensor
 
 from fedpersonal.core.examples import Examples
+from fedpersonal.core.seeding import sample_cohort
 from fedpersonal.core.tensors import Tensors
 from fedpersonal.errors import one_line
 from fedpersonal.methods.base import Client, Method
@@ -17,6 +18,7 @@ from fedpersonal.metrics import MAX_SCORE
 from fedpersonal.schema import Schema, UserInfo
 
 MIN_MESSAGE_BYTES = 2**12
+MIN_SAMPLED_USERS = 100
 # Where shared tensors have learned from validation rows too, this names them as they were before.
 UNREFITTED = "unrefitted:"
 # Before the name of a task whose results are summed.
@@ -64,10 +66,11 @@ class Result(BaseModel):
 
 @dataclass(frozen=True)
 class Cohort:
-    """Some users of one node, who take a step together. It never holds test rows.
+    """Some users of one node, who take a step together. It is on the CPU, and has no test rows.
 
     `state` is as the previous `aggregate` left it for these users, and never leaves the node.
-    `candidate(number)` has what each of them keeps of that trial of a fit.
+    `candidate(number)` has each one's validation outputs by that trial of a fit, or None for a
+    user who has no model of it.
     """
 
     schema: Schema
@@ -75,7 +78,7 @@ class Cohort:
     train: list[Examples]
     validation: list[Examples]
     state: Tensors = field(default_factory=dict)
-    candidate: Callable[[int], list[Tensors]] = lambda number: []
+    candidate: Callable[[int], list[Tensors | None]] = lambda number: []
 
 
 @dataclass
@@ -167,6 +170,8 @@ class ExchangeMethod(Method):
     refits: ClassVar[bool] = True
     # About how many rounds' time one user's model takes, for the progress bar.
     rounds_per_user: ClassVar[float] = 1
+    # Users who go through an exchange together. It bounds the scores and samples on the server.
+    users_at_once: ClassVar[int] = 10
 
     message_bytes: Annotated[int, Field(ge=MIN_MESSAGE_BYTES)] = 2**26
     """The most bytes in one message. A reply whose size follows the data is not counted."""
@@ -201,6 +206,25 @@ class ExchangeMethod(Method):
         if self.shares_samples:
             return f"{type(self).__name__} moves raw samples, which no noise hides; use FedAvgFT"
         return "Flower's wrappers run only rounds, and this method does more; use FedAvgFT"
+
+
+class CohortMethod(ExchangeMethod):
+    """One that makes the models of many users at once."""
+
+    rounds_per_user: ClassVar[float] = 0.05
+    users_at_once: ClassVar[int] = 1000
+
+    def personalize_all(self, cohort: Cohort) -> list[Tensors]:
+        """For each user, the tensors in which its model differs from the shared one."""
+        raise NotImplementedError
+
+
+def some_users(federation: Federation, rows: int) -> list[str]:
+    """A seeded sample of the training users with about so many train rows, or all of them."""
+    users = federation.training_users
+    total = sum(federation.info(user).train_rows for user in users)
+    count = max(len(users) * rows // max(total, 1), MIN_SAMPLED_USERS)
+    return sample_cohort(users, count, federation.seed, 0)
 
 
 class WarmStartMethod(ExchangeMethod):

@@ -44,7 +44,8 @@ class Forest(ExchangeMethod):
 
         own = client.rows.all
         classifies = client.schema.task is not Task.REGRESSION
-        inputs, targets = own.inputs.flatten(1).float().cpu().numpy(), own.targets.cpu().numpy()
+        dense = own.inputs.flatten(1)[:, : client.schema.dense_width].float().contiguous()
+        inputs, targets = dense.cpu().numpy(), own.targets.cpu().numpy()
         kind = sklearn.tree.ExtraTreeClassifier if classifies else sklearn.tree.ExtraTreeRegressor
         leaf = max(len(own) // MAX_LEAVES, 1 if classifies else REGRESSION_LEAF)
         random = np.random.RandomState(int(torch.randint(2**31, ())))

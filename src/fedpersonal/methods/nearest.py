@@ -26,4 +26,7 @@ class Nearest(ExchangeMethod):
 
     def personalize(self, client: Client) -> Iterator[Tensors]:
         rows = client.rows.all
-        yield {"keys": rows.inputs.flatten(1).float(), "answers": rows.targets}
+        yield {
+            "keys": rows.inputs.flatten(1)[:, : client.schema.dense_width].float(),
+            "answers": rows.targets,
+        }

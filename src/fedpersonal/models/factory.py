@@ -11,10 +11,13 @@ from fedpersonal.core.network import Network
 from fedpersonal.core.seeding import derive_seed
 from fedpersonal.core.tensors import Tensors, with_prefix
 from fedpersonal.errors import BadInputError, describe
+from fedpersonal.models.boosting import BoostedTrees
 from fedpersonal.models.context_mixing import ContextMixer
 from fedpersonal.models.forest import Trees
+from fedpersonal.models.mixed import MixedModel
 from fedpersonal.models.neighbours import NearestRows, WithNeighbours
 from fedpersonal.models.ngram import NGramModel, WithCounts
+from fedpersonal.models.ridge import Linear
 from fedpersonal.registry import NETWORKS
 from fedpersonal.schema import Schema
 
@@ -24,9 +27,12 @@ TABLES: dict[str, Callable[..., nn.Module]] = {
     "context-mixing": ContextMixer,
     "forest": Trees,
     "nearest": NearestRows,
+    "ridge": Linear,
+    "mixed": MixedModel,
+    "boosting": BoostedTrees,
 }
 WRAPPERS: dict[str, Callable[..., nn.Module]] = {"memory": WithNeighbours, "counts": WithCounts}
-WRAPPED = "network."
+WRAPPED, BLEND = "network.", "blend"
 
 
 def build_network(schema: Schema, seed: int, name: str, **arguments: Any) -> nn.Module:

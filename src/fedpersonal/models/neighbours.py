@@ -35,7 +35,7 @@ class NearestRows(Tables):
         inputs, outputs = inputs.flatten(1).float(), self._schema.outputs
         if not len(self.keys):
             return inputs.new_zeros(len(inputs), outputs)
-        order = torch.cdist(inputs, self.keys).argsort(dim=1, stable=True)
+        order = torch.cdist(inputs[:, : self.keys.shape[1]], self.keys).argsort(dim=1, stable=True)
         answers = self.answers[order[:, : self._neighbours]]
         if self._schema.task is Task.REGRESSION:
             return answers.mean(1).view(len(inputs), outputs)

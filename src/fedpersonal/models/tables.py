@@ -1,6 +1,6 @@
 """Models that hold what they have seen, and so have no shape until they are loaded."""
 
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +14,11 @@ class Tables(nn.Module):
         super().__init__()
         for name, dtype in dtypes.items():
             self.register_buffer(name, torch.empty(0, dtype=dtype))
+
+    def holding(self, tensors: dict[str, Tensor]) -> Self:
+        """With those of `tensors` that it has a place for, as they are."""
+        self._buffers.update({name: tensors[name] for name in tensors.keys() & self._buffers})
+        return self
 
     def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *rest: Any) -> None:
         for name, buffer in list(self.named_buffers(recurse=False)):

@@ -29,7 +29,7 @@ logger = getLogger("fedpersonal")
 # Allowances for what is not a tensor: a message's settings, and a call with its result.
 MESSAGE_BYTES, CALL_BYTES = 2000, 500
 # The tasks that run no network, and so need none of its frozen tensors.
-_WITHOUT_NETWORK = protocol.FETCH, protocol.DELIVER, protocol.FORGET, protocol.BACKUP
+_WITHOUT_NETWORK = protocol.FETCH, protocol.DELIVER, protocol.FORGET, protocol.BACKUP, protocol.HELD
 
 
 @dataclass

@@ -21,9 +21,6 @@ from fedpersonal.strategies.validation import failures
 
 logger = getLogger("fedpersonal")
 
-# Users who go through an exchange together. It bounds the scores and samples on the server.
-USERS_AT_ONCE = 10
-
 
 class PersonalizedStrategy(RoundStrategy):
     """Drives any Method: an instance, a name, or a mapping with a `name` and its settings.
@@ -42,7 +39,10 @@ class PersonalizedStrategy(RoundStrategy):
             return self.method.prepare(self.federation, shared if self.method.uses_network else {})
 
     def batches(self, users: Sequence[str]) -> list[list[str]]:
-        return in_batches(users, max(USERS_AT_ONCE, len(self.directory.nodes)))
+        size = (
+            self.method if isinstance(self.method, ExchangeMethod) else ExchangeMethod
+        ).users_at_once
+        return in_batches(users, max(size, len(self.directory.nodes)))
 
     def make_models(self, users: Sequence[str], shared: Tensors) -> list[str]:
         """Has an ExchangeMethod's users keep a model. Returns those who can now be scored."""

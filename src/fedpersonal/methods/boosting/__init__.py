@@ -1,0 +1,1 @@
+"""`boosting`: gradient-boosted trees that are grown from sums over users."""

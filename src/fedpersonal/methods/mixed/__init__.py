@@ -1,0 +1,1 @@
+"""`mixed`: a mixed-effects model that is fitted from sums over users."""

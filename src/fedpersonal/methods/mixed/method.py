@@ -1,0 +1,138 @@
+"""`mixed` as a Method: the order of its rounds, and each user's model."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, ClassVar
+
+import torch
+
+from fedpersonal.core.tensors import Tensors, summed, with_prefix
+from fedpersonal.methods.exchange import (
+    UNREFITTED,
+    Cohort,
+    CohortMethod,
+    Federation,
+    cohort_task,
+    some_users,
+)
+from fedpersonal.methods.mixed.basis import first_basis, histograms
+from fedpersonal.methods.mixed.effects import batches, posterior, score_covariance
+from fedpersonal.methods.mixed.solver import Solver
+from fedpersonal.methods.mixed.sums import Design, batch_sums
+from fedpersonal.models.mixed import MixedModel, contrasts
+from fedpersonal.schema import Task
+from fedpersonal.settings import Count, Natural
+
+# A user's Newton step costs the cube of its number of effects. All together get so much a round.
+WORK_PER_ROW, MIN_WORK, MAX_EFFECTS = 1e4, 2e8, 320
+# Products are looked for in so many turns at most, and only among so many main terms.
+SEARCHES, MAX_SEARCHED_TERMS = 5, 600
+# The rounds end once two of them change the loss for each row by less.
+TOLERANCE = 1e-3
+
+Step = Callable[[Tensors], Tensors]
+
+
+class Mixed(CohortMethod):
+    """Mixed effects: flexible shared terms, and for each user an intercept and slopes.
+
+    All weights have normal priors, whose variances are learned from all users by MacKay's rule.
+    """
+
+    reads_tokens: ClassVar[bool | None] = False
+    shrinks: ClassVar[bool] = True
+
+    steps: Count = 24
+    """At most this many rounds of sums. Under `evaluation.refit`, a quarter as many follow."""
+    splines: Natural = 160
+    """At most this many piecewise-linear terms, over all inputs. At 0 the model is linear."""
+    interactions: Natural = 100
+    """At most this many products of two terms, each kept only on clear evidence."""
+    effects: bool = True
+    """Whether users have effects of their own. Without them it is one model for all."""
+    slopes: Natural = 100
+    """Each user has slopes on at most this many inputs: those on which users differ most."""
+    max_rows: Count = 100_000
+    """The shared part learns from a sample of users with about this many train rows. With ids or
+    text among the inputs, it learns from all."""
+
+    @property
+    def architecture(self) -> dict[str, Any]:
+        return {"name": "mixed"}
+
+    def prepare(self, federation: Federation, shared: Tensors) -> Tensors:
+        schema, users = federation.schema, federation.training_users
+        if not any(column.size for column in schema.columns):
+            users = some_users(federation, self.max_rows)
+        sums = federation.aggregate("histograms", users=users)
+        basis = first_basis(schema, sums, self.splines, len(contrasts(schema)))
+        solver = Solver(schema, basis, sums, self.effects)
+        work = max(WORK_PER_ROW * solver.rows, MIN_WORK) / len(users)
+        slopes = int(min(work ** (1 / 3), MAX_EFFECTS)) // solver.scores - 1
+        step = partial(federation.aggregate, "step", users=users)
+        interactions = self.interactions * (basis.main <= MAX_SEARCHED_TERMS)
+        self._fit(solver, step, min(self.slopes, slopes) * self.effects, interactions)
+        first, more = solver.model(), sum(federation.info(user).validation_rows for user in users)
+        if not (federation.refits and more):
+            return first
+        solver.rows += more
+        for number in range(max(self.steps // 4, 2)):
+            solver.update(step(solver.request(curvature=number % 3 == 0), refit=True))
+        final = solver.model()
+        changed = {name: own for name, own in first.items() if not torch.equal(own, final[name])}
+        return final | with_prefix(UNREFITTED, changed)
+
+    def _fit(self, solver: Solver, step: Step, slopes: int, interactions: int) -> None:
+        """Even rounds bring the Hessian, and odd ones look for terms that it should judge."""
+        losses, searching, known = [], interactions > 0, 0
+        for number in range(self.steps):
+            judging, last = number % 2 == 0, number == self.steps - 1
+            searching &= number <= min(2 * SEARCHES + 2, self.steps - 2)
+            pairs, tests = searching and not judging and number > 1, number == 1 and slopes > 0
+            sums = step(solver.request(judging, pairs, tests))
+            losses.append(solver.update(sums))
+            if tests and not last:
+                solver.add_slopes(sums, slopes)
+            if pairs:
+                known = len(solver.products)
+                solver.propose_products(
+                    sums, min(-(-interactions // SEARCHES), interactions - known)
+                )
+            elif judging and number > 2:
+                searching &= known < len(solver.products) < interactions
+                if number >= 8 and not searching and abs(losses[-1] - losses[-3]) < TOLERANCE:
+                    return
+
+    @cohort_task("histograms")
+    def histograms(self, cohort: Cohort) -> Tensors:
+        return histograms(cohort.schema, cohort.train)
+
+    @cohort_task("step")
+    def step(self, cohort: Cohort) -> Tensors:
+        model, total, earlier = (
+            MixedModel(cohort.schema).holding(cohort.shared),
+            Tensors(),
+            {**cohort.state},
+        )
+        cohort.state.clear()
+        for batch in batches(cohort.train):
+            key = f"scores {batch.users[0]} {list(batch.present.shape)}"
+            sums, scores = batch_sums(model, batch, cohort.shared, earlier.get(key))
+            total = summed([total, sums])
+            if self.effects and cohort.schema.task is not Task.REGRESSION:
+                cohort.state[key] = scores
+        return total
+
+    def personalize_all(self, cohort: Cohort) -> list[Tensors]:
+        schema, precision = cohort.schema, cohort.shared["precision"]
+        model, found = MixedModel(schema).holding(cohort.shared), [Tensors() for _ in cohort.train]
+        for batch in batches(cohort.train) if self.effects else ():
+            design = Design(model, batch)
+            offsets = design.scores(model.weights)
+            own = posterior(schema, batch, design.personal, offsets, precision, model.noise)
+            covariances = score_covariance(schema, own.covariance)
+            for user, effects, covariance in zip(
+                batch.users, own.effects, covariances, strict=True
+            ):
+                found[user] = {"effects": effects.clone(), "covariance": covariance.clone()}
+        return found

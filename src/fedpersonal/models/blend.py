@@ -1,0 +1,68 @@
+"""Several models' answers as one."""
+
+from collections.abc import Iterator, Mapping
+
+import torch
+from torch import Tensor, nn
+
+from fedpersonal.core.examples import Examples
+from fedpersonal.core.inputs import call, input_dtype, unpack
+from fedpersonal.models.learning import learning
+from fedpersonal.schema import Schema, Task
+
+
+def mixture(logits: Tensor, shares: Tensor, sharpness: Tensor) -> Tensor:
+    """The logarithm of the mean of calibrated probabilities. The first axis is for the models."""
+    return ((logits * sharpness).log_softmax(-1) + shares.log()).logsumexp(0)
+
+
+class BlendedModel(nn.Module):
+    """The mean of its `parts`' quantities or probabilities, by their `shares`.
+
+    Each part's logits are first multiplied by its `sharpness`, and the blend's by `overall`. The
+    part `spread`, if there is one, says how far a quantity may lie from its prediction.
+    """
+
+    shares: Tensor
+    sharpness: Tensor
+    overall: Tensor
+    width: Tensor
+
+    def __init__(self, schema: Schema, parts: Mapping[str, nn.Module], spread: str | None) -> None:
+        super().__init__()
+        self.parts, self._schema, self._spread = nn.ModuleDict(parts), schema, spread
+        for name in ("shares", "sharpness"):
+            self.register_buffer(name, torch.ones(len(parts)))
+        for name in ("overall", "width"):
+            self.register_buffer(name, torch.ones(()))
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self._blended(
+            [call(part, unpack(inputs, (), input_dtype(part))) for part in self._used]
+        )
+
+    def interval(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        """Of a quantity: where nine in ten fall."""
+        width, middle = self.width, self(inputs)
+        if self._spread:
+            width = width * self.parts[self._spread].deviation(inputs)  # type: ignore[operator]
+        return middle - width, middle + width
+
+    def learning(self, rows: Examples) -> Iterator[Tensor]:
+        each = (learning(part, rows, self._schema.outputs) for part in self._used)
+        return (self._blended(list(outputs)) for outputs in zip(*each, strict=True))
+
+    @property
+    def _used(self) -> list[nn.Module]:
+        return [
+            part
+            for part, share in zip(self.parts.values(), self.shares.tolist(), strict=True)
+            if share
+        ]
+
+    def _blended(self, outputs: list[Tensor]) -> Tensor:
+        used, stacked = self.shares > 0, torch.stack(outputs).float()
+        shares, sharpness = self.shares[used, None, None], self.sharpness[used, None, None]
+        if self._schema.task is Task.REGRESSION:
+            return (stacked * shares).sum(0)
+        return mixture(stacked, shares, sharpness) * self.overall

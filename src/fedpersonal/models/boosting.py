@@ -1,0 +1,67 @@
+"""Boosted trees that all users share, and one user's intercept."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import embedding_bag
+
+from fedpersonal.errors import BadInputError
+from fedpersonal.models.mixed import contrasts
+from fedpersonal.models.tables import Tables
+from fedpersonal.schema import Schema, Task
+
+
+def leaves(inputs: Tensor, features: Tensor, thresholds: Tensor, depth: int) -> Tensor:
+    """For each row and tree, the place of the node at this depth that the row reaches.
+
+    A tree is complete. Node i has the children 2i + 1 and, over its threshold, 2i + 2.
+    """
+    first = torch.arange(len(features), device=inputs.device) * features.shape[1]
+    nodes, features = first.new_zeros(len(inputs), len(features)), features.long()
+    for _ in range(depth):
+        places = nodes + first
+        nodes = 2 * nodes + 1 + (inputs.gather(1, features.take(places)) > thresholds.take(places))
+    return nodes - (2**depth - 1)
+
+
+def tree_scores(inputs: Tensor, features: Tensor, thresholds: Tensor, values: Tensor) -> Tensor:
+    """The sum over the trees, whose `values` have the axes tree, leaf and score."""
+    trees, width, scores = values.shape
+    if not trees:
+        return inputs.new_zeros(len(inputs), scores)
+    found = leaves(inputs, features, thresholds, width.bit_length() - 1)
+    places = found + width * torch.arange(trees, device=inputs.device)
+    return embedding_bag(places, values.flatten(0, 1), mode="sum")
+
+
+class BoostedTrees(Tables):
+    """A row's scores are the shared `intercept`, the user's `effects`, and a leaf of each tree.
+
+    The trees see the user's `profile` before the row's inputs, and so can tell users apart.
+    """
+
+    features: Tensor
+    thresholds: Tensor
+    values: Tensor
+    intercept: Tensor
+    effects: Tensor
+    profile: Tensor
+
+    def __init__(self, schema: Schema) -> None:
+        if schema.task.reads_tokens:
+            raise BadInputError("`boosting` cannot read tokens")
+        values = "thresholds", "values", "intercept", "effects", "profile"
+        super().__init__(features=torch.int32, **dict.fromkeys(values, torch.float32))
+        self._schema, self._contrasts = schema, contrasts(schema)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        inputs = inputs.flatten(1).float()
+        if not len(self.intercept):
+            return inputs.new_zeros(len(inputs), self._schema.outputs)
+        scores = self.shared_scores(inputs, self.profile.expand(len(inputs), -1)) + self.effects
+        return (
+            scores if self._schema.task is Task.REGRESSION else scores @ self._contrasts.to(scores)
+        )
+
+    def shared_scores(self, inputs: Tensor, profiles: Tensor) -> Tensor:
+        whole = torch.cat([profiles, inputs[:, : self._schema.dense_width]], 1)
+        return tree_scores(whole, self.features, self.thresholds, self.values) + self.intercept
