@@ -20,7 +20,7 @@ def leaves(inputs: Tensor, features: Tensor, thresholds: Tensor, depth: int) -> 
     for _ in range(depth):
         places = nodes + first
         nodes = 2 * nodes + 1 + (inputs.gather(1, features.take(places)) > thresholds.take(places))
-    return nodes - (2**depth - 1)
+    return nodes.sub_(2**depth - 1)
 
 
 def tree_scores(inputs: Tensor, features: Tensor, thresholds: Tensor, values: Tensor) -> Tensor:

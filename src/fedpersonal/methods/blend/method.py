@@ -185,7 +185,7 @@ def _odds(shared: Tensors, losses: Tensor, counts: Tensor, strength: Tensor) -> 
 
 
 def _weights(rows: Validation) -> Tensors:
-    squares = rows.weights**2 / rows.counts.clamp(min=1)
+    squares = rows.weights.square() / rows.counts.clamp(min=1)
     return {"weight": rows.weights.sum(), "squared weights": squares.sum()}
 
 

@@ -30,9 +30,8 @@ class Validation:
         for user, rows in zip(by_user, cohort.validation, strict=True):
             found = [own.get("outputs") if own else None for own in user]
             if known := [own for own in found if own is not None]:
-                outputs.append(
-                    torch.stack([sum(known) / len(known) if own is None else own for own in found])
-                )  # type: ignore[misc]
+                mean = torch.stack(known).mean(0) if len(known) < len(found) else known[0]
+                outputs.append(torch.stack([mean if own is None else own for own in found]))
             targets.append(rows.targets[len(rows) - len(known[0]) if known else len(rows) :])
             given = None if spread is None else (user[spread] or {}).get("deviations")
             deviations.append(torch.ones(len(targets[-1]), 1) if given is None else given)

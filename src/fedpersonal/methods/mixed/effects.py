@@ -29,7 +29,7 @@ class Batch(NamedTuple):
 
     def by_user(self, values: Tensor) -> Tensor:
         """Of values with a first axis for all rows."""
-        return values.unflatten(0, self.present.shape[:2])
+        return torch.unflatten(values, 0, self.present.shape[:2])
 
 
 def batches(users: Sequence[Examples]) -> Iterator[Batch]:
