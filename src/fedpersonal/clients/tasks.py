@@ -318,9 +318,15 @@ class Tasks:
         """Each user's shares, and its own tensors of the candidates that it needs."""
         self._check_export()
         found = blend.personalize_all(self._cohorts.cohort(users, self.shared))
+        payloads = dict(zip(self.request.users, self.request.payloads, strict=False))
         for name, own in zip(users, found, strict=True):
+            held = torch.tensor([self._candidates.holds(n, name, False) for n in blend.candidates])
+            if (given := self._payloads.get(payloads.get(name))) and (
+                shares := given["shares"].cpu() * held
+            ).any():
+                own["shares"] = shares / shares.sum()
             for at, (trial, share) in enumerate(zip(blend.candidates, own["shares"], strict=True)):
-                if self._candidates.holds(trial, name, False) and (share or at == blend.spread):
+                if held[at] and (share or at == blend.spread):
                     own |= with_prefix(
                         f"parts.{trial}.", self._candidates.get(f"{MODEL} {trial}", name)
                     )

@@ -34,8 +34,9 @@ def adapt_users(fitted: Fitted, dataset: OwnDataset) -> dict[str, str]:
             users, [not isinstance(t.method, Borrowing) for t in blending.trials]
         )
         methods, failed = {}, blending.failed
-        known = [user for user in users if user in fitted.users]
-        for model in blending.models(users, {user: fitted.model_of(user) for user in known}):
+        # Rows that are added bring no validation rows, so shares that had enough of those stay.
+        settled = (user for user in users if fitted.users.get(user, 0) >= blending.shared["enough"])
+        for model in blending.models(users, {user: fitted.shares(user) for user in settled}):
             blending.save(model)
             methods[str(model.user)] = next(iter(model.shares))
     else:

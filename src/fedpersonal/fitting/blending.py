@@ -1,6 +1,6 @@
 """A fit's candidates as one model for each user: the blend's rounds, and the models' files."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -81,10 +81,17 @@ class Blending:
             save_tensors(self._file, self._blend.prepare(self._federation, {}), {})
         return load_tensors(self._file, REMEDY)[0]
 
-    def models(self, users: Sequence[str]) -> Iterator[KeptModel]:
-        """Users who have none are in `failed`, with the reason."""
+    def models(
+        self, users: Sequence[str], shares: Mapping[str, dict[str, float]] | None = None
+    ) -> Iterator[KeptModel]:
+        """Some may be given their `shares`. Users who get no model are in `failed`."""
+        given = {
+            user: {"shares": torch.tensor([own.get(t.method.label, 0.0) for t in self.trials])}
+            for user, own in (shares or {}).items()
+        }
         for batch in in_batches(users, USERS_AT_ONCE):
-            results = self._federation.call(protocol.BLEND, list(map(Call, batch)), self.shared)
+            calls = [Call(user, given.get(user)) for user in batch]
+            results = self._federation.call(protocol.BLEND, calls, self.shared)
             for user, result in zip(batch, results, strict=True):
                 if not result.error and result.tensors["shares"].any():
                     self.failed.pop(user, None)

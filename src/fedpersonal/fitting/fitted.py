@@ -21,7 +21,7 @@ from fedpersonal.errors import BadInputError
 from fedpersonal.experiments.saved_models import network_of
 from fedpersonal.fitting.checksums import REMEDY, damage, damaged_files
 from fedpersonal.fitting.recipes import SHARED
-from fedpersonal.storage import model_file, read_table
+from fedpersonal.storage import model_file, open_tensors, read_table
 from fedpersonal.terminal_text import harmless
 
 # How a file is written may differ from file to file. All else is as it was fitted.
@@ -106,6 +106,10 @@ class Fitted:
 
     def model_of(self, user: str | None) -> Path:
         return self.models / model_file(user)
+
+    def shares(self, user: str) -> dict[str, float]:
+        """Of each method in the user's blend."""
+        return dict(open_tensors(self.model_of(user), REMEDY)[1]["shares"])
 
     def knows(self, user: str) -> bool:
         return user in self.users or self.model_of(user).exists()

@@ -179,7 +179,7 @@ def _with_sums(kind: str) -> list[Keys]:
     if kind == "tokens":
         return [
             {"name": "context-mixing", "label": SHARED, "own_counts": False},
-            {"name": "ngram", "label": LOCAL, "pooled_weight": 0.0, "order": 9, "smoothing": 1.0},
+            {"name": "ngram-cache", "label": LOCAL},
             {"name": "context-mixing", "label": "context-mixing", "after": SHARED},
         ]
     return [

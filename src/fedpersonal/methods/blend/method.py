@@ -200,7 +200,7 @@ def _factor(losses: Tensor, sums: Tensors) -> Tensor:
     best = int(whole[1:-1].argmin()) + 1
     before, at, after = whole[best - 1 : best + 2]
     offset = (before - after) / (2 * (before - 2 * at + after).clamp(min=1e-9))
-    return (FACTORS[best] + offset.clamp(-1, 1) * (FACTORS[1] - FACTORS[0])).exp()
+    return torch.exp(FACTORS[best] + offset.clamp(-1, 1) * (FACTORS[1] - FACTORS[0]))
 
 
 def _conformal(counts: Tensor) -> Tensor:
