@@ -30,8 +30,8 @@ class Linear(torch.nn.Module):
     def forward(self, inputs):
         return inputs @ self.weights
 
-    def interval(self, inputs):
-        return self(inputs) - 0.5, self(inputs) + 0.5
+    def interval(self, inputs, outputs):
+        return outputs - 0.5, outputs + 0.5
 
 
 def people(tmp_path, label, **keys):

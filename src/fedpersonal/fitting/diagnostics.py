@@ -60,7 +60,7 @@ class Collector:
         targets = self._targets[test]
         found = {names.KEPT: self._scored(targets, outputs)}
         if hasattr(model, "interval"):
-            found[names.KEPT] |= self._intervals(model, test)
+            found[names.KEPT] |= self._intervals(model, test, outputs)
         if self._book.lags:
             frozen = predict(model, torch.from_numpy(self._frozen_inputs(test)))
             found[names.FROZEN] = self._scored(targets, frozen)
@@ -148,14 +148,14 @@ class Collector:
         kept = parts[0].keys() & {"target", "accuracy", "top-5"}
         return {name: torch.cat([part[name] for part in parts]) for name in kept}
 
-    def _intervals(self, model: nn.Module, test: np.ndarray) -> Columns:
+    def _intervals(self, model: nn.Module, test: np.ndarray, outputs: Tensor) -> Columns:
         if self._book.target is None:
             return {}
         inputs, targets = (
             torch.from_numpy(self._inputs(test)),
             self._targets[test].flatten(),
         )
-        lower, upper = (end.flatten() for end in model.interval(inputs))  # type: ignore[operator]
+        lower, upper = (end.flatten() for end in model.interval(inputs, outputs))  # type: ignore[operator]
         covered = (lower <= targets) & (targets <= upper)
         return {"coverage": covered, "width": (upper - lower) * self._book.target.scale}
 

@@ -41,9 +41,9 @@ class BlendedModel(nn.Module):
             [call(part, unpack(inputs, (), input_dtype(part))) for part in self._used]
         )
 
-    def interval(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
-        """Of a quantity: where nine in ten fall."""
-        width, middle = self.width, self(inputs)
+    def interval(self, inputs: Tensor, outputs: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Of a quantity: where nine in ten fall. Given the `outputs`, it is quicker."""
+        width, middle = self.width, self(inputs) if outputs is None else outputs
         if self._spread:
             width = width * self.parts[self._spread].deviation(inputs)  # type: ignore[operator]
         return middle - width, middle + width

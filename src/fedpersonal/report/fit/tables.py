@@ -14,6 +14,7 @@ from fedpersonal.report.table import Table, as_score, metric_name, over_seeds
 METHODS = FLOORS | {
     "fine-tuned": "the shared network, trained further by each user",
     "mixed": "a shared model plus each user's own effects, which are small where it has few rows",
+    "boosting": "decision trees that all users grow together, plus an offset for each user",
     "forest": "decision trees on each user's own rows",
     "ngram": "counts of what followed what in each user's history",
     "context-mixing": "a user's counts and all users', for contexts of many lengths, "
@@ -160,7 +161,8 @@ def method_table(fit: FitResults) -> Table:
         caption=" ".join(tried)
         + " Scores are means over users, on test rows. Validation is the first score again, on "
         "other rows that were set aside to choose by, and Worst 10% is that score for the tenth of "
-        "users who did worst. Share is how much of the kept models the method makes up."
+        "users who did worst. Each user's kept model is a blend of these methods, and Share is "
+        "the method's mean part in it."
         + " ± gives a 95% confidence interval over the seeds."
         * (results.seeds > 1),
     ).without_empty_columns()
@@ -193,6 +195,7 @@ def user_table(fit: FitResults) -> Table:
         title=f"{metric_name(fit.metric)} on each user's test rows",
         columns=["User", "Test rows", "Kept model", *floors, "Made of", "Note"],
         rows=list(map(line, fit.users)),
-        caption="With few test rows, a user's score is mostly luck.",
+        caption="With few test rows, a user's score is mostly luck. The numbers beside methods are "
+        "their parts in the user's blend.",
         long=True,
     ).without_empty_columns()
