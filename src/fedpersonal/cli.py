@@ -406,6 +406,7 @@ def _show_each_warning_once() -> None:
 
 def main() -> None:
     _show_each_warning_once()
+    gc.set_threshold(100_000)  # torch and pandas leave a million objects to go through each time
     # Full collections, of all that torch and the others import, cost a second at start and exit.
     gc.set_threshold(*gc.get_threshold()[:2], 1000)
     atexit.register(gc.freeze)

@@ -15,6 +15,7 @@ from fedpersonal.clients.node import Node
 from fedpersonal.clients.store import STATE, Store
 from fedpersonal.core.aggregation import WeightedMean
 from fedpersonal.core.examples import Examples, Randomness, TrainRows
+from fedpersonal.core.inputs import predict
 from fedpersonal.core.learner import Learner
 from fedpersonal.core.seeding import chance, derive_seed
 from fedpersonal.core.sgd import after_epochs
@@ -44,6 +45,7 @@ from fedpersonal.methods.exchange import (
 from fedpersonal.metrics import score
 from fedpersonal.models.factory import personal_network, personal_weights
 from fedpersonal.models.mixed import MixedModel
+from fedpersonal.models.tables import Tables
 from fedpersonal.schema import Role, Task
 
 NO_CONSENT = "its node does not allow sharing"
@@ -239,12 +241,21 @@ class Tasks:
         self, learner: Learner, weights: Tensors, rows: Examples, validated: Iterable[str] = ()
     ) -> list[dict[str, float]]:
         """In a fit, the outputs are kept for the blend where the users are named as `validated`."""
-        answered = rows.with_inputs(learner.predict(weights, rows.inputs)).by_user()
         module, schema = learner.network.module, self.node.schema
+        if (
+            isinstance(module, Tables)
+            and not self.method.uses_network
+            and not any(module.children())
+        ):
+            outputs = predict(module.holding(weights), rows.inputs)  # quicker, and it is our own
+        else:
+            outputs = learner.predict(weights, rows.inputs)
+        answered = rows.with_inputs(outputs).by_user()
         for name, own in zip(validated, answered, strict=False):
             if (trial := self.request.candidate) is not None and len(own):
-                spread = isinstance(module, MixedModel) and schema.task is Task.REGRESSION
-                deviations = module.holding(weights).deviation(rows.inputs) if spread else None  # type: ignore[operator]
+                deviations = None
+                if isinstance(module, MixedModel) and schema.task is Task.REGRESSION:
+                    deviations = module.deviation(rows.inputs)
                 self._candidates.keep_outputs(trial, name, own.inputs, deviations)
         scored = partial(score, self.request.metrics, schema)
         return [scored(own.targets, own.inputs) if len(own) else {} for own in answered]

@@ -36,8 +36,8 @@ def adapt_users(fitted: Fitted, dataset: OwnDataset) -> dict[str, str]:
         methods, failed = {}, blending.failed
         # Rows that are added bring no validation rows, so shares that had enough of those stay.
         settled = (user for user in users if fitted.users.get(user, 0) >= blending.shared["enough"])
-        for model in blending.models(users, {user: fitted.shares(user) for user in settled}):
-            blending.save(model)
+        shares = {user: fitted.shares(user) for user in settled}
+        for model in blending.saving(blending.models(users, shares)):
             methods[str(model.user)] = next(iter(model.shares))
     else:
         methods, failed = _make_by_ranking(fitted, dataset, grid)

@@ -1,6 +1,8 @@
 """A fit's candidates as one model for each user: the blend's rounds, and the models' files."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -65,6 +67,7 @@ class Blending:
             grid, first.federation.nodes.config, self._blend, schedule
         )
         self._federation.timeout = experiment.runtime.timeout
+        self._schema = self._federation.schema.as_json()
         self.failed: dict[str, str] = {}
 
     def make_candidates(self, users: Sequence[str], only: Sequence[bool] | None = None) -> None:
@@ -103,11 +106,23 @@ class Blending:
         tensors = self._common.tensors | model.tensors
         return restored(self._federation.schema, model.arguments, tensors)
 
-    def save(self, model: KeptModel) -> None:
+    def saving(self, models: Iterable[KeptModel]) -> Iterator[KeptModel]:
+        """The same models. Each file waits for the disk, so that is done beside the other work."""
+        with ThreadPoolExecutor(1) as writer:
+            waiting: deque[Future[None]] = deque()
+            for model in models:
+                waiting.append(writer.submit(self._save, model))
+                yield model
+                if len(waiting) > USERS_AT_ONCE:
+                    waiting.popleft().result()
+            for each in waiting:
+                each.result()
+
+    def _save(self, model: KeptModel) -> None:
         folder = self._folder / records.MODELS / records.SELECTED
         notes = {
             "network": model.arguments,
-            "schema": self._federation.schema.as_json(),
+            "schema": self._schema,
             "method": {"label": next(iter(model.shares))},
             "shares": model.shares,
             "user": model.user,
@@ -126,7 +141,7 @@ class Blending:
             candidate.save_model(folder, None, candidate.shared, frozen_folder=folder)
             return
         own = {"shares": torch.eye(len(self.trials))[at], "overall": torch.ones(())}
-        self.save(self._kept(None, own, None, "shared width"))
+        self._save(self._kept(None, own, None, "shared width"))
 
     @cached_property
     def _common(self) -> Frozen:

@@ -98,10 +98,9 @@ class Selection:
                 self._experiment, self._seed, self._folder.path, manifest, self._grid
             )
             blending.make_candidates(users)
-            for model in blending.models(users):
+            models = blending.models(users)
+            for model in blending.saving(models) if self._keeps else models:
                 self._shares[model.user] = model.shares
-                if self._keeps:
-                    blending.save(model)
                 self._score(str(model.user), blending.module(model))
                 advance(1, "making each user's model")
         for user, reason in blending.failed.items():

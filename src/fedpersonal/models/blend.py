@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from fedpersonal.core.examples import Examples
 from fedpersonal.core.inputs import call, input_dtype, unpack
 from fedpersonal.models.learning import learning
+from fedpersonal.models.tables import Tables
 from fedpersonal.schema import Schema, Task
 
 
@@ -37,9 +38,7 @@ class BlendedModel(nn.Module):
             self.register_buffer(name, torch.ones(()))
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return self._blended(
-            [call(part, unpack(inputs, (), input_dtype(part))) for part in self._used]
-        )
+        return self._blended([_outputs(part, inputs) for part in self._used])
 
     def interval(self, inputs: Tensor, outputs: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Of a quantity: where nine in ten fall. Given the `outputs`, it is quicker."""
@@ -66,3 +65,8 @@ class BlendedModel(nn.Module):
         if self._schema.task is Task.REGRESSION:
             return (stacked * shares).sum(0)
         return mixture(stacked, shares, sharpness) * self.overall
+
+
+def _outputs(part: nn.Module, inputs: Tensor) -> Tensor:
+    """A network gets its own copy, since it may change it."""
+    return call(part, inputs if isinstance(part, Tables) else unpack(inputs, (), input_dtype(part)))

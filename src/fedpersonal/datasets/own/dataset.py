@@ -1,7 +1,7 @@
 """Someone's own data as a FederatedDataset."""
 
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ from fedpersonal.datasets.users import FederatedDataset, User, support_size
 from fedpersonal.schema import Role, UserInfo
 
 SPLIT_COLUMNS = ["seed", "row", "file", "line", "user", "split"]
-ROWS_AT_ONCE = 2**12
+ROWS_AT_ONCE, MAX_ENCODED_VALUES = 2**12, 2**23
 
 
 class OwnDataset(FederatedDataset):
@@ -81,9 +81,14 @@ class OwnDataset(FederatedDataset):
         return Examples(torch.from_numpy(self.encode(rows)), torch.from_numpy(self.targets[rows]))
 
     def _encoder(self, lags: Lags | None) -> Encoder:
-        if isinstance(self.source, TableSource):
-            return self.source.encoder(self.book, lags)
-        return self.source.encoder(self.book)
+        if not isinstance(self.source, TableSource):
+            return self.source.encoder(self.book)
+        encode, rows = self.source.encoder(self.book, lags), len(self.source)
+        if rows * self.book.input_shape[0] > MAX_ENCODED_VALUES:
+            return encode
+        # For a user with few rows, encoding is all overhead.
+        whole = cache(lambda: encode(np.arange(rows)))
+        return lambda rows: whole()[rows]
 
     @cached_property
     def _frozen(self) -> Lags | None:

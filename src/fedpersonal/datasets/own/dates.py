@@ -43,6 +43,8 @@ def are_dates(texts: pd.Series) -> np.ndarray:
     """With a day, a month and a year. Plain numbers are not, even where they could be."""
     found = np.zeros(len(texts), bool)
     possible = matches(texts, r"\D{0,24}\d{1,4}\D.{2,40}")
+    if not possible.any():
+        return found
     # Time stamps are many, and their days few.
     stamped = matches(texts, r"\d{4}-\d\d-\d\d[ T]\d\d:\d\d(:\d\d(\.\d+)?)?(Z|[-+]\d\d:\d\d)?")
     shorter = Values.of(texts.mask(stamped, texts.str.slice(0, 10))[possible])

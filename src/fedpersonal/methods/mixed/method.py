@@ -25,6 +25,7 @@ from fedpersonal.settings import Count, Natural
 
 # A user's Newton step costs the cube of its number of effects. All together get so much a round.
 WORK_PER_ROW, MIN_WORK, MAX_EFFECTS = 1e4, 2e8, 320
+SLOPES_PER_ROW = 2
 # Products are looked for in so many turns at most, and only among so many main terms.
 SEARCHES, MAX_SEARCHED_TERMS = 5, 600
 # The rounds end once two of them change the loss for each row by less.
@@ -69,6 +70,7 @@ class Mixed(CohortMethod):
         solver = Solver(schema, basis, sums, self.effects)
         work = max(WORK_PER_ROW * solver.rows, MIN_WORK) / len(users)
         slopes = int(min(work ** (1 / 3), MAX_EFFECTS)) // solver.scores - 1
+        slopes = min(slopes, int(SLOPES_PER_ROW * solver.rows / len(users)))
         step = partial(federation.aggregate, "step", users=users)
         interactions = self.interactions * (basis.main <= MAX_SEARCHED_TERMS)
         self._fit(solver, step, min(self.slopes, slopes) * self.effects, interactions)

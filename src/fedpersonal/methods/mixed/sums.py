@@ -85,7 +85,7 @@ def _curvature(design: Design, likelihood: Likelihood, precision: Tensor, blocks
             mine = own * weight[..., None]
             cross = mine.mT @ design.batch.by_user(scaled.T)
             factor = cholesky(mine.mT @ mine, prior)
-            absorbed = torch.linalg.solve_triangular(factor, cross, upper=False).flatten(0, 1)
+            absorbed = (factor.inverse() @ cross).flatten(0, 1)
             hessian.addmm_(absorbed.T, absorbed, alpha=-1)
         hessians.append(hessian)
     return {
