@@ -191,6 +191,12 @@ def test_a_conflict_names_the_site_and_the_column(column, north, south, message,
     assert "heavy" not in str(error.value) and "11" not in str(error.value)
 
 
+@pytest.mark.parametrize(("tail", "labels"), [(range(3, 19), []), ([0, 1, 2], ["0", "1", "2"])])
+def test_a_count_with_a_long_tail_is_a_quantity(tail, labels, tmp_path):
+    frame = pd.DataFrame({"x": np.arange(80) % 7, "y": np.resize([0, 1, 2] * 8 + [*tail], 80)})
+    assert Sites(tmp_path, {"a": frame, "b": frame}, label="y").book.labels == labels
+
+
 def test_a_setting_settles_a_conflict_of_types(tmp_path):
     frames = {"a": table(0).assign(city=[1, 2] * 200), "b": table(1)}
     book = Sites(tmp_path, frames, label="answer", types={"city": "categories"}).book

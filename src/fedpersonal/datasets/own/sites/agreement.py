@@ -35,7 +35,8 @@ def agree(
     if all(own.table for own in sites.values()):
         evidence = MergedEvidence(sites, labels, settings)
         inference = Inference(evidence, settings)
-        return inference.codebook(), evidence.notes + inference.notes
+        book = inference.codebook()
+        return book, evidence.notes + inference.notes
     _check_labels(labels, "class" if any(own.images for own in sites.values()) else "token")
     if images := {name: own.images for name, own in sites.items() if own.images}:
         shapes = {
@@ -223,9 +224,16 @@ class MergedEvidence(Evidence):
         tasks = {site: table.task for site, table in self._tables.items()}
         meant = pd.Series([meaning(name) for name in self.labels.counts.index], dtype=object)
         classes = pd.to_numeric(meant, errors="coerce").dropna()
-        if self._most(self.roles.label, lambda site: tasks[site] == "regression") or (
-            classes.nunique() < 2 and "regression" in tasks.values()
-        ):
+        if self._most(self.roles.label, lambda site: tasks[site] == "regression"):
+            return "regression"
+        # A count with a long tail looks like a few classes at a small site.
+        named = self.labels.counts.sum() / sum(own.label_rows for own in self._tables.values())
+        distinct = max(own.withheld for own in self._columns[self.roles.label].values())
+        if distinct > max(classes.nunique(), 2) and named < column_types.MOSTLY:
+            self.notes.append(
+                "the label is taken for a quantity, since many of its values are rare at every "
+                "site (for classes, --set dataset.task=classification)"
+            )
             return "regression"
         # A site may have too few of the classes to see that they are ordered.
         whole = float((classes % 1 == 0).all()) * MIN_ROWS * len(classes)

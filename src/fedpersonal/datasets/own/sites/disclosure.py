@@ -104,6 +104,7 @@ class _Table:
         return TableSummary(
             columns=[self._column(column) for column in self._columns if column != label],
             label=self._column(label),
+            label_rows=int(evidence.labels.sums["rows"]),
             task=evidence.task() if self._types.get(label) == "numbers" else None,
             order=[name for place, name in enumerate(order or []) if place in shared],
             time=self._time(),

@@ -61,10 +61,14 @@ class TimeSummary(_Strict):
 
 
 class TableSummary(_Strict):
-    """`task` is what a numeric label suggests. `order` is that of an ordered pandas category."""
+    """`task` is what a numeric label suggests. `order` is that of an ordered pandas category.
+
+    `label_rows` counts the train and validation rows.
+    """
 
     columns: list[ColumnSummary]
     label: ColumnSummary
+    label_rows: Rows
     task: TaskName | None
     order: list[str]
     time: TimeSummary | None
@@ -118,6 +122,7 @@ def revealed(summary: SiteSummary) -> list[str]:
         levels = ", and the rough range of their grey levels" * bool(images.levels)
         lines.append(f"The images' size, whether they are all grey{levels}.")
     if table := summary.table:
+        lines += [f"That {table.label_rows:,} row(s) are to train or validate on."]
         lines += [f"The label {_described(table.label)}"]
         lines += [f"The column {_described(column)}" for column in table.columns]
         if time := table.time:
