@@ -189,6 +189,14 @@ def test_later_rows_get_the_inputs_that_the_fit_gave_its_own(folder):
         assert torch.equal(fedpersonal.encode(folder, frame), expected[frame.index.tolist()])
 
 
+def test_predicting_the_fitted_rows_gives_the_reported_score(folder):
+    errors = (fedpersonal.predict(folder, DAY_FIRST[::-1]).prediction - FRAME.y) ** 2
+    tested = pd.read_csv(folder / "splits.csv").split == "test"
+    scores = pd.read_csv(folder / "users.csv").query("method == 'selected' and metric == 'mse'")
+    reported = scores.set_index("user").value.to_dict()
+    assert errors[tested].groupby(FRAME.u).mean().to_dict() == pytest.approx(reported, rel=1e-5)
+
+
 def test_labels_of_the_input_join_the_stored_ones(folder):
     later = pd.DataFrame({"u": "a", "t": ["2023-01-02", "2023-01-01", "2023-01-03"], "x": 0})
     book, last = read(FRAME).book, FRAME[FRAME.u == "a"].groupby("t").y.mean().iloc[-1]

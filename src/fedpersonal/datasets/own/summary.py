@@ -84,7 +84,8 @@ def _columns(population: OwnDataset, limit: int) -> list[Line]:
     for kind in kinds:
         if names := [name + units.get(name, "") for name, own in book.types.items() if own == kind]:
             lines.append((kind.capitalize(), some(names, limit)))
-    lines.append(("", f"(to change a type, --set dataset.types.COLUMN={'|'.join(kinds)})"))
+    if lines:
+        lines.append(("", f"(to change a type, --set dataset.types.COLUMN={'|'.join(kinds)})"))
     if names := [column.name for column in book.columns if column.ngrams]:
         lines.append(("N-grams", f"of words and characters are the inputs of {some(names, limit)}"))
     sparse = (column for column in book.columns if column.sparse and column.categories)
