@@ -73,6 +73,8 @@ class GPBoost(Boosted):
     @property
     def trials(self) -> int:
         classes = len(self.problem.classes)
+        if classes > 4 and not self.is_gaussian:  # a trial boosts once for each class
+            return 3
         return 7 if self.is_slow or classes > 2 else 14 if classes else 25
 
     @property

@@ -9,7 +9,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, RobustScaler, StandardScaler
 
 from comparison.features import Features
-from comparison.tuning import Choice, Range, Rival
+from comparison.tuning import MANY_ROWS, Choice, Range, Rival
 
 PENALTIES = [0.001, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000, 10_000, np.inf]
 
@@ -19,7 +19,9 @@ class Linear(Rival):
 
     @property
     def trials(self) -> int:
-        return 60 if not self.is_slow else 25 if self.problem.table.texts else 14
+        if len(self.problem.rows) >= MANY_ROWS:
+            return 14
+        return 25 if self.is_slow or len(self.problem.classes) > 4 else 60
 
     def ranges(self) -> dict[str, Range]:
         table = self.problem.table
