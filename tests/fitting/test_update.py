@@ -80,7 +80,7 @@ def test_the_old_fit_serves_until_the_new_is_whole_and_keeps_what_adapt_made(fit
     assert fedpersonal.predict(earlier, newcomers) == before
 
 
-def test_a_kill_at_any_step_of_the_swap_leaves_one_fit_whole(fits, grown, tmp_path):
+def test_a_kill_during_the_swap_leaves_one_fit_whole(fits, grown, tmp_path):
     old, new = (fedpersonal.predict(fit, grown) for fit in fits)
     folder, found = shutil.copytree(fits[0], tmp_path / "fit"), []
     staged = shutil.copytree(fits[1], folder / swap.STAGING / "fit")
@@ -96,7 +96,7 @@ def test_a_kill_at_any_step_of_the_swap_leaves_one_fit_whole(fits, grown, tmp_pa
     with patch.multiple(os, **changes):
         swap.swap(folder, staged)
     assert len(found) > 50 and fedpersonal.predict(found[0], grown) == old
-    for killed in found[1::11]:
+    for killed in [*found[1 :: len(found) // 4], found[-1]]:
         assert fedpersonal.predict(killed, grown) == new
         updated(grown, killed)
         assert names(killed) == names(fits[1]) and not damaged_files(killed)

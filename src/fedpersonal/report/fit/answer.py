@@ -143,11 +143,13 @@ def _floors(fit: FitResults) -> Iterator[str]:
         return
     metric, (floor, *others) = fit.metric, floors
     kept, theirs = (_score(mean, metric) for mean in floor.means)
+    has_lags = bool(fit.diagnostics and names.FROZEN in fit.diagnostics.scores)
     rival = f"The stronger of the two simpler choices is {floor.name}. Its"
     yield (
         f"{_verdict(floors, metric)} {rival if others else f'With {floor.name}, the'} "
         f"{_named(metric)} is {theirs} as a mean over users, and the kept models' is {kept}."
         + "".join(f" {capitalized(f.name)} has {_score(f.means[1], metric)}." for f in others)
+        + " Even the shared model knows each user's earlier answers." * has_lags
     )
     harm = dict(zip(floor.scores, map(metric.as_loss, floor.gaps), strict=True))
     worse = measures.worse_off(floor.gaps, metric)
