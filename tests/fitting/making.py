@@ -49,6 +49,11 @@ def read_table(path, **keys):
     return read(path, **{"user": "person", "label": "answer"} | keys)
 
 
+def floors_fit(data, out, *settings, **columns):
+    """A blend of the two floors alone, which is the quickest fit."""
+    return train(data, columns, out, ["methods=[]", *settings], report=False)
+
+
 def content(population):
     """All that training would see."""
     users = [population.load(index) for index in range(len(population.users))]

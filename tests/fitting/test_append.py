@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from fitting.making import quick_fit, table_rows, write
+from fitting.making import floors_fit, table_rows, write
 from helpers import snapshot
 from PIL import Image
 
@@ -30,7 +30,7 @@ ROWS = [
 @pytest.fixture(scope="module")
 def fitted(tmp_path_factory):
     folder = tmp_path_factory.mktemp("append")
-    return quick_fit(write(folder / "a.csv", ROWS), folder / "fit", **COLUMNS)
+    return floors_fit(write(folder / "a.csv", ROWS), folder / "fit", **COLUMNS)
 
 
 @pytest.fixture
@@ -89,7 +89,7 @@ def test_a_killed_append_goes_on_and_a_rebuilt_fit_keeps_it(folder, fitted):
     (folder / records.ROWS_OF_FIT).write_bytes(b"cut")
     with pytest.raises(BadInputError, match=r"fit\.parquet is damaged"):
         append(folder, more)
-    quick_fit(fitted.parent / "a.csv", folder, **COLUMNS)
+    floors_fit(fitted.parent / "a.csv", folder, **COLUMNS)
     assert torch.equal(outputs(folder, "ann"), after)
 
 
@@ -108,7 +108,7 @@ def test_appended_labels_become_lags(tmp_path):
     chance = np.random.default_rng(0)
     rows = pd.DataFrame({"u": np.tile(["a", "b"], 30), "day": np.arange(60) // 2})
     rows = rows.assign(x=chance.normal(size=60), y=chance.normal(size=60))
-    folder = quick_fit(rows[:40], tmp_path, "dataset.lags=2", user="u", label="y", time="day")
+    folder = floors_fit(rows[:40], tmp_path, "dataset.lags=2", user="u", label="y", time="day")
     wanted, last = fedpersonal.encode(folder, rows)[-2:], rows[-2:].drop(columns="y")
     assert not torch.allclose(fedpersonal.encode(folder, last), wanted)
     for part in rows[40:50], rows[30:58]:

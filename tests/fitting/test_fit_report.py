@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
-from fitting.making import quick_fit
+from fitting.making import floors_fit
 
 import fedpersonal
 from fedpersonal.report import write_report
@@ -23,7 +23,7 @@ ROWS["<b>x"] = CHANCE.normal(size=180)
 def weights(tmp_path_factory):
     rows = ROWS.assign(y=(70 + CHANCE.normal(size=(60, 3)).cumsum(0).ravel()).round(2))
     given, folder = rows.assign(y=rows.y.astype(str) + " kg"), tmp_path_factory.mktemp("weights")
-    quick_fit(given, folder, "dataset.lags=2", user="u", label="y", time="day")
+    floors_fit(given, folder, "dataset.lags=2", user="u", label="y", time="day")
     return rows.assign(said=fedpersonal.predict(folder, given).prediction), read_results(folder)
 
 
@@ -50,7 +50,7 @@ def test_figures_have_legends_and_labels_and_become_files_on_request(weights):
 
 def test_of_many_classes_only_the_commonest_mistakes_are_listed(tmp_path):
     rows = ROWS.assign(y=[f"class {number}" for number in CHANCE.integers(25, size=180)])
-    write_report(read_results(quick_fit(rows, tmp_path, user="u", label="y")))
+    write_report(read_results(floors_fit(rows, tmp_path, user="u", label="y")))
     test = [row["split"] == "test" for row in read_table(tmp_path / "splits.csv")]
     rows = rows.assign(said=fedpersonal.predict(tmp_path, rows).prediction)[test]
     mistakes = rows[rows.y != rows.said].value_counts(["y", "said"])

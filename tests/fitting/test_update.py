@@ -5,7 +5,7 @@ import shutil
 from unittest.mock import patch
 
 import pytest
-from fitting.making import quick_fit, table_rows, write
+from fitting.making import floors_fit, table_rows, write
 
 import fedpersonal
 from fedpersonal import BadInputError, records
@@ -23,7 +23,7 @@ def fits(tmp_path_factory):
     """The old one, and a fresh one of the grown data."""
     folder = tmp_path_factory.mktemp("update")
     return [
-        quick_fit(write(folder / f"{name}.csv", rows), folder / name, **COLUMNS)
+        floors_fit(write(folder / f"{name}.csv", rows), folder / name, **COLUMNS)
         for name, rows in (("old", ROWS), ("new", GROWN))
     ]
 
@@ -51,13 +51,13 @@ def test_an_update_is_a_fresh_fit_and_leaves_the_owners_files(fits, folder, grow
     for name in own:
         write(folder / name, [[name]])
     with pytest.raises(BadInputError, match="--update"):
-        quick_fit(grown, folder, **COLUMNS)
+        floors_fit(grown, folder, **COLUMNS)
     assert updated(grown, folder) == folder
     assert fedpersonal.predict(folder, grown) == fedpersonal.predict(fits[1], grown)
     assert names(folder) == names(fits[1]) | own
     identity = records.read_manifest(folder).id
     updated(grown, folder)
-    quick_fit(grown, folder, **COLUMNS)
+    floors_fit(grown, folder, **COLUMNS)
     assert records.read_manifest(folder).id == identity
 
 
