@@ -16,6 +16,8 @@ PENALTY, SHRINKAGE = 5.0, 10.0
 # A level of a tree chooses among this share of the inputs, drawn by what each has lately gained.
 INPUT_SHARE, MAX_INPUTS = 0.35, 12
 MAX_PROFILE, MAX_LOGIT_STEP = 4, 3.0
+# A threshold that no input exceeds. A model that travels must be finite.
+NO_SPLIT = torch.finfo(torch.float32).max
 
 
 class Ensemble:
@@ -92,7 +94,7 @@ class Ensemble:
         shape = count, 2**self._depth - 1
         return {
             "features": torch.zeros(shape, dtype=torch.int32),
-            "thresholds": torch.full(shape, torch.inf),
+            "thresholds": torch.full(shape, NO_SPLIT),
         }
 
 
@@ -133,7 +135,7 @@ def split(
     last = (JOINED * (best % BINS + 1) - 1 - trees["offsets"][:, None]).clamp(max=FINE_BINS - 2)
     nodes = slice(2**depth - 1, 2 ** (depth + 1) - 1)
     trees["features"][:, nodes] = features
-    trees["thresholds"][:, nodes] = edges[features, last].where(gain > 0, torch.inf)
+    trees["thresholds"][:, nodes] = edges[features, last].where(gain > 0, NO_SPLIT)
     return torch.zeros(len(edges)).index_add(0, features.flatten(), gain.flatten().clamp(min=0))
 
 
