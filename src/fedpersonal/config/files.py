@@ -40,7 +40,7 @@ def overridden(settings: dict[str, Any], overrides: Sequence[str]) -> dict[str, 
         key, equals, text = override.partition("=")
         if not equals or not key.strip():
             raise BadInputError(f"--set {override}: write KEY=VALUE, such as rounds=5")
-        assign(settings, key.strip(), _parse_yaml(text, f"--set {override}"))
+        assign(settings, key.strip(), parse_yaml(text, f"--set {override}"))
         if isinstance(sweep := settings.get("sweep"), dict):
             sweep.pop(key.strip(), None)
     return settings
@@ -59,7 +59,7 @@ def _read_file(file: Path) -> dict[str, Any]:
         raise BadInputError(f"cannot read {file}: {error.strerror}") from None
     if len(content) > MAX_BYTES:
         raise BadInputError(f"{file} is over the limit of {MAX_BYTES:,} bytes for settings")
-    settings = _parse_yaml(content, str(file))
+    settings = parse_yaml(content, str(file))
     if not isinstance(settings, dict):
         raise BadInputError(f"{file}: expected settings such as `dataset:` and `methods:`")
     dataset = settings.get("dataset")
@@ -68,7 +68,7 @@ def _read_file(file: Path) -> dict[str, Any]:
     return settings
 
 
-def _parse_yaml(content: str | bytes, source: str) -> Any:
+def parse_yaml(content: str | bytes, source: str) -> Any:
     try:
         _check_extent(content)
         return yaml.load(content, _Loader)

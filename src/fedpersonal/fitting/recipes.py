@@ -5,7 +5,7 @@ from statistics import median
 from typing import Any, NamedTuple
 
 from fedpersonal.config.experiment import Experiment, parse_dataset
-from fedpersonal.config.files import overridden, parse_experiment
+from fedpersonal.config.files import overridden, parse_experiment, parse_yaml
 from fedpersonal.config.keys import method_label
 from fedpersonal.config.own import OwnSettings
 from fedpersonal.datasets.own import load
@@ -16,6 +16,8 @@ from fedpersonal.schema import Role, Schema, Task, UserInfo
 from fedpersonal.settings import listed
 
 SHARED, LOCAL = "shared", "local"
+# The labels that only the recipe with networks has.
+OF_NETWORKS = "fine-tuned", "ngram", "ngram-mix"
 # About how many rows a method passes through its network, over all users and epochs.
 ROWS_TO_TRAIN = {"table": 4_000_000, "tokens": 1_000_000, "images": 300_000}
 DEFAULT_EPOCHS, MAX_EPOCHS = 5, 60
@@ -71,10 +73,11 @@ def names_networks(overrides: Sequence[str]) -> bool:
         if key.partition(".")[0] == "model":
             return True
         if key == "methods":
-            named = listed(overridden({}, [override])["methods"])
-            if any(Method.resolve(given).uses_network for given in named):
+            named = listed(parse_yaml(override.partition("=")[2], f"--set {override}"))
+            others = (given for given in named if given not in (SHARED, LOCAL))
+            if any(given in OF_NETWORKS or Method.resolve(given).uses_network for given in others):
                 return True
-        elif (label := method_label(key)) in (SHARED, LOCAL, "fine-tuned", "ngram", "ngram-mix"):
+        elif (label := method_label(key)) in (SHARED, LOCAL, *OF_NETWORKS):
             kinds = (type(Method.resolve(m)) for m in with_sums if m["label"] == label)
             if not any(key.split(".")[-1] in kind.model_fields for kind in kinds):
                 return True
