@@ -10,9 +10,9 @@ from fedpersonal.datasets.own import load, reading_anew
 from fedpersonal.fitting.api import train
 
 HEADER = ["person", "height", "income", "city", "when", "answer"]
-QUICK = ["rounds=20", "evaluation.every=10"]
-TINY = {"rounds": 2, "model": "mlp", "methods.local.epochs": 2, "methods.fine-tuned.epochs": 1}
-TINY["methods.forest.trees"] = 10
+TINY = {"methods.shared.steps": 4, "methods.mixed.steps": 6, "methods.boosting.steps": 8}
+# These bring the recipe with networks.
+NETWORKS = ["rounds=20", "evaluation.every=10", "model=auto"]
 
 
 def table_rows(users=("007", "7", "Zoë"), rows=20, seed=0):
@@ -63,5 +63,6 @@ def content(population):
 
 
 def quick_fit(data, out, *settings, **columns):
+    """Of a table."""
     tiny = [f"{key}={value}" for key, value in TINY.items()]
     return train(data, columns, out, [*tiny, *settings], report=False)

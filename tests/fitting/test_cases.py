@@ -18,6 +18,7 @@ from typer.testing import CliRunner
 
 import fedpersonal
 from fedpersonal import BadInputError, cli, storage
+from fedpersonal.fitting.api import train
 from fedpersonal.fitting.output import write_predictions
 from fedpersonal.report.fit.answer import answer
 from fedpersonal.report.results import read_results
@@ -119,7 +120,8 @@ def test_a_forest_of_many_classes_is_grown_in_little_memory(tmp_path):
     rows = [["ann", n * n % 101, n % 89, f"c{n % 300}"] for n in range(700)]
     path = write(tmp_path / "a.csv", rows, ["person", "x", "y", "answer"])
     tracemalloc.start()
-    quick_fit(path, tmp_path / "fit", "methods.forest.trees=40", **COLUMNS)
+    settings = ["rounds=2", "model=mlp", "methods=[forest]", "methods.local.epochs=2"]
+    train(path, COLUMNS, tmp_path / "fit", [*settings, "methods.forest.trees=40"], report=False)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 50e6
@@ -138,6 +140,8 @@ HARM = {
         *(("models/selected/*-u0.safetensors", harm) for harm in HARM),
         ("validation/*-shared.csv", "halved"),
         ("models/*-shared/shared.safetensors", "zeroed"),
+        ("models/selected/frozen-*.safetensors", "zeroed"),
+        ("checkpoints/blend-*.safetensors", "deleted"),
     ],
 )
 def test_a_damaged_file_is_named_and_rebuilt(pattern, harm, base, copy):

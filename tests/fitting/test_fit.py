@@ -11,7 +11,8 @@ from unittest.mock import patch
 
 import numpy as np
 import pytest
-from fitting.making import HEADER, QUICK, content, read, table_rows, write
+import torch
+from fitting.making import HEADER, NETWORKS, content, read, table_rows, write
 from helpers import assert_same, run, saved_tensors, snapshot
 from PIL import Image
 
@@ -22,7 +23,8 @@ from fedpersonal.datasets.own.codebook import UNKNOWN_LABEL
 from fedpersonal.datasets.shards import Shard
 from fedpersonal.deployment.shards import SHARD, write_shards
 from fedpersonal.fitting import selection
-from fedpersonal.fitting.ranking import OVERALL, OWN, choose, ranking
+from fedpersonal.fitting.fitted import Fitted
+from fedpersonal.fitting.ranking import ranking
 from fedpersonal.metrics import metrics_for
 from fedpersonal.report.fit.results import FLOORS
 from fedpersonal.report.results import read_results
@@ -40,7 +42,7 @@ COLUMNS = {"user": "person", "label": "answer"}
 
 def fit(data, out, *settings, **columns):
     with patch.object(selection, "write_report"):
-        return fedpersonal.fit(data, out=out, settings=[*QUICK, *settings], **columns)
+        return fedpersonal.fit(data, out=out, settings=settings, **columns)
 
 
 def table(path):
@@ -61,7 +63,7 @@ def assert_reproduces(folder, predictions, truths, seed="0"):
     reported = {
         row["user"]: float(row["value"])
         for row in table(folder / "users.csv")
-        if (row["method"], row["seed"]) == ("selected", seed)
+        if (row["method"], row["seed"]) == ("selected", seed) and row["metric"] != "log-loss"
     }
     assert {user: fmean(own) for user, own in found.items()} == pytest.approx(reported, rel=1e-4)
     return fmean(reported.values())
@@ -74,7 +76,7 @@ def data(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def fitted(data, tmp_path_factory):
-    return fedpersonal.fit(data, **COLUMNS, out=tmp_path_factory.mktemp("fit"), settings=QUICK)
+    return fedpersonal.fit(data, **COLUMNS, out=tmp_path_factory.mktemp("fit"))
 
 
 @pytest.mark.slow
@@ -105,12 +107,15 @@ def test_ids_and_labels_stay_text(fitted):
     for path in fitted.rglob("*.csv"):
         with path.open(newline="") as file:
             assert [cell for row in csv.reader(file) for cell in row if cell.startswith("=")] == []
-    assert len(list(fitted.glob("models/selected/*.safetensors"))) == len(ODD) + 3
+    assert len(list(fitted.glob("models/selected/*.safetensors"))) == len(ODD) + 4
 
 
 def test_odd_users_are_served_and_reported(fitted):
     users = {row["user"]: row for row in table(fitted / "selection.csv")}
-    assert (users["one row"]["method"], users["one row"]["test"]) == ("shared", "0")
+    assert users["one row"]["test"] == "0"
+    assert (
+        "local" not in users["one row"]["weights"] and "forest" not in users["one row"]["weights"]
+    )
     assert users["one class"]["note"] == "one class to learn from"
     assert "1 row(s) have no label" in (fitted / "data.txt").read_text()
     assert table(fitted / "splits.csv")[-1]["split"] == "unused"
@@ -132,12 +137,18 @@ def test_the_report_counts_who_is_worse_off_than_each_floor(fitted):
     assert "`" not in page and "Pers." not in page
 
 
-def test_a_users_model_is_a_plain_module(fitted, data):
-    own = [at for at, row in enumerate(ROWS) if row[0] == "007"]
-    outputs = fedpersonal.load_model(fitted, "007")(fedpersonal.encode(fitted, data)[own])
-    labels = json.loads((fitted / "codebook.json").read_text())["labels"]
-    predicted = fedpersonal.predict(fitted, data)["prediction"]
-    assert [labels[number] for number in outputs.argmax(1)] == [predicted[at] for at in own]
+def assert_gives_the_predictions(model, folder, data, user):
+    own, found = [row[0] == user for row in ROWS], fedpersonal.predict(folder, data)
+    labels = json.loads((folder / "codebook.json").read_text())["labels"]
+    wanted = torch.tensor([found[f"probability of {label}"] for label in labels]).T[own]
+    outputs = model(fedpersonal.encode(folder, data)[own])
+    torch.testing.assert_close(outputs.softmax(1), wanted, rtol=0, atol=1e-5)
+
+
+def test_a_users_blend_is_a_plain_module(fitted, data):
+    blended = [row["user"] for row in table(fitted / "selection.csv") if ";" in row["weights"]]
+    user = next(user for user in ("007", "7", "NA") if user in blended)
+    assert_gives_the_predictions(fedpersonal.load_model(fitted, user), fitted, data, user)
 
 
 def test_test_rows_choose_nothing(fitted, tmp_path):
@@ -165,8 +176,9 @@ def test_a_fit_resumes_and_notices_changed_data(data, fitted, tmp_path):
         fit(write(copy, ROWS[1:]), folder, **COLUMNS)
 
 
-def test_a_new_user_gets_the_shared_model_until_it_is_adapted(data, tmp_path):
-    folder = fit(data, tmp_path / "fit", "methods=[fine-tuned]", **COLUMNS)
+@pytest.mark.parametrize("settings", [[], [*NETWORKS[:2], "methods=[fine-tuned]"]])
+def test_a_new_user_gets_the_shared_model_until_it_is_adapted(settings, data, tmp_path):
+    folder = fit(data, tmp_path / "fit", *settings, **COLUMNS)
     flipped = [
         [*r[:5], "tall" if r[5] == "short" else "short"] for r in table_rows(["new"], 120, 1)
     ]
@@ -200,18 +212,22 @@ def test_regression_is_scored_in_the_labels_own_units(tmp_path):
         for r in table(folder / "users.csv")
         if r["seed"] == "0"
     }
-    for user in table(folder / "selection.csv"):
-        chosen = scores[user["method"], user["user"]]
-        assert scores["selected", user["user"]] == pytest.approx(chosen, rel=1e-3)
+    # Squared error is convex, so a blend's is at most the blend of its parts'.
+    for user in "123":
+        parts = Fitted(folder).shares(user).items()
+        assert sum(share for _, share in parts) == pytest.approx(1)
+        bound = sum(share * scores[method, user] for method, share in parts)
+        assert scores["selected", user] <= 1.001 * bound
 
 
-def test_histories_need_no_flags(tmp_path):
+@pytest.mark.parametrize("settings", [[], [*NETWORKS[:2], "methods.ngram.order=3"]])
+def test_histories_need_no_flags(settings, tmp_path):
     commands, histories = ["ls -l", "cd ..", "git status", "make", "vi"], {}
     for seed, name in enumerate(["ann.lee", "bo"]):
         histories[name] = random.Random(seed).sample(commands, 5) * 30 + ["exit"]
         (tmp_path / "in").mkdir(exist_ok=True)
         (tmp_path / "in" / name).write_text("\r\n".join(histories[name]))
-    folder = fit(tmp_path / "in", tmp_path / "fit")
+    folder = fit(tmp_path / "in", tmp_path / "fit", *settings)
     found = fedpersonal.predict(folder, tmp_path / "in")
     following = [token for own in histories.values() for token in [*own[1:], ""]]
     assert assert_reproduces(folder, found["prediction"], following) == pytest.approx(29 / 30)
@@ -241,9 +257,8 @@ def test_images_lie_in_folders_for_users_and_classes(tmp_path):
         Image.fromarray(pixels).save(
             tmp_path / "in" / user / label / f"{number}.{'png' if number % 2 else 'JPG'}"
         )
-    folder = fit(
-        tmp_path / "in", tmp_path / "fit", "dataset.image_size=8", "methods.local.epochs=5"
-    )
+    settings = *NETWORKS[:2], "dataset.image_size=8", "methods.local.epochs=5"
+    folder = fit(tmp_path / "in", tmp_path / "fit", *settings)
     found = fedpersonal.predict(folder, tmp_path / "in")
     assert (
         assert_reproduces(folder, found["prediction"], [f.split("/")[-2] for f in found["file"]])
@@ -277,11 +292,11 @@ def test_leafs_json_and_its_own_split(inputs, kind, shape, tmp_path):
 def test_new_rows_are_read_on_their_own_terms_and_doubts_are_noted(tmp_path):
     rows = [[r[0], r[1].replace(".", ","), *r[3::2]] for r in table_rows("ab", 60)]
     path = write(tmp_path / "a.csv", rows, ["person", "height", "city", "answer"], delimiter=";")
-    folder = fit(path, tmp_path / "fit", "methods=[afml]", **COLUMNS)
+    folder = fit(path, tmp_path / "fit", *NETWORKS[:2], "methods=[afml]", **COLUMNS)
     own = [
         float(r["value"])
         for r in table(folder / "users.csv")
-        if (r["method"], r["epochs"]) == ("afml", "5")
+        if (r["method"], r["epochs"], r["metric"]) == ("afml", "5", "accuracy")
     ]
     assert fmean(own) > 0.7
     found = fedpersonal.predict(
@@ -308,8 +323,12 @@ def test_a_network_of_ones_own(data, tmp_path, monkeypatch):
     (tmp_path / "my_nets.py").write_text(
         "import torch\ndef one(shape, outputs): return torch.nn.Linear(*shape, outputs)"
     )
-    folder = fit(data, tmp_path / "fit", "model=my_nets:one", "methods=[local]", **COLUMNS)
-    assert type(fedpersonal.load_model(folder, "7")).__name__ == "Linear"
+    settings = *NETWORKS[:2], "model=my_nets:one", "methods=[local]"
+    folder = fit(data, tmp_path / "fit", *settings, **COLUMNS)
+    assert type(shared := fedpersonal.load_model(folder)) is torch.nn.Linear
+    for network in (None, torch.nn.Linear(shared.in_features, shared.out_features)):
+        model = fedpersonal.load_model(folder, "7", network=network)
+        assert_gives_the_predictions(model, folder, data, "7")
     with pytest.raises(BadInputError, match="my_nets:two"):
         fit(data, tmp_path / "other", "model=my_nets:two", **COLUMNS)
     assert not (tmp_path / "other").exists()
@@ -318,7 +337,7 @@ def test_a_network_of_ones_own(data, tmp_path, monkeypatch):
 def test_samples_move_only_when_asked_for(fitted, data, tmp_path):
     assert list(fitted.glob("sharing/*/ledger.csv")) == []
     methods = "methods=[{name: pl-rand, joint_steps: 5, budget: 9}]"
-    folder = fit(data, tmp_path, methods, **COLUMNS)
+    folder = fit(data, tmp_path, *NETWORKS, methods, **COLUMNS)
     assert {r["method"] for r in table(folder / "users.csv")} == {
         "shared",
         "local",
@@ -343,14 +362,8 @@ def test_own_data_serves_an_experiment_and_shards(data, tmp_path):
     assert content(shard) == content(population)
 
 
-def test_a_user_leaves_the_overall_winner_only_on_clear_evidence():
-    scores = {
-        "a": {"few": (3, 0.33), "many": (100, 0.6), "close": (100, 0.8), "x": (9, 1), "y": (9, 1)},
-        "b": {"few": (3, 0.67), "many": (100, 0.8), "close": (100, 0.83), "x": (9, 0), "y": (9, 0)},
-    }
+def test_the_methods_of_an_earlier_fit_are_ranked_with_a_failure_as_the_worst_score():
+    scores = {"a": {"x": 0.6, "y": 1}, "b": {"x": 0.8, "y": 0}}
     accuracy, mse = (metrics_for(task, None)[0] for task in (Task.CLASSIFICATION, Task.REGRESSION))
-    ranked = ranking(scores, accuracy)
-    choices = [choose(user, ranked, scores, accuracy) for user in ("few", "many", "close")]
-    assert choices == [("a", OVERALL), ("b", OWN), ("a", OVERALL)]
-    assert ranking(scores, mse) == ["b", "a"]
-    assert ranking(scores | {"c": {"x": (9, 1)}}, accuracy) == ["a", "c", "b"]
+    assert ranking(scores, accuracy) == ["a", "b"] and ranking(scores, mse) == ["b", "a"]
+    assert ranking(scores | {"c": {"x": 0.9}}, accuracy) == ["a", "c", "b"]

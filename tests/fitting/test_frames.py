@@ -124,7 +124,9 @@ def test_categories_are_fitted_and_predicted_as_such(tmp_path):
 def test_an_estimator_takes_numpys_values_and_no_index_for_a_feature():
     rows = FRAME[["person", "x"]]
     model = PersonalizedRegressor(
-        np.int64(0), settings=TINY | {"rounds": np.int64(2)}, random_state=np.random.RandomState(0)
+        np.int64(0),
+        settings=TINY | {"methods.mixed.steps": np.int64(4)},
+        random_state=np.random.RandomState(0),
     )
     assert len(model.fit(rows.rename_axis("batch"), FRAME.flag).predict(rows)) == len(rows)
     with pytest.raises(ValueError, match="none at position 9"):

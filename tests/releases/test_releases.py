@@ -3,11 +3,12 @@
 import json
 import shutil
 import tarfile
+from itertools import product
 from pathlib import Path
 
 import pytest
 import torch
-from helpers import history, manifest, saved_tensors, user_rows
+from helpers import history, manifest, matrix, saved_tensors, user_rows
 from releases import program, scenarios
 from typer.testing import CliRunner
 
@@ -136,6 +137,34 @@ def test_a_fit_predicts_and_adapts_as_it_did(name, expected):
         if "file" in columns:  # where the images lay at the time
             columns["file"] = [Path(file).parts[-3:] for file in columns["file"]]
     assert_close(found, expected[name])
+
+
+@pytest.mark.parametrize(
+    ("name", "harm"),
+    matrix(
+        product(["classes", "quantity", "histories", "photos"], ["unfinished", "damaged"]),
+        lambda *case: case in [("classes", "unfinished"), ("quantity", "damaged")],
+    ),
+)
+def test_a_fit_that_is_not_whole_goes_on_with_the_same_command(name, harm, tmp_path):
+    folder = shutil.copytree(f"fits/{name}", tmp_path / "fit")
+    data, columns, settings = scenarios.FITS[name]
+    if harm == "damaged":
+        next(folder.glob("models/selected/*-bo.safetensors")).write_bytes(b"cut")
+    else:
+        earlier = {"status": "running", "cells": manifest(folder)["cells"][:2]}
+        (folder / "run.json").write_text(json.dumps(manifest(folder) | earlier))
+        shutil.rmtree(folder / "models/selected")
+        (folder / "selection.csv").unlink()
+    train(f"data/{data}", columns, folder, scenarios.SMALL_FIT | settings, report=False)
+
+    def scores(folder):
+        rows = [row for row in user_rows(folder) if row["method"] != "selected"]
+        return [[row["method"], row["user"], float(row["value"])] for row in rows]
+
+    assert_close(scores(folder), scores(Path("fits", name)))
+    assert not any(fedpersonal.predict(folder, f"data/{data}")["note"])
+    assert list(fedpersonal.adapt(folder, f"newcomers/{data}")) == ["flo"]
 
 
 def test_a_fit_can_be_appended_to_once_it_is_updated(tmp_path):

@@ -1,0 +1,131 @@
+"""What a whole fit promises of its blends: intervals, new users, resuming, and that no row moves."""
+
+from itertools import count, pairwise
+from unittest.mock import patch
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from fitting.making import TINY, quick_fit
+from helpers import assert_same, manifest, matrix, saved_tensors, user_rows
+
+import fedpersonal
+from fedpersonal import protocol
+from fedpersonal.fitting.api import train
+from fedpersonal.fitting.fitted import Fitted
+from fedpersonal.strategies.federation import GridFederation
+
+COLUMNS = {"user": "u", "label": "y"}
+
+
+def people(users, rows, seed=0):
+    """Each has an intercept and a slope of its own."""
+    chance, user = np.random.default_rng(seed), np.repeat(np.arange(users), rows)
+    (x, z, noise), (shift, slope) = (
+        chance.normal(size=(3, len(user))),
+        chance.normal(size=(2, users)),
+    )
+    y = 50 + 10 * (z + shift[user] + (1 + slope[user] / 2) * x + noise / 2)
+    return pd.DataFrame({"u": [f"{seed}/{at}" for at in user], "x": x, "z": z, "y": y})
+
+
+def first(rows, number):
+    return rows.groupby("u").cumcount() < number
+
+
+@pytest.fixture(scope="module")
+def fitted(tmp_path_factory):
+    """With the usual settings. Also its users' later rows, and each call with its results."""
+    rows, calls, call = people(50, 80), [], GridFederation.call
+
+    def calling(self, task, *others, **options):
+        calls.append((task, call(self, task, *others, **options)))
+        return calls[-1][1]
+
+    with patch.object(GridFederation, "call", calling):
+        folder = train(rows[first(rows, 30)], COLUMNS, tmp_path_factory.mktemp("fit"), [], False)
+    return folder, rows[~first(rows, 30)], calls
+
+
+def coverage(found, rows):
+    return rows.y.between(found.lower, found.upper).mean()
+
+
+def test_intervals_cover_nine_rows_in_ten_and_are_wider_for_strangers(fitted):
+    folder, later, _ = fitted
+    strangers = later.assign(u="a stranger")
+    known, unknown = (fedpersonal.predict(folder, rows) for rows in (later, strangers))
+    assert 0.86 < coverage(known, later) < 0.94 and 0.86 < coverage(unknown, strangers) < 0.94
+    assert (known.upper - known.lower).mean() < 20 < (unknown.upper - unknown.lower).mean()
+
+
+def test_a_loaded_blend_gives_the_predictions_and_their_intervals(fitted):
+    rows, target = fitted[1].query("u == '0/7'"), Fitted(fitted[0]).book.target
+    model, inputs = fedpersonal.load_model(fitted[0], "0/7"), fedpersonal.encode(fitted[0], rows)
+    found = torch.cat([model(inputs), *model.interval(inputs)], 1) * target.scale + target.center
+    wanted = fedpersonal.predict(fitted[0], rows)[["prediction", "lower", "upper"]]
+    assert found.numpy() == pytest.approx(wanted.to_numpy(), abs=1e-3)
+
+
+def test_a_new_users_loss_falls_with_each_few_rows(fitted):
+    (folder, *_), newcomers, sizes = fitted, people(30, 50, seed=2), (0, 1, 5, 20)
+    copies = [newcomers.assign(u=newcomers.u + f" with {size}") for size in sizes]
+    given = pd.concat(own[first(own, size)] for own, size in zip(copies, sizes, strict=True))
+    assert len(fedpersonal.adapt(folder, given)) == 90
+    tests = (own[~first(own, 20)] for own in copies)
+    losses = [((fedpersonal.predict(folder, own).prediction - own.y) ** 2).mean() for own in tests]
+    assert all(before > after for before, after in pairwise(losses)) and losses[-1] < 35
+
+
+def test_until_the_models_are_collected_only_sums_reach_the_server(fitted):
+    tasks = {task for task, results in fitted[2] if any(own.tensors for own in results)}
+    assert {task for task in tasks if not task.startswith("sum of ")} == {protocol.BLEND}
+    assert not list(fitted[0].glob("sharing/*/ledger.csv"))
+
+
+SMALL = people(4, 50).assign(y=lambda rows: np.where(rows.y > 50, "high", "low"))
+WITH_FOREST = "methods.forest.trees=3"
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    return quick_fit(SMALL, tmp_path_factory.mktemp("unbroken"), WITH_FOREST, **COLUMNS)
+
+
+STAGES = [
+    ("shared", "sum of step", 2),
+    ("local", protocol.PERSONALIZE, 1),
+    ("mixed", "sum of step", 3),
+    ("mixed", protocol.EVALUATE, 1),
+    ("boosting", "sum of step", 4),
+    ("forest", protocol.PERSONALIZE, 1),
+    (None, "sum of strengths", 1),
+    (None, protocol.BLEND, 1),
+]
+
+
+@pytest.mark.parametrize(
+    ("label", "task", "times"), matrix(STAGES, lambda *stage: stage in STAGES[3:5] + STAGES[7:])
+)
+def test_a_killed_fit_resumes_to_the_same_models(label, task, times, unbroken, tmp_path):
+    call, seen = GridFederation.call, count(1)
+
+    def dying(self, asked, *others, **options):
+        if asked == task and label in (None, self.method.label) and next(seen) == times:
+            raise KeyboardInterrupt
+        return call(self, asked, *others, **options)
+
+    with patch.object(GridFederation, "call", dying), pytest.raises(KeyboardInterrupt):
+        quick_fit(SMALL, tmp_path, WITH_FOREST, **COLUMNS)
+    quick_fit(SMALL, tmp_path, WITH_FOREST, **COLUMNS)
+    assert_same(saved_tensors(tmp_path), saved_tensors(unbroken))
+    assert user_rows(tmp_path) == user_rows(unbroken)
+
+
+def test_the_metric_scores_and_chooses(unbroken, tmp_path):
+    settings = TINY | {"methods.forest.trees": 3}
+    fedpersonal.fit(SMALL, **COLUMNS, metric="AUC", out=tmp_path, settings=settings)
+    assert {trial["metric"] for trial in manifest(tmp_path)["cells"]} == {"auc"}
+    assert {trial["metric"] for trial in manifest(unbroken)["cells"]} == {"log-loss"}
+    assert Fitted(tmp_path).shares("0/0") != Fitted(unbroken).shares("0/0")
