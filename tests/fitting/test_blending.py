@@ -1,4 +1,4 @@
-"""What a whole fit promises of its blends: intervals, new users, resuming, and that no row moves."""
+"""What a whole fit promises of its blends: intervals, new users, resuming, and only sums."""
 
 from itertools import count, pairwise
 from unittest.mock import patch

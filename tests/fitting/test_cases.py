@@ -120,7 +120,7 @@ def test_a_forest_of_many_classes_is_grown_in_little_memory(tmp_path):
     rows = [["ann", n * n % 101, n % 89, f"c{n % 300}"] for n in range(700)]
     path = write(tmp_path / "a.csv", rows, ["person", "x", "y", "answer"])
     tracemalloc.start()
-    settings = ["rounds=2", "model=mlp", "methods=[forest]", "methods.local.epochs=2"]
+    settings = ["rounds=2", "model=mlp", "methods.local.epochs=2", "methods.fine-tuned.epochs=1"]
     train(path, COLUMNS, tmp_path / "fit", [*settings, "methods.forest.trees=40"], report=False)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
@@ -130,7 +130,7 @@ def test_a_forest_of_many_classes_is_grown_in_little_memory(tmp_path):
 HARM = {
     "deleted": Path.unlink,
     "halved": lambda file: file.write_bytes(file.read_bytes()[: file.stat().st_size // 2]),
-    "zeroed": lambda file: file.write_bytes(file.read_bytes()[:-400] + bytes(400)),
+    "zeroed": lambda file: file.write_bytes(file.read_bytes()[:-8] + bytes(8)),
 }
 
 

@@ -202,11 +202,15 @@ def test_a_new_user_gets_the_shared_model_until_it_is_adapted(settings, data, tm
 
 
 def test_regression_is_scored_in_the_labels_own_units(tmp_path):
-    rows = [[*r[:5], f"{1000 * (float(r[1]) + int(r[0])):.1f}"] for r in table_rows("123", 60)]
+    noise = random.Random(0).random
+    rows = [
+        [*r[:5], f"{1000 * (float(r[1]) + int(r[0])) + 30 * noise():.1f}"]
+        for r in table_rows("123", 60)
+    ]
     path = write(tmp_path / "a.csv", rows)
     folder = fit(path, tmp_path / "fit", "seeds=[0, 1]", **COLUMNS)
     predicted = fedpersonal.predict(folder, path)["prediction"]
-    assert 1 < assert_reproduces(folder, predicted, [float(row[5]) for row in rows]) < 100**2
+    assert 1 < assert_reproduces(folder, predicted, [float(row[5]) for row in rows]) < 30**2
     scores = {
         (r["method"], r["user"]): float(r["value"])
         for r in table(folder / "users.csv")
@@ -325,7 +329,8 @@ def test_a_network_of_ones_own(data, tmp_path, monkeypatch):
     )
     settings = *NETWORKS[:2], "model=my_nets:one", "methods=[local]"
     folder = fit(data, tmp_path / "fit", *settings, **COLUMNS)
-    assert type(shared := fedpersonal.load_model(folder)) is torch.nn.Linear
+    shared = fedpersonal.load_model(folder)
+    assert type(shared) is torch.nn.Linear
     for network in (None, torch.nn.Linear(shared.in_features, shared.out_features)):
         model = fedpersonal.load_model(folder, "7", network=network)
         assert_gives_the_predictions(model, folder, data, "7")
