@@ -35,12 +35,13 @@ class InputColumn(NamedTuple):
     """`width` neighbouring inputs of a table's row, which stem from the column `name`.
 
     A `number` is the asinh of a scaled value, perhaps with a flag for a missing one. `plain`
-    inputs are numbers as they are, and `categories` are one-hot. `ids` and `text` are sparse: their
-    inputs name one value or several distinct n-grams, from 1 to `size` - 1, and 0 names none.
+    inputs are numbers as they are, and so are `lags`, which stem from the user's earlier labels.
+    `categories` are one-hot. `ids` and `text` are sparse: their inputs name one value or several
+    distinct n-grams, from 1 to `size` - 1, and 0 names none.
     """
 
     name: str
-    kind: Literal["number", "plain", "categories", "ids", "text"]
+    kind: Literal["number", "plain", "lags", "categories", "ids", "text"]
     width: int
     size: int = 0
 

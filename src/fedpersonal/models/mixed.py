@@ -12,6 +12,8 @@ from fedpersonal.schema import Schema, Task
 
 # In a product, a standardized input counts for no more, or one outlier would be raised to a power.
 MAX_FACTOR = 3.0
+# Laplace's approximation understates how far a classifier's users differ, so their prior is wider.
+WIDENING = 2.0
 
 _INDICES = "ramp_inputs", "products", "slopes", "places"
 _VALUES = "sinh", "bounds", "standard", "ramps", "means", "rarity", "weights", "noise"
@@ -117,7 +119,7 @@ class MixedModel(Tables):
         if self.schema.task is Task.REGRESSION:
             return scores
         # MacKay's approximation to the mean of a sigmoid over a normal distribution.
-        shrinkage = (1 + math.pi / 8 * self._variance(own)).rsqrt()
+        shrinkage = (1 + math.pi / 8 * self._variance(own) / WIDENING).rsqrt()
         return scores @ self._contrasts.to(scores) * shrinkage
 
     def deviation(self, inputs: Tensor) -> Tensor:

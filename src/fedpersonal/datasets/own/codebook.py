@@ -182,7 +182,7 @@ class Codebook(BaseModel):
         inputs = [column.inputs for column in self.columns]
         inputs += self.time.inputs if self.time else []
         if lags := self.lags:
-            inputs.append(InputColumn(lags.name, "plain", lags.dense_width))
+            inputs.append(InputColumn(lags.name, "lags", lags.dense_width))
             inputs += [InputColumn(lags.name, "ids", 1, 1 + len(self.labels))] * lags.names_last
         return sorted(inputs, key=lambda own: bool(own.size))
 

@@ -26,6 +26,8 @@ from fedpersonal.settings import Count, Natural
 # A user's Newton step costs the cube of its number of effects. All together get so much a round.
 WORK_PER_ROW, MIN_WORK, MAX_EFFECTS = 1e4, 2e8, 320
 SLOPES_PER_ROW = 2
+# In a short history, a user's own slopes on its earlier labels mostly fit how the history began.
+MIN_ROWS_FOR_LAGS = 40
 # Products are looked for in so many turns at most, and only among so many main terms.
 SEARCHES, MAX_SEARCHED_TERMS = 5, 600
 # The rounds end once two of them change the loss for each row by less.
@@ -43,8 +45,9 @@ class Mixed(CohortMethod):
     reads_tokens: ClassVar[bool | None] = False
     shrinks: ClassVar[bool] = True
 
-    steps: Count = 24
-    """At most this many rounds of sums. Under `evaluation.refit`, a quarter as many follow."""
+    steps: Count = 17
+    """At most this many rounds of sums learn the terms and variances. A quarter as many settle the
+    weights, and under `evaluation.refit` as many again take in the validation rows."""
     splines: Natural = 160
     """At most this many piecewise-linear terms, over all inputs. At 0 the model is linear."""
     interactions: Natural = 100
@@ -73,18 +76,23 @@ class Mixed(CohortMethod):
         slopes = min(slopes, int(SLOPES_PER_ROW * solver.rows / len(users)))
         step = partial(federation.aggregate, "step", users=users)
         interactions = self.interactions * (basis.main <= MAX_SEARCHED_TERMS)
-        self._fit(solver, step, min(self.slopes, slopes) * self.effects, interactions)
+        on_lags, closing = solver.rows / len(users) >= MIN_ROWS_FOR_LAGS, max(self.steps // 4, 2)
+        self._fit(solver, step, min(self.slopes, slopes) * self.effects, on_lags, interactions)
+        for _ in range(closing * solver.settle()):
+            solver.update(step(solver.request(curvature=False)))
         first, more = solver.model(), sum(federation.info(user).validation_rows for user in users)
         if not (federation.refits and more):
             return first
         solver.rows += more
-        for number in range(max(self.steps // 4, 2)):
-            solver.update(step(solver.request(curvature=number % 3 == 0), refit=True))
+        for number in range(closing):
+            solver.update(step(solver.request(curvature=number == 0), refit=True))
         final = solver.model()
         changed = {name: own for name, own in first.items() if not torch.equal(own, final[name])}
         return final | with_prefix(UNREFITTED, changed)
 
-    def _fit(self, solver: Solver, step: Step, slopes: int, interactions: int) -> None:
+    def _fit(
+        self, solver: Solver, step: Step, slopes: int, on_lags: bool, interactions: int
+    ) -> None:
         """Even rounds bring the Hessian, and odd ones look for terms that it should judge."""
         losses, searching, known = [], interactions > 0, 0
         for number in range(self.steps):
@@ -94,7 +102,7 @@ class Mixed(CohortMethod):
             sums = step(solver.request(judging, pairs, tests))
             losses.append(solver.update(sums))
             if tests and not last:
-                solver.add_slopes(sums, slopes)
+                solver.add_slopes(sums, slopes, on_lags)
             if pairs:
                 known = len(solver.products)
                 solver.propose_products(

@@ -5,9 +5,18 @@ from torch import Tensor
 
 from fedpersonal.core.tensors import Tensors
 from fedpersonal.methods.mixed import products
-from fedpersonal.methods.mixed.basis import IDS, INTERCEPT, LINEAR, PRODUCTS, Basis, first_scores
+from fedpersonal.methods.mixed.basis import (
+    IDS,
+    INTERCEPT,
+    LINEAR,
+    PRODUCTS,
+    TEXT,
+    Basis,
+    first_scores,
+)
 from fedpersonal.methods.mixed.effects import score_covariance
 from fedpersonal.methods.mixed.variances import capped, learned_noise, learned_variances
+from fedpersonal.models.mixed import WIDENING
 from fedpersonal.schema import Schema, Task
 
 # Of all blocks of the Hessian together. Beyond it, the scores share one.
@@ -16,6 +25,8 @@ MAX_HESSIAN_VALUES = 2**21
 FIRST_VARIANCES = torch.tensor([1e4, 0.3, 0.03, 0.3, 0.3, 5.0]).double()
 FIRST_EFFECTS = torch.tensor([0.5, 0.03]).double()
 MAX_LOGIT_STEP = 3.0
+# For a text whose variance over a row is at least this share of the noise.
+TEXT_WIDENING, CLEAR_SIGNAL = 6.0, 0.3
 
 
 class Solver:
@@ -42,7 +53,7 @@ class Solver:
         self._slopes = torch.zeros(int(personal), dtype=torch.int64)
         self._effects = self._first_effects(self._slopes)
         self._means = intercept.new_zeros(basis.main)
-        self._freedom, self._proposed, self._room = 0.0, 0, 0
+        self._freedom, self._proposed, self._room, self._settled = 0.0, 0, 0, False
         classes = self.scores == schema.outputs > 2 and not self._quantity
         self._needed = products.threshold(basis.main, self.scores - classes)
 
@@ -85,7 +96,8 @@ class Solver:
             self._hessians = sums["hessians"]
             kept = self._select(gradient)
             step, gradient = step[kept], gradient[kept]
-            self._learn_variances(gradient)
+            if not self._settled:
+                self._learn_variances(gradient)
         newton = self._newton(gradient)
         dense = newton * (torch.arange(len(newton)) < self._dense)[:, None]
         self._directions = torch.stack([dense, newton - dense, step], 1)
@@ -93,10 +105,15 @@ class Solver:
             self._weights += self._limit(dense) * dense
         return loss
 
-    def add_slopes(self, sums: Tensors, count: int) -> None:
+    def add_slopes(self, sums: Tensors, count: int, on_lags: bool) -> None:
         """On the inputs where users differ most."""
         squares, curvature, spread = sums["slope test"]
         evidence = ((squares - curvature) / spread.sqrt()).masked_fill(curvature < 1e-3, -torch.inf)
+        if self._schema.columns and not on_lags:
+            kinds = (
+                self._schema.columns[at].kind for at in self._basis.columns[1 : 1 + len(evidence)]
+            )
+            evidence[[kind == "lags" for kind in kinds]] = -torch.inf
         best = evidence.argsort(descending=True, stable=True)[:count]
         new = 1 + best[evidence[best] > -torch.inf].sort().values
         self._slopes = torch.cat([self._slopes, new])
@@ -117,6 +134,24 @@ class Solver:
 
         self._weights, self._directions = widened(self._weights, 0), widened(self._directions, 0)
         self._variances = widened(self._variances, variance)
+
+    def settle(self) -> bool:
+        """Ends the learning of variances, and widens those that it understates. Returns if any.
+
+        A word's n-grams come together, which a diagonal takes for more freedom than there is. A
+        text that has shown no signal stays as it is.
+        """
+        self._settled, sparse = True, slice(self._basis.main, None)
+        self._effects = self._effects * (1 if self._quantity else WIDENING)
+        columns, texts = self._basis.columns[sparse] + 1, self._basis.kinds[sparse, None] == TEXT
+        variances = self._variances[self._dense :]
+        shares = (variances * self._diagonal).mean(1) / self.rows
+        signal = shares.new_zeros(len(self._schema.columns) + 1).index_add_(0, columns, shares)
+        variances *= (
+            1
+            + (TEXT_WIDENING - 1) * texts * (signal[columns, None] / CLEAR_SIGNAL).clamp(max=1) ** 2
+        )
+        return bool(texts.any()) or (len(self._slopes) > 0 and not self._quantity)
 
     @property
     def _dense(self) -> int:
@@ -209,10 +244,8 @@ class Solver:
             found = learned_variances(
                 sums["squares"].T, sums["freedom"].T, first, kinds, groups, ordered
             )
-            self._effects, freedom = (
-                capped(found, self._unit),
-                freedom + float(sums["freedom"].sum()),
-            )
+            self._effects = self._effects if self._settled else capped(found, self._unit)
+            freedom += float(sums["freedom"].sum())
         if self._quantity:
             values = self.rows * self.scores
             self.noise = learned_noise(sums["loss"], self.noise, values, freedom, self._unit)
