@@ -190,7 +190,7 @@ def _with_sums(kind: str) -> list[Keys]:
         {"name": "ridge", "label": LOCAL},
         {"name": "mixed", "label": "mixed"},
         {"name": "boosting", "label": "boosting"},
-        {"name": "forest", "label": "forest", "trees": 50},
+        {"name": "forest", "label": "forest", "trees": 40, "features": 0.7},
     ]
 
 

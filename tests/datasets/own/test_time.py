@@ -81,7 +81,7 @@ def test_many_classes_keep_the_lags_narrow():
     frame = pd.DataFrame({"u": "a", "t": range(400), "y": [f"c{n % 40:02}" for n in range(400)]})
     dataset = read(frame, sparse=True)
     assert dataset.schema.columns[-2:] == (
-        ("earlier y", "plain", 52, 0),
+        ("earlier y", "lags", 52, 0),
         ("earlier y", "ids", 1, 41),
     )
     assert inputs_of(dataset, "earlier y")[:42, -1].tolist() == [0, *range(1, 41), 1]
