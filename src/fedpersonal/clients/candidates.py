@@ -30,6 +30,12 @@ class Candidates(Store):
             f"validation {trial}", user, {name: own[rows].float() for name, own in given.items()}
         )
 
+    def keep_candidate(self, trial: int, user: str, personal: Tensors) -> None:
+        self.put(f"model {trial}", user, personal)
+
+    def model(self, trial: int, user: str) -> Tensors:
+        return self.get(f"model {trial}", user)
+
     def holds(self, trial: int, user: str, validated: bool) -> bool:
         return self.has(f"model {trial}", user) and (
             not validated or self.has(f"validation {trial}", user)

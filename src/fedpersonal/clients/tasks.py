@@ -1,21 +1,21 @@
 """A node's tasks. Only `evaluate` reads a test row, and only `fetch` sends a row."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from functools import cache, cached_property, partial
 
 import torch
 
 from fedpersonal import protocol
-from fedpersonal.clients.candidates import Candidates
-from fedpersonal.clients.cohorts import Cohorts, Users
+from fedpersonal.clients.cohort_tasks import TASKS, CohortTasks
+from fedpersonal.clients.cohorts import Cohorts
 from fedpersonal.clients.flops import UpdateCost
 from fedpersonal.clients.groups import Group, Stack, for_each_user, seed_globally
 from fedpersonal.clients.node import Node
 from fedpersonal.clients.store import STATE, Store
+from fedpersonal.clients.user_models import MODEL, UserModels
 from fedpersonal.core.aggregation import WeightedMean
 from fedpersonal.core.examples import Examples, Randomness, TrainRows
-from fedpersonal.core.inputs import predict
 from fedpersonal.core.learner import Learner
 from fedpersonal.core.seeding import chance, derive_seed
 from fedpersonal.core.sgd import after_epochs
@@ -27,13 +27,11 @@ from fedpersonal.core.tensors import (
     floating,
     under_prefix,
     upcast,
-    with_prefix,
 )
 from fedpersonal.datasets.users import User
 from fedpersonal.errors import DROPPED, NO_ROWS, NOT_HELD, describe, located
 from fedpersonal.methods import checks
 from fedpersonal.methods.base import Client
-from fedpersonal.methods.blend.method import Blend
 from fedpersonal.methods.exchange import (
     COHORT,
     UNREFITTED,
@@ -42,15 +40,9 @@ from fedpersonal.methods.exchange import (
     Result,
     Skip,
 )
-from fedpersonal.metrics import score
-from fedpersonal.models.factory import personal_network, personal_weights
-from fedpersonal.models.mixed import MixedModel
-from fedpersonal.models.tables import Tables
-from fedpersonal.schema import Role, Task
+from fedpersonal.schema import Role
 
 NO_CONSENT = "its node does not allow sharing"
-NO_EXPORT = "its node does not allow exporting models"
-MODEL = "model"
 
 
 class Tasks:
@@ -69,7 +61,7 @@ class Tasks:
             if not name.startswith((protocol.PAYLOAD, UNREFITTED))
             and not (name in frozen or name in network.aliases)
         }
-        self._unrefitted = under_prefix(UNREFITTED, tensors)
+        self._models = UserModels(node, request, self.shared, under_prefix(UNREFITTED, tensors))
         self.node, self.request, self.method = node, request, request.method
         self.learner = Learner(node.network, node.schema.task)
         self._by_user: dict[str, Result] = {}
@@ -81,6 +73,10 @@ class Tasks:
         device, task = self.node.device, self.request.task
         with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
             match task:
+                case _ if task in TASKS and isinstance(self.method, CohortMethod):
+                    numbers = zip(self.request.users, self.request.payloads, strict=False)
+                    given = {user: self._payloads.get(number, {}) for user, number in numbers}
+                    return CohortTasks(self.method, self._models, given).run()
                 case protocol.TRAIN:
                     self._train()
                 case protocol.EVALUATE:
@@ -88,33 +84,17 @@ class Tasks:
                 case protocol.EXPORT:
                     self._for_each_user(self._export)
                 case _ if task.startswith(COHORT):
-                    return self._cohorts.sum(self._exchange_method.find_task(task), self.shared)
-                case protocol.PERSONALIZE if isinstance(self.method, CohortMethod):
-                    self._for_each_cohort(partial(self._personalize_all, self.method))
-                case protocol.BLEND if isinstance(self.method, Blend):
-                    self._for_each_cohort(partial(self._blend, self.method))
+                    return Cohorts(self.node, self.request, self.store).sum(
+                        self._exchange_method.find_task(task), self.shared
+                    )
                 case _:
                     payloads = self.request.payloads or [None] * len(self.request.users)
                     return list(map(self._call, self.request.users, payloads))
         return [self._by_user[user] for user in self.request.users]
 
-    @cached_property
+    @property
     def store(self) -> Store:
-        return Store(self.node, self.request)
-
-    @cached_property
-    def _candidates(self) -> Candidates:
-        return Candidates(self.node, self.request)
-
-    @cached_property
-    def _cohorts(self) -> Cohorts:
-        return Cohorts(self.node, self.request, self.store)
-
-    @cached_property
-    def _models(self) -> tuple[Store, str]:
-        """Where users' models wait, and under which name."""
-        trial = self.request.candidate
-        return (self.store, MODEL) if trial is None else (self._candidates, f"{MODEL} {trial}")
+        return self._models.store
 
     @property
     def _exchange_method(self) -> ExchangeMethod:
@@ -122,13 +102,7 @@ class Tasks:
             raise LookupError(f"`{self.method.name}` has no task {self.request.task!r}")
         return self.method
 
-    @cached_property
-    def _model(self) -> Learner:
-        """What a user's own model runs in."""
-        network = personal_network(self.node.network, self.node.schema, self.method.architecture)
-        return Learner(network, self.learner.task)
-
-    # Tasks over a cohort
+    # Tasks over groups of users
 
     def _for_each_user(
         self, step: Callable[[Group], None], why_skip: Callable[[User], str] = lambda user: ""
@@ -222,43 +196,28 @@ class Tasks:
         """The users' models after each of these numbers of epochs. It sees train rows alone."""
         if not self.method.by_epochs:
             (user,) = group.users
-            store, name = self._models
-            yield 0, self._whole(store.get(name, user))
+            yield 0, self._models.whole(self._models.get(user))
             return
         generator = group.generator(self.request.seed, "personalize")
         client = self._client_of(group, generator, self.request.round)
         # A user without train rows is served by the shared model.
         for count in (count for count in epochs if count == 0 or not len(client.rows.all)):
-            yield count, self._whole(self.method.personal_model(client))
+            yield count, self._models.whole(self.method.personal_model(client))
         if len(client.rows.all) and any(epochs):
             for count, weights in after_epochs(checks.personalize(self.method, client), epochs):
-                yield count, self._whole(weights, client.weights)
+                yield count, self._models.whole(weights, client.weights)
 
-    def _whole(self, personal: Tensors, shared: Tensors | None = None) -> Tensors:
-        return personal_weights(self._model.network, shared or self.shared, personal)
-
-    def _score(
-        self, learner: Learner, weights: Tensors, rows: Examples, validated: Iterable[str] = ()
-    ) -> list[dict[str, float]]:
-        """In a fit, the outputs are kept for the blend where the users are named as `validated`."""
-        module, schema = learner.network.module, self.node.schema
-        if (
-            isinstance(module, Tables)
-            and not self.method.uses_network
-            and not any(module.children())
-        ):
-            outputs = predict(module.holding(weights), rows.inputs)  # quicker, and it is our own
-        else:
-            outputs = learner.predict(weights, rows.inputs)
-        answered = rows.with_inputs(outputs).by_user()
-        for name, own in zip(validated, answered, strict=False):
-            if (trial := self.request.candidate) is not None and len(own):
-                deviations = None
-                if isinstance(module, MixedModel) and schema.task is Task.REGRESSION:
-                    deviations = module.deviation(rows.inputs)
-                self._candidates.keep_outputs(trial, name, own.inputs, deviations)
-        scored = partial(score, self.request.metrics, schema)
-        return [scored(own.targets, own.inputs) if len(own) else {} for own in answered]
+    def _score(self, group: Group, weights: Tensors, last: bool) -> list[dict[str, float]]:
+        """A fit blends by the outputs of the `last` epochs on validation rows."""
+        rows, learner = (
+            group.held_out(),
+            group.learner if isinstance(group, Stack) else self._models.learner,
+        )
+        answered = rows.with_inputs(learner.predict(weights, rows.inputs)).by_user()
+        for name, own in zip(group.users, answered, strict=True):
+            if last and self.request.validating and len(own):
+                self._models.keep_outputs(name, own.inputs)
+        return [self._models.scores(own, own.inputs) if len(own) else {} for own in answered]
 
     def _evaluate(self) -> None:
         asked, in_fit = self.request.epochs, self.request.candidate is not None
@@ -268,23 +227,19 @@ class Tasks:
             self.store.keep_model(None, {name: self.shared[name] for name in names})
 
         def step(group: Group) -> None:
-            learner = group.learner if isinstance(group, Stack) else self._model
-            rows, scores, models = group.held_out(), {}, {}
+            tested, scores, models = any(user.held_out for user in group.users.values()), {}, {}
             for epochs, weights in self._personalized(
                 group, asked if keep is None else {*asked, keep}
             ):
-                if epochs in asked and len(rows):
-                    validated = (
-                        group.users if self.request.validating and epochs == asked[-1] else ()
-                    )
-                    scores[epochs] = self._score(learner, weights, rows, validated)
+                if epochs in asked and tested:
+                    scores[epochs] = self._score(group, weights, epochs == asked[-1])
                 if epochs == keep:
                     models = _unstacked(group, check_finite(weights, "model"))
             for name, model in models.items():
                 if in_fit:
-                    shared = self._whole({})
+                    shared = self._models.whole({})
                     own = {n: t for n, t in model.items() if not torch.equal(t, shared[n])}
-                    self._candidates.put(self._models[1], name, own)
+                    self._models.put(name, own)
                 else:
                     self.store.keep_model(name, model, keep)
             for at, (name, user) in enumerate(group.users.items()):
@@ -299,49 +254,10 @@ class Tasks:
         self._for_each_user(step, lambda user: "" if keep is not None or user.held_out else NO_ROWS)
 
     def _export(self, group: Group) -> None:
-        self._check_export()
+        self._models.check_export()
         *_, (_, weights) = self._personalized(group, self.request.epochs)
         for name, model in _unstacked(group, weights).items():
             self._by_user[name] = Result(tensors=model, stacked=isinstance(group, Stack))
-
-    def _check_export(self) -> None:
-        if not self.node.consent.exports:
-            raise PermissionError(NO_EXPORT)
-
-    # Tasks that a method does for many users at once
-
-    def _for_each_cohort(self, step: Callable[[Users], list[Result]]) -> None:
-        for results in self._cohorts.each(lambda users: zip(users, step(users), strict=True)):
-            self._by_user.update(results)
-        self._by_user |= self._cohorts.failed
-
-    def _personalize_all(self, method: CohortMethod, users: Users) -> list[Result]:
-        def fitted(shared: Tensors, refit: bool) -> list[Tensors]:
-            found = method.personalize_all(self._cohorts.cohort(users, shared, refit))
-            return [{name: t.to(self.node.device) for name, t in own.items()} for own in found]
-
-        final = first = fitted(self.shared, self.request.refit)
-        if self.request.refit and any(user.validation for user in users.values()):
-            first = fitted(self.shared | self._unrefitted, refit=False)
-        return list(map(self._keep, users, first, final))
-
-    def _blend(self, blend: Blend, users: Users) -> list[Result]:
-        """Each user's shares, and its own tensors of the candidates that it needs."""
-        self._check_export()
-        found = blend.personalize_all(self._cohorts.cohort(users, self.shared))
-        payloads = dict(zip(self.request.users, self.request.payloads, strict=False))
-        for name, own in zip(users, found, strict=True):
-            held = torch.tensor([self._candidates.holds(n, name, False) for n in blend.candidates])
-            if (given := self._payloads.get(payloads.get(name))) and (
-                shares := given["shares"].cpu() * held
-            ).any():
-                own["shares"] = shares / shares.sum()
-            for at, (trial, share) in enumerate(zip(blend.candidates, own["shares"], strict=True)):
-                if held[at] and (share or at == blend.spread):
-                    own |= with_prefix(
-                        f"parts.{trial}.", self._candidates.get(f"{MODEL} {trial}", name)
-                    )
-        return [Result(tensors=own) for own in found]
 
     # Tasks for one user at a time
 
@@ -356,14 +272,16 @@ class Tasks:
                 raise LookupError("this node does not host it")
             match task:
                 case protocol.BACKUP:
-                    self._check_export()
+                    self._models.check_export()
                     return Result(tensors=self.store.versions(user))
                 case protocol.RESTORE:
                     self.store.put(STATE, user, payload)
                 case protocol.FORGET:
                     self.store.remove(MODEL, user)
                 case protocol.HELD if (trial := self.request.candidate) is not None:
-                    if not self._candidates.holds(trial, user, bool(self._load(user).validation)):
+                    if not self._models.candidates.holds(
+                        trial, user, bool(self._load(user).validation)
+                    ):
                         raise Skip(NOT_HELD)
                 case protocol.FETCH:
                     return self._fetch(user, payload["rows"])
@@ -394,7 +312,7 @@ class Tasks:
         parts = [Examples(**self.store.get(each, name)) for each in deliveries]
         client = replace(
             self._client(
-                self.learner, self.shared | self._unrefitted, user.train, torch.default_generator
+                self.learner, self._models.unrefitted, user.train, torch.default_generator
             ),
             role=self._roles[name],
             validation=user.validation and user.validation.clone(),
@@ -419,27 +337,16 @@ class Tasks:
 
         final = first = fitted(client)
         user = self._load(name)
-        if (user.validation or self._unrefitted) and self.request.refit and method.refits:
+        learned_more = user.validation or self._models.unrefitted is not self.shared
+        if learned_more and self.request.refit and method.refits:
             rows = user.with_validation_rows_to_train().train
             afresh = self._client(self.learner, self.shared, rows, client.generator)
             final = fitted(replace(afresh, role=client.role, borrowed=client.borrowed))
-        return self._keep(name, first, final)
-
-    def _keep(self, name: str, first: Tensors, final: Tensors) -> Result:
-        """Scores the `first` model, which has not seen validation rows, and keeps the `final`."""
-        user, result = self._load(name), Result()
-        check_finite(with_prefix(UNREFITTED, first) | final, "result")
+        outputs = None
         if user.validation:
-            weights = self._whole(first, self.shared | self._unrefitted)
-            (scores,) = self._score(self._model, weights, user.validation, [name])
-            result = Result(scores={0: scores}, examples=len(user.validation))
-        store, key = self._models
-        store.put(key, name, final)
-        if self.node.folder and self.request.candidate is None:
-            self.store.keep_model(name, self._whole(final))
-        if not len(user.train.all):
-            result.note = "it has no train rows, so it keeps the model that it was sent"
-        return result
+            weights = self._models.whole(check_finite(first, "result"), self._models.unrefitted)
+            outputs = self._models.learner.predict(weights, user.validation.inputs)
+        return self._models.finish(name, user, final, outputs)
 
 
 def _unstacked(group: Group, weights: Tensors) -> dict[str, Tensors]:

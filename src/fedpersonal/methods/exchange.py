@@ -209,7 +209,10 @@ class ExchangeMethod(Method):
 
 
 class CohortMethod(ExchangeMethod):
-    """One that makes the models of many users at once."""
+    """One that makes the models of many users at once.
+
+    Its model must also take a user's own tensors with a first axis for the rows.
+    """
 
     rounds_per_user: ClassVar[float] = 0.05
     users_at_once: ClassVar[int] = 1000

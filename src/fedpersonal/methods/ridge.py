@@ -15,7 +15,7 @@ from fedpersonal.schema import Schema, Task
 
 # With more weights than this, only the inputs' first principal components get any.
 MAX_WEIGHTS = 400
-UPDATES = 4
+UPDATES = 2
 INTERCEPT_VARIANCE, FIRST_VARIANCE, FIRST_NOISE = 2.0, 0.1, 0.5
 
 

@@ -109,7 +109,7 @@ class MixedModel(Tables):
             return inputs.new_zeros(len(inputs), self.schema.outputs)
         terms = self.terms(inputs)
         own = self.personal_terms(terms)
-        scores = terms.T @ self.weights[: len(terms)] + own @ self.effects.T
+        scores = terms.T @ self.weights[: len(terms)] + (own[:, None] @ self.effects.mT)[:, 0]
         if len(self.rarity) > 1:
             starts, places, values = self.sparse_terms(inputs)
             table = self.weights[len(terms) :]
@@ -128,4 +128,4 @@ class MixedModel(Tables):
         return (self.noise + self._variance(own)).sqrt()
 
     def _variance(self, own: Tensor) -> Tensor:
-        return (own @ self.covariance * own).sum(1, keepdim=True).clamp(min=0)
+        return ((own[:, None] @ self.covariance)[:, 0] * own).sum(1, keepdim=True).clamp(min=0)

@@ -40,7 +40,9 @@ class Linear(Tables):
     def forward(self, inputs: Tensor) -> Tensor:
         if not len(self.weights):
             return torch.zeros(len(inputs), self._schema.outputs, device=inputs.device)
-        scores = linear_inputs(self._schema, inputs) @ self.weights + self.intercept
+        scores = (linear_inputs(self._schema, inputs)[:, None] @ self.weights)[
+            :, 0
+        ] + self.intercept
         return (
             scores if self._schema.task is Task.REGRESSION else scores @ self._contrasts.to(scores)
         )
