@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from fedpersonal.core.aggregation import adam_step
 from fedpersonal.core.examples import Examples
 from fedpersonal.core.seeding import derive_seed
 from fedpersonal.core.tensors import Tensors, under_prefix, with_prefix
@@ -40,6 +41,8 @@ MIN_USERS, MAX_USERS, MAX_INDEXED_ROWS = 5, 16, 100_000
 LEARNING, NO_HISTORY, NEWCOMERS = 0.25, 0.2, 0.12
 # A frozen history ends before the row, by up to this share of its length.
 MAX_GAP = 0.25
+# The steps over which the learning rate rises.
+WARM_UP = 5
 
 
 class ContextMixing(ExchangeMethod):
@@ -90,29 +93,27 @@ class ContextMixing(ExchangeMethod):
             torch.default_generator.manual_seed(derive_seed(federation.seed, "initial weights"))
             mixer = ContextMixer(federation.schema, self.width).mixer
         counts, everyone = counted(refit=False), federation.training_users
-        self._train(federation, mixer, counts)
+        weights = self._trained(federation, mixer.state_dict(), counts)
         if federation.refits and any(federation.info(u).validation_rows for u in everyone):
             counts = counted(refit=True) | with_prefix(UNREFITTED, counts)
-        return counts | with_prefix("mixer.", mixer.state_dict())
+        return counts | with_prefix("mixer.", weights)
 
     def personalize(self, client: Client) -> Iterator[Tensors]:
         yield with_prefix("own_", History.of(client.rows.all)._asdict()) if self.own_counts else {}
 
-    def _train(self, federation: Federation, mixer: Mixer, counts: Tensors) -> None:
-        adam = torch.optim.Adam(mixer.parameters(), betas=(0.85, 0.95))
+    def _trained(self, federation: Federation, weights: Tensors, counts: Tensors) -> Tensors:
+        moments: Tensors = {}
         for step in range(self.steps):
             seed = derive_seed(federation.seed, "mixer", step)
             users = self._sample(federation, torch.Generator().manual_seed(seed))
             about = {"seed": seed, "rows": -(-self.batch_size // len(users))}
-            sent = with_prefix("mixer.", mixer.state_dict()) | counts
+            sent = with_prefix("mixer.", weights) | counts
             sent |= {name: torch.tensor(value) for name, value in about.items()}
             sums = federation.aggregate("gradient", sent, users=users)
-            for name, weight in mixer.named_parameters():
-                weight.grad = sums[name].to(weight) / max(int(sums["rows"]), 1)
-            adam.param_groups[0]["lr"] = self.rate * min(
-                (step + 1) / 5, 1, 2 - 2 * step / self.steps
-            )
-            adam.step()
+            gradient = {name: sums[name].cpu() / max(int(sums["rows"]), 1) for name in weights}
+            rate = self.rate * min((step + 1) / WARM_UP, 1, 2 - 2 * step / self.steps)
+            weights = adam_step(weights, gradient, rate, moments)
+        return weights
 
     def _sample(self, federation: Federation, generator: torch.Generator) -> list[str]:
         everyone, users, rows = federation.training_users, [], 0

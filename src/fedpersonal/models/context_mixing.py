@@ -186,7 +186,8 @@ class ContextMixer(Tables):
         own, others = history.followers(contexts, now), contexts[:, SHARED_COLUMNS]
         found = candidates(inputs, own, shared.followers(others), totals)
         chances: Tensor = self.mixer(found, frequency[found.tokens], torch.full_like(now, learns))
-        draw = frequency * pad(met, (self.vocabulary, 0), value=True)
-        draw = draw / draw.sum(1, keepdim=True)
-        every = (chances[:, -1:] * draw).scatter_add_(1, found.tokens.clamp(min=0), chances[:, :-1])
-        return every.clamp_(min=MIN_CHANCE).log()
+        total = 1 + met.sum(1, keepdim=True) * shared.frequency(totals.new_zeros(()))
+        every = chances[:, -1:] / total * frequency
+        every[:, self.vocabulary :] *= met
+        every.scatter_add_(1, found.tokens.clamp(min=0), chances[:, :-1])
+        return every.clamp_(min=MIN_CHANCE).log_()
