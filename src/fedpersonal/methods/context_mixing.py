@@ -38,9 +38,9 @@ from fedpersonal.settings import Count, Positive
 MIN_USERS, MAX_USERS, MAX_INDEXED_ROWS = 5, 16, 100_000
 # One network serves in all cases, so these shares of rows are trained on as if the model kept
 # learning, as if it had no history, and as if the user had come after the fit.
-LEARNING, NO_HISTORY, NEWCOMERS = 0.25, 0.2, 0.12
-# A frozen history ends before the row, by up to this share of its length.
-MAX_GAP = 0.25
+LEARNING, NO_HISTORY, NEWCOMERS = 0.25, 0.1, 0.12
+# A frozen history ends before the row, by up to this share of the user's rows.
+MAX_GAP = 0.3
 # The steps over which the learning rate rises.
 WARM_UP = 5
 
@@ -139,7 +139,9 @@ class ContextMixing(ExchangeMethod):
                 derive_seed(seed, "rows", int(own.targets.sum()))
             )
             at = torch.randperm(len(own), generator=generator)[:size].to(own.targets.device)
-            chances = held_out_chances(mixer, counts, own, at, *_drawn_times(at, generator))
+            chances = held_out_chances(
+                mixer, counts, own, at, *_drawn_times(at, len(own), generator)
+            )
             torch.autograd.backward(-chances.clamp(min=MIN_CHANCE).log().sum())
             rows += len(at)
         return {"rows": torch.tensor(rows)} | {
@@ -148,10 +150,13 @@ class ContextMixing(ExchangeMethod):
         }
 
 
-def _drawn_times(at: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor, Tensor]:
+def _drawn_times(
+    at: Tensor, rows: int, generator: torch.Generator
+) -> tuple[Tensor, Tensor, Tensor]:
     """The last three arguments of `held_out_chances`, drawn as a model will meet them."""
     gap, case, new, known = torch.rand(4, len(at), generator=generator).to(at.device)
-    fitted, learns, new = (at * (1 - MAX_GAP * gap)).long(), case < LEARNING, new < NEWCOMERS
+    fitted = (at - MAX_GAP * rows * gap).long().clamp(min=0)
+    learns, new = case < LEARNING, new < NEWCOMERS
     frozen = torch.where(new, (fitted * known**4).long(), fitted) * (case < 1 - NO_HISTORY)
     return torch.where(learns, at, frozen), fitted * ~new, learns
 
@@ -194,4 +199,5 @@ def held_out_chances(
     totals = shared.totals[found.tokens] - own_part(contexts[:, 0], found.tokens)[1]
     chances: Tensor = mixer(found, shared.frequency(totals.clamp(min=0)), learns)
     drawn = chances[:, -1] * shared.frequency(shared.totals[rows.targets])
-    return drawn + (chances[:, :-1] * (found.tokens == rows.targets[:, None])).sum(1)
+    drawn = drawn + chances[:, -2] * (found.cache * (rows.inputs == rows.targets[:, None])).sum(1)
+    return drawn + (chances[:, :-2] * (found.tokens == rows.targets[:, None])).sum(1)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import pad
+from torch.nn.functional import normalize, pad
 
 from fedpersonal.core.examples import Examples
 from fedpersonal.errors import BadInputError
@@ -38,11 +38,15 @@ SHARED_COLUMNS = [LENGTHS.index(length) for length in SHARED_LENGTHS]
 
 
 class Candidates(NamedTuple):
-    """The likeliest `tokens` for each row, where NO_TOKEN fills the places that are left."""
+    """The likeliest `tokens` for each row, where NO_TOKEN fills the places that are left.
+
+    `cache` has a chance for each token of the input, the latest the most, or none if none is known.
+    """
 
     tokens: Tensor
     features: Tensor
     row_features: Tensor
+    cache: Tensor
 
 
 def candidates(inputs: Tensor, own: Tensor, shared: Followers, totals: Tensor) -> Candidates:
@@ -60,7 +64,7 @@ def candidates(inputs: Tensor, own: Tensor, shared: Followers, totals: Tensor) -
     votes = by_age.new_zeros(len(inputs), len(totals) + 1)
     votes.scatter_add_(1, own.flatten(1) + 1, (by_age / 5 + 0.03).expand_as(own).flatten(1))
     votes.scatter_add_(1, shared.tokens.flatten(1) + 1, (shared.counts / (seen + 1)).flatten(1))
-    votes.scatter_add_(1, window + 1, matched / 5 + by_lag / 5 + 0.02)
+    votes.scatter_add_(1, window + 1, matched / 5 + by_lag / 5 + 0.04)
     votes[:, : 1 if totals[0] else 2] = 0
     strength, tokens = votes.topk(count := min(CANDIDATES, len(totals)))
     tokens = tokens * (strength > 0)
@@ -103,7 +107,8 @@ def candidates(inputs: Tensor, own: Tensor, shared: Followers, totals: Tensor) -
     ]
     of_row = [sums(own_counts).log1p() / 2, seen.log1p() / 5, sums(near).log1p() / 2]
     features = torch.cat(of_tokens, 1)[..., :count].mT
-    return Candidates(tokens - 1, features, torch.cat(of_row, 1)[..., 0])
+    cache = by_lag.flip(0) ** 0.25 * ((inputs > 0) | (totals[0] > 0))
+    return Candidates(tokens - 1, features, torch.cat(of_row, 1)[..., 0], normalize(cache, p=1))
 
 
 def _matched(inputs: Tensor) -> Tensor:
@@ -125,9 +130,10 @@ class Mixer(nn.Module):
         self.of_token = nn.Linear(FEATURES + 1, width, bias=False)
         self.of_row = nn.Linear(ROW_FEATURES + 1, width)
         self.hidden, self.score = nn.Linear(width, width), nn.Linear(width, 1)
+        self.of_cache = nn.Linear(ROW_FEATURES + 1, 1)
 
     def forward(self, found: Candidates, frequency: Tensor, learns: Tensor) -> Tensor:
-        """The chance of each candidate and, last, that of a draw by the tokens' frequencies.
+        """The chance of each candidate, of a draw from the cache, and of one by frequency.
 
         `frequency` has the candidates'. `learns` says whose history reaches up to the row.
         """
@@ -135,7 +141,9 @@ class Mixer(nn.Module):
         of_row = torch.cat([found.row_features, learns[:, None]], 1)
         first = (self.of_token(of_token) + self.of_row(of_row)[:, None]).relu()
         scores = self.score(first + self.hidden(first).relu())[..., 0]
-        return pad(scores.masked_fill(found.tokens < 0, -torch.inf), (0, 1)).softmax(1)
+        scores = torch.cat([scores, self.of_cache(of_row) - 1], 1)
+        empty = torch.cat([found.tokens < 0, ~found.cache.any(1, keepdim=True)], 1)
+        return pad(scores.masked_fill(empty, -torch.inf), (0, 1)).softmax(1)
 
 
 class ContextMixer(Tables):
@@ -189,5 +197,6 @@ class ContextMixer(Tables):
         total = 1 + met.sum(1, keepdim=True) * shared.frequency(totals.new_zeros(()))
         every = chances[:, -1:] / total * frequency
         every[:, self.vocabulary :] *= met
-        every.scatter_add_(1, found.tokens.clamp(min=0), chances[:, :-1])
+        every.scatter_add_(1, found.tokens.clamp(min=0), chances[:, :-2])
+        every.scatter_add_(1, inputs, chances[:, -2:-1] * found.cache)
         return every.clamp_(min=MIN_CHANCE).log_()
