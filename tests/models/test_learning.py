@@ -46,7 +46,8 @@ def context_mixing(rows):
         "own_", History.of(rows)._asdict()
     )
     model.load_state_dict(model.state_dict() | tables)
-    model.mixer.of_row.weight.data[:, -1] = 0  # its input that says whether it is learning
+    for layer in model.mixer.of_row, model.mixer.of_cache:
+        layer.weight.data[:, -1] = 0  # its input that says whether it is learning
     return model
 
 
