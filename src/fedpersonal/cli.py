@@ -21,7 +21,9 @@ from fedpersonal.errors import BadInputError, BadMessageError, RunFailedError
 from fedpersonal.terminal_text import harmless
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
-OWN, MACHINES = "Your own data", "Real machines"
+OWN, SITES, MACHINES = "Your own data", "Sites with their own files", "Real machines"
+_SAME_FOLDER = "To go on, repeat the command with --out and the folder named above."
+_SAME_COMMAND = "To go on, repeat the command."
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -49,6 +51,7 @@ Overrides = Annotated[
     typer.Option("--set", metavar="KEY=VALUE", help="Change a setting, such as rounds=50."),
 ]
 Nodes = Annotated[int, typer.Option(min=1, help="How many machines hold data.")]
+Port = Annotated[int, typer.Option(min=1, max=65535, help="The server's port.")]
 Out = Annotated[
     Path | None,
     typer.Option(
@@ -70,22 +73,30 @@ def _column(purpose: str) -> Any:
     return typer.Option(metavar="COLUMN", help=purpose)
 
 
+User = Annotated[str | None, _column("The column that tells users apart.")]
+Label = Annotated[str | None, _column("The column to predict.")]
+Drop = Annotated[list[str] | None, _column("Leave this column out; may be repeated.")]
+Time = Annotated[str | None, _column("Test on the latest rows, and learn from time.")]
+Group = Annotated[str | None, _column("Keep rows that share it in one part of the split.")]
+Metric = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="What to blend by, in place of log loss or squared error."),
+]
+Again = Annotated[
+    bool,
+    typer.Option("--update", help="Train anew, as on files that have grown. All must give it."),
+]
+
+
 @app.command(rich_help_panel=OWN)
 def fit(
     data: Data,
-    user: Annotated[str | None, _column("The column that tells users apart.")] = None,
-    label: Annotated[str | None, _column("The column to predict.")] = None,
-    drop: Annotated[list[str] | None, _column("Leave this column out; may be repeated.")] = None,
-    time: Annotated[str | None, _column("Test on the latest rows, and learn from time.")] = None,
-    group: Annotated[
-        str | None, _column("Keep rows that share it in one part of the split.")
-    ] = None,
-    metric: Annotated[
-        str | None,
-        typer.Option(
-            metavar="NAME", help="What to blend by, in place of log loss or squared error."
-        ),
-    ] = None,
+    user: User = None,
+    label: Label = None,
+    drop: Drop = None,
+    time: Time = None,
+    group: Group = None,
+    metric: Metric = None,
     overrides: Overrides = None,
     out: Out = None,
     update: Annotated[
@@ -240,6 +251,96 @@ def tune(
         tuning.tune(experiment, trials, rounds, out and out.expanduser().absolute())
 
 
+@app.command(rich_help_panel=SITES)
+def host(
+    sites: Annotated[str, typer.Option(metavar="NAMES", help="The sites, such as north,south.")],
+    address: Annotated[
+        str, typer.Option(metavar="NAME", help="The name or address at which sites find this host.")
+    ],
+    out: Annotated[
+        Path, typer.Option(metavar="DIR", help="For the invitations and the report. It resumes.")
+    ],
+    user: User = None,
+    label: Label = None,
+    drop: Drop = None,
+    time: Time = None,
+    group: Group = None,
+    metric: Metric = None,
+    overrides: Overrides = None,
+    port: Port = DEFAULT_PORT,
+    update: Again = False,
+) -> None:
+    """Organize a fit among sites that keep their own files. The organizer needs no data."""
+    with _exit_status(advice=_SAME_COMMAND):
+        from fedpersonal.sites.host import host
+        from fedpersonal.sites.terms import Terms
+
+        columns = {"user": user, "label": label, "time": time, "group": group, "drop": drop}
+        terms = Terms.of(columns, metric, overrides or ())
+        names = [name.strip() for name in sites.split(",")]
+        host(out.expanduser().absolute(), names, terms, address, port, update, _for_a_service())
+
+
+@app.command(rich_help_panel=SITES)
+def join(
+    invitation: Annotated[Path, typer.Argument(help="This site's file from the organizer.")],
+    data: Data,
+    user: Annotated[str | None, _column("Tells users apart. By default the site is one.")] = None,
+    drop: Drop = None,
+    share_scores: Annotated[
+        bool, typer.Option("--share-scores", help="Send this site's summed test scores.")
+    ] = False,
+    share_samples: Annotated[
+        int, typer.Option(min=0, metavar="N", help="Let so many rows leave, as AdvPL needs.")
+    ] = 0,
+    imports: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Allow this outside method or network; may be repeated."),
+    ] = None,
+    overrides: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="Such as dataset.decimal=comma."),
+    ] = None,
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="For the site's key and models. By default, runs/SITE."),
+    ] = None,
+    update: Again = False,
+    check: Annotated[
+        bool, typer.Option("--check", help="Say what would leave this machine, and do not connect.")
+    ] = False,
+) -> None:
+    """Take part in a fit with this site's DATA, and get a model for each of its users."""
+    with _exit_status(resumes=not check, advice=_SAME_COMMAND):
+        from fedpersonal.deployment.invitations import read_invitation
+
+        invited = read_invitation(invitation.expanduser())
+
+        from fedpersonal.sites.choices import Choices
+        from fedpersonal.sites.join import announce, join, read_site
+
+        allowed = [name.strip() for names in imports or () for name in names.split(",")]
+        choices = Choices(
+            data.expanduser(),
+            user,
+            drop or (),
+            overrides or (),
+            share_samples,
+            share_scores,
+            allowed,
+        )
+        if check:
+            announce(invited, read_site(invited, choices))
+            print("Nothing has been sent.")
+        else:
+            join(invited, choices, out and out.expanduser().absolute(), update, _for_a_service())
+
+
+def _for_a_service() -> list[str]:
+    """An update that has begun goes on without the flag, and each boot should not begin one."""
+    return [word for word in sys.argv[1:] if word != "--update"]
+
+
 @app.command(rich_help_panel=MACHINES)
 def shard(
     out: Annotated[Path, typer.Option(metavar="DIR", help="A new folder for the federation.")],
@@ -264,7 +365,7 @@ def shard(
 def deploy(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="The folder that `shard` wrote.")],
     host: Annotated[str, typer.Option(help="The name or address at which nodes find the server.")],
-    port: Annotated[int, typer.Option(min=1, max=65535, help="The server's port.")] = DEFAULT_PORT,
+    port: Port = DEFAULT_PORT,
     keep_keys: Annotated[
         bool,
         typer.Option("--keep-keys", help="Write only the scripts again; DIR may be one machine's."),
@@ -294,7 +395,7 @@ def status(
         print(harmless("\n".join(describe_status(folder.expanduser()))))
 
 
-@app.command(rich_help_panel=MACHINES)
+@app.command(rich_help_panel=SITES)
 def invite(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="The organizer's folder.")],
     site: Annotated[str, typer.Argument(help="A site that has lost its folder or invitation.")],
@@ -360,9 +461,38 @@ def rehearse(
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="A new folder; by default under runs/.")
     ] = None,
+    sites: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Rehearse `host` and `join`, with a site for each file."),
+    ] = None,
+    user: User = None,
+    label: Label = None,
+    drop: Drop = None,
+    time: Time = None,
+    group: Group = None,
+    metric: Metric = None,
+    update: Annotated[
+        bool, typer.Option("--update", help="With --sites, train again on files that have grown.")
+    ] = False,
 ) -> None:
     """Run a real federation, with TLS and authentication, on this one machine."""
-    with _exit_status(resumes=False):
+    with _exit_status(resumes=bool(sites)):
+        columns = {"user": user, "label": label, "time": time, "group": group, "drop": drop}
+        if sites and file:
+            raise BadInputError("give either an experiment's file or --sites")
+        if sites:
+            from fedpersonal.experiments.folder import new_folder
+            from fedpersonal.sites.rehearsal import rehearse
+            from fedpersonal.sites.terms import Terms
+
+            terms = Terms.of(columns, metric, overrides or ())
+            folder = out.expanduser().absolute() if out else new_folder()
+            rehearse(sites.expanduser().absolute(), terms, folder, update)
+            return
+        for flag, given in (columns | {"metric": metric, "update": update}).items():
+            if given:
+                raise BadInputError(f"--{flag} is for --sites, a folder with each site's file")
+
         from fedpersonal.config.files import REHEARSAL, read_experiment
 
         experiment = read_experiment(file or REHEARSAL, overrides or ())
@@ -374,7 +504,7 @@ def rehearse(
 
 
 @contextmanager
-def _exit_status(resumes: bool = True) -> Iterator[None]:
+def _exit_status(resumes: bool = True, advice: str = _SAME_FOLDER) -> Iterator[None]:
     try:
         yield
     except BadInputError as error:
@@ -387,8 +517,7 @@ def _exit_status(resumes: bool = True) -> Iterator[None]:
         print("The run failed: there is not enough memory; use less data", file=sys.stderr)
         raise typer.Exit(FAILED) from None
     except KeyboardInterrupt:
-        advice = " To go on, repeat the command with --out and the folder named above."
-        print(f"Stopped.{advice * resumes}", file=sys.stderr)
+        print("Stopped." + f" {advice}" * resumes, file=sys.stderr)
         raise typer.Exit(INTERRUPTED) from None
 
 

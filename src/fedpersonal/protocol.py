@@ -153,10 +153,17 @@ def write(
 def read_body(content: RecordDict, kind: type[B]) -> B:
     check_size(content)
     with reading():
-        keys = content.config_records[CONFIG]
-        if refusal := keys.get(_BODY + Refusal.__name__):
-            raise RefusedError(Refusal.model_validate_json(str(refusal)).reason)
-        return kind.model_validate_json(str(keys[_BODY + kind.__name__]))
+        if holds(content, Refusal):
+            raise RefusedError(Refusal.model_validate_json(body_text(content, Refusal)).reason)
+        return kind.model_validate_json(body_text(content, kind))
+
+
+def holds(content: RecordDict, kind: type[Body]) -> bool:
+    return _BODY + kind.__name__ in content.config_records.get(CONFIG, ())
+
+
+def body_text(content: RecordDict, kind: type[Body]) -> str:
+    return str(content.config_records[CONFIG][_BODY + kind.__name__])
 
 
 def read_tensors(content: RecordDict) -> Tensors:

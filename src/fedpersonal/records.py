@@ -21,7 +21,7 @@ CONFIG, MANIFEST, HISTORY, USERS = "config.yaml", "run.json", "history.jsonl", "
 SELECTED, CODEBOOK = "selected", "codebook.json"
 SELECTION, SPLITS, UNDERSTOOD = "selection.csv", "splits.csv", "data.txt"
 REPEATS, DIAGNOSTICS = "repeats.json", "diagnostics.json"
-LABEL_HISTORY = "labels.safetensors"
+LABEL_HISTORY, SITES = "labels.safetensors", "sites.json"
 TABLES, FIGURES = "tables", "figures"
 MODELS, CHECKPOINTS, VALIDATION = "models", "checkpoints", "validation"
 REPORT, ERROR, LOCK = "report.html", "error.txt", ".lock"
@@ -31,12 +31,15 @@ ROWS_OF_FIT, ADDED_ROWS = f"{ROWS}/fit.parquet", f"{ROWS}/added.parquet"
 FILES = (
     *(CONFIG, MANIFEST, HISTORY, USERS, CODEBOOK, SELECTION, SPLITS, UNDERSTOOD, REPEATS),
     *(DIAGNOSTICS, LABEL_HISTORY, REPORT, ERROR, CHECKSUMS, ARGUMENTS, ROWS_OF_FIT, ADDED_ROWS),
+    SITES,
 )
 FOLDERS = TABLES, FIGURES, MODELS, CHECKPOINTS, VALIDATION, SHARING, ROWS
 FIGURE_FILE = re.compile(
     r"((users|sorted|sweep|gains)-(un)?seen|curves|helped|calibration)(-\d+)?\.pdf"
 )
 
+# The layout's engine, at the organizer and at each site.
+SITES_ENGINE = "sites"
 # In place of its stacking, for a trial whose predecessor failed.
 NOT_RUN = "it did not run"
 

@@ -15,17 +15,27 @@ from typing import Any
 from fedpersonal.errors import BadInputError, describe
 from fedpersonal.settings import nearest
 
-_allowed: ContextVar[Collection[str] | None] = ContextVar("allowed", default=None)
+_allowed: ContextVar[tuple[Collection[str], str] | None] = ContextVar("allowed", default=None)
 
 
 @contextmanager
-def importing_only(names: Collection[str] | None) -> Iterator[None]:
+def importing_only(
+    names: Collection[str] | None, remedy: str = "start the node with imports="
+) -> Iterator[None]:
     """For a real node, which runs no code at a message's word. None allows any name."""
-    token = _allowed.set(names)
+    token = _allowed.set(None if names is None else (names, remedy))
     try:
         yield
     finally:
         _allowed.reset(token)
+
+
+def check_allowed(name: str) -> None:
+    names, remedy = _allowed.get() or ([name], "")
+    if name not in names:
+        raise BadInputError(
+            f"a node imports no code at the server's word; to allow `{name}`, {remedy}{name}"
+        )
 
 
 @dataclass(frozen=True)
@@ -52,11 +62,7 @@ class Registry:
         name = self.check(name, where)
         if name in self._paths:
             return pkgutil.resolve_name(f"fedpersonal.{self._paths[name]}")
-        if (allowed := _allowed.get()) is not None and name not in allowed:
-            raise BadInputError(
-                f"a node imports no code at the server's word; to allow `{name}`, "
-                f"start the node with imports={name}"
-            )
+        check_allowed(name)
         if "" not in sys.path:  # the working directory, as under `python -m`
             sys.path.append("")
         try:

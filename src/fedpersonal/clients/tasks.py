@@ -327,7 +327,9 @@ class Tasks:
             seed_globally(derive_seed(self.request.seed, task, name), node.device)
             return Result(tensors=check_finite(method.find_task(task)(client, payload), "result"))
         finally:
-            for each in deliveries:  # others' samples stay no longer than they are needed
+            # Others' samples stay no longer than they are needed. A site that is killed gets the
+            # message again, so it deletes them with its state, when the run has ended.
+            for each in () if node.folder and self.request.candidate is not None else deliveries:
                 self.store.remove(each, name)
 
     def _personalize(self, method: ExchangeMethod, name: str, client: Client) -> Result:

@@ -39,9 +39,11 @@ class Connection:
         self._http = httpx.Client(base_url=f"https://{self._address}", verify=tls, timeout=10)
         self.fleet = FleetClient(self._address, tls, key)
 
-    def serve(self, answer: Callable[[Message], Message]) -> Ending:
-        """Until the server says that the run is over. It reconnects for as long as it takes."""
-        pause, reached, garbage = MIN_PAUSE, False, Garbage()
+    def serve(
+        self, answer: Callable[[Message], Message], patience: Callable[[], float]
+    ) -> Ending | None:
+        """Until the server says that the run is over, or is silent for `patience` seconds."""
+        pause, reached, garbage, lost = MIN_PAUSE, False, Garbage(), time.monotonic()
         try:
             while True:
                 try:
@@ -58,8 +60,10 @@ class Connection:
                         return Ending.model_validate_json(error.response.content)
                     self._on_refusal(error)
                 except httpx.TransportError as error:
-                    reached = False
+                    lost, reached = time.monotonic() if reached else lost, False
                     self._on_failure(error)
+                    if time.monotonic() - lost > patience():
+                        return None
                 time.sleep(pause)
                 pause = min(2 * pause, MAX_PAUSE)
         finally:

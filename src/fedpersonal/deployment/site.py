@@ -1,6 +1,7 @@
 """A site's side: a node that stays in one process, and runs only the ClientApp that it is given."""
 
 import json
+import math
 import time
 from collections.abc import Callable
 from datetime import UTC, datetime
@@ -43,19 +44,22 @@ def serve(
     kind_of: Callable[[Message], str] = _message_type,
     tell_error: Callable[[Exception], str] = _kept_at_site,
     key: PrivateKey | None = None,
-) -> None:
+    patience: Callable[[], float] = lambda: math.inf,
+) -> bool:
     """Answers the organizer until the run has finished. Without a `key`, the folder has its own.
 
     `kind_of` names a request in the log. `tell_error` is what the organizer learns of an error
-    that `app` raises.
+    that `app` raises. It returns False if the organizer was silent for `patience` seconds.
     """
     with occupied(folder):
         site = _Site(invitation, folder, app, node_config or {}, kind_of, tell_error, key)
-        ending = site.connection.serve(site.answer)
-        site.status.state, site.status.progress = "failed" if ending.error else "finished", ""
+        ending = site.connection.serve(site.answer, patience)
+        error = ending.error if ending else ""
+        site.status.state, site.status.progress = "failed" if error else "finished", ""
         site.save_status()
-    if ending.error:
-        raise RunFailedError(one_line(ending.error))
+    if error:
+        raise RunFailedError(one_line(error))
+    return ending is not None
 
 
 def _own_key(path: Path) -> PrivateKey:

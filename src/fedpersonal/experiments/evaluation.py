@@ -16,7 +16,14 @@ from pydantic import TypeAdapter
 
 from fedpersonal import protocol
 from fedpersonal.config.experiment import Population
-from fedpersonal.core.tensors import Tensors, check_like, packed_bytes, tensor_bytes
+from fedpersonal.core.tensors import (
+    Tensors,
+    check_like,
+    packed_bytes,
+    tensor_bytes,
+    under_prefix,
+    with_prefix,
+)
 from fedpersonal.errors import all_failed
 from fedpersonal.experiments.ledger import Ledger
 from fedpersonal.experiments.rounds import AFRESH, Rounds
@@ -133,6 +140,32 @@ class Evaluation:
                 self.findings.unsaved |= failures(found)
         self.findings.unsaved |= self._failures()
 
+    def learned(self) -> Tensors:
+        """All that the trial has learned for everyone, for `adopt` on another machine."""
+        self._begin(resume=False)
+        parts = with_prefix("chosen:", self.rounds.chosen)
+        parts |= with_prefix("frozen:", self._federation.frozen.tensors)
+        return parts | with_prefix("prepared:", {} if self._method.by_epochs else self._shared)
+
+    def adopt(self, learned: Tensors, chosen_round: int) -> None:
+        """Writes checkpoints and the shared model, and scores the candidates that nodes hold."""
+        chosen, frozen = under_prefix("chosen:", learned), under_prefix("frozen:", learned)
+        self.rounds.adopt(chosen, chosen_round, frozen)
+        if not self._method.by_epochs:
+            self._saved = under_prefix("prepared:", learned), {}
+        self._begin(resume=False)
+        if self._shared:
+            self.save_model(self.models, None, self.shared)
+        if not self._method.by_epochs:
+            self._save()
+        for role in map(ROLES.__getitem__, self._settings.evaluation.populations):
+            for batch in in_batches(self._federation.directory.users[role], USERS_AT_ONCE):
+                self._score(role, batch, self._scored_epochs, None)
+
+    @property
+    def _scored_epochs(self) -> list[int]:
+        return sorted({*self._settings.evaluation.epochs, *self.epochs}) if self.epochs else [0]
+
     @property
     def shared(self) -> Tensors:
         """What every user's model starts from."""
@@ -212,10 +245,9 @@ class Evaluation:
         # A validation user's held-out rows are its validation rows.
         scored = population in self._settings.evaluation.populations
         scored |= validates and role is Role.VALIDATION
-        epochs = sorted({*self._settings.evaluation.epochs, *self.epochs}) if self.epochs else [0]
         keep = max(self.epochs, default=None)
         if scored or (keep is not None and (federation.directory.keeps_models or self._candidate)):
-            self._score(role, users, epochs if scored else [], keep)
+            self._score(role, users, self._scored_epochs if scored else [], keep)
         for user in users if validates and role is Role.TRAINING else ():
             if (score := federation.record(user).validation) is not None:
                 self.findings.validation[user] = federation.info(user).validation_rows, score

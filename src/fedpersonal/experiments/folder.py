@@ -35,10 +35,12 @@ def new_folder() -> Path:
 
 
 class RunFolder:
-    def __init__(self, path: Path, experiment: Experiment) -> None:
+    def __init__(self, path: Path, experiment: Experiment, has_other_files: bool = False) -> None:
         """Reads and checks what is there, and writes nothing."""
         self.path, self._experiment = path, experiment
-        self.is_new = _is_unused(path)
+        self.is_new = (
+            not (path / records.MANIFEST).exists() if has_other_files else _is_unused(path)
+        )
         if self.is_new:
             started = datetime.now().astimezone().isoformat(timespec="seconds")
             self.manifest = Manifest(

@@ -87,6 +87,13 @@ class Rounds:
         """With a reference to the network's frozen tensors, which are kept in `folder`."""
         self.federation.frozen.save_with(path, tensors, notes, folder or self._folder / MODELS)
 
+    def adopt(self, chosen: Tensors, chosen_round: int, frozen: Tensors) -> None:
+        """Takes the outcome of rounds that another server ran."""
+        self._chosen, self.chosen_round, self.done = chosen, chosen_round, len(self._rounds)
+        self.federation.frozen = Frozen(frozen)
+        if self._rounds:
+            self._save()
+
     def run(self, folder: RunFolder) -> Iterator[RoundRecord]:
         """Each remaining round, once it is logged."""
         saved_at = self._lap = time.monotonic()

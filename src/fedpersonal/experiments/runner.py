@@ -105,13 +105,9 @@ def _run_trial(evaluation: Evaluation, folder: RunFolder, advance: Advance) -> N
     findings = evaluation.findings
     if evaluation.last_line:
         folder.log_round(evaluation.last_line, durably=True)
-    write_table(
-        folder.path / VALIDATION / f"{trial.name}.csv",
-        ["user", "examples", "value"],
-        ([user, *own] for user, own in sorted(findings.validation.items())),
-    )
+    write_validation(folder.path, trial, findings.validation)
     trial_record = TrialRecord(
-        **_identity(trial),
+        **identity(trial),
         metric=federation.metrics[0].name,
         metrics=federation.metrics,
         after=rounds.predecessor.number if rounds.predecessor else None,
@@ -131,7 +127,15 @@ def _run_trial(evaluation: Evaluation, folder: RunFolder, advance: Advance) -> N
     folder.finish_trial(trial_record, findings.rows)
 
 
-def _identity(trial: Trial) -> dict[str, Any]:
+def write_validation(folder: Path, trial: Trial, scores: dict[str, tuple[int, float]]) -> None:
+    write_table(
+        folder / VALIDATION / f"{trial.name}.csv",
+        ["user", "examples", "value"],
+        ([user, *own] for user, own in sorted(scores.items())),
+    )
+
+
+def identity(trial: Trial) -> dict[str, Any]:
     names = {"method": trial.method.label, "models": f"{MODELS}/{trial.name}"}
     return {"number": trial.number, "seed": trial.seed, "sweep": trial.point, **names}
 
@@ -139,7 +143,7 @@ def _identity(trial: Trial) -> dict[str, Any]:
 def _without_predecessor(trial: Trial, failed: TrialRecord) -> TrialRecord:
     error = f"{_title(trial)}: it starts from `{failed.method}`, which has no model"
     changes = {"after": failed.number, "error": error, "chosen_round": 0, "history_lines": 0}
-    return failed.model_copy(update=_identity(trial) | changes | {"stacking": NOT_RUN})
+    return failed.model_copy(update=identity(trial) | changes | {"stacking": NOT_RUN})
 
 
 def _stacking(rounds: Rounds) -> str:

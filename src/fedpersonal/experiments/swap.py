@@ -22,7 +22,7 @@ STAGING, SWAPPED = ".update", ".updated"
 
 _MODEL = r"(shared|[0-9a-f]{16}(-[a-z0-9-]+)?)\.safetensors"
 _TRIAL = r"\d{3,}[a-z0-9-]*"
-_TABLE = r"(scores|metrics|against-\d+)-[a-z]+|floors|confusions|columns|users|sharing"
+_TABLE = r"(scores|metrics|against-\d+)-[a-z]+|floors|sites|confusions|columns|users|sharing"
 _OF_A_RUN = re.compile(
     "|".join(
         [

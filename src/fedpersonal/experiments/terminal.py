@@ -3,8 +3,9 @@
 import shutil
 import textwrap
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from datetime import timedelta
 from typing import Protocol
 
@@ -30,6 +31,25 @@ SECONDS_BETWEEN_LINES, MAX_LINE = 10, 100
 class Advance(Protocol):
     def __call__(self, work: float, doing: str, earlier: bool = False) -> None:
         """`earlier` work was done before a resume, and says nothing of the pace."""
+
+
+_watcher: ContextVar[Callable[[str], None] | None] = ContextVar("watcher", default=None)
+
+
+@contextmanager
+def watching_progress(watcher: Callable[[str], None]) -> Iterator[None]:
+    """In the block, `watcher` is told of every step as a line."""
+    token = _watcher.set(watcher)
+    try:
+        yield
+    finally:
+        _watcher.reset(token)
+
+
+def announce_step(doing: str) -> None:
+    print(doing, flush=True)
+    if watcher := _watcher.get():
+        watcher(doing)
 
 
 def _console() -> Console:
@@ -75,8 +95,11 @@ def progress(total: float, done: float) -> Iterator[Advance]:
         seconds = (now - started) / timed * max(total - done, 0) if started and timed else None
         left = "" if seconds is None else f"{timedelta(seconds=round(seconds))} left"
         bar.update(task, completed=done, description=doing, left=left)
+        line = f"{done / (total or 1):4.0%}  {doing}  {left}"
+        if watcher := _watcher.get():
+            watcher(line)
         if not console.is_terminal and now - printed >= SECONDS_BETWEEN_LINES:
-            print(f"{done / total:4.0%}  {doing}  {left}", flush=True)
+            print(line, flush=True)
             printed = now
 
     with bar:

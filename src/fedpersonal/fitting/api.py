@@ -80,6 +80,11 @@ def train(
     arguments = Arguments(columns=columns, settings=overrides_of(settings))
     if out:
         finish_swap(out)
+    if out and is_of_sites(out):
+        raise BadInputError(
+            f"{out} is of a run among sites; to train it again, give `fedpersonal host` and every "
+            "site's `fedpersonal join` again, with --update"
+        )
     if update:
         if out is None:
             raise BadInputError("--update needs the folder of the fit to update, as --out")
@@ -126,6 +131,12 @@ def _planned(
     path = str(_data(data)) if frame is None else IN_MEMORY
     with reading_anew(frame):
         yield plan({"path": path, **columns}, overrides_of(settings), first_release)
+
+
+def is_of_sites(folder: Path) -> bool:
+    return (folder / records.MANIFEST).is_file() and (
+        records.read_manifest(folder).layout.get("engine") == records.SITES_ENGINE
+    )
 
 
 def _is_of_first_release(folder: Path) -> bool:

@@ -32,6 +32,8 @@ class Fitted:
     def __init__(self, folder: Path) -> None:
         self.folder, self.manifest = folder, records.read_manifest(folder)
         self.models = folder / records.MODELS / records.SELECTED
+        if (folder / records.SITES).exists():
+            raise BadInputError(f"{folder} is an organizer's; the models are in the sites' folders")
         if all(trial.method != records.SELECTED for trial in self.manifest.cells):
             raise BadInputError(
                 f"{folder} is not a finished fit; run `fedpersonal fit` with it as --out"

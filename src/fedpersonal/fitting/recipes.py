@@ -46,23 +46,25 @@ def plan(dataset: Keys, overrides: Sequence[str], first_release: bool = False) -
 
     def outline_of(keys: Keys) -> Outline:
         seed = listed(overridden({}, _starting("seeds", overrides)).get("seeds", 0))[:1]
-        data = load(_checked(keys), seed[0] if seed and type(seed[0]) is int else 0)
+        data = load(own_settings(keys), seed[0] if seed and type(seed[0]) is int else 0)
         return Outline(data.book.kind, data.schema, data.users)
 
-    def dataset_keys(usual: Keys) -> Keys:
-        given = {"dataset": {"name": "own", **usual, **dataset}}
-        return dict(overridden(given, _starting("dataset", overrides))["dataset"])
-
     networks = first_release or names_networks(overrides)
-    keys = dataset_keys({} if first_release else INPUTS | {"sparse": not networks})
-    outline = outline_of(keys)
-    if not networks and needs_networks(outline):
-        networks, keys = True, dataset_keys(INPUTS)
-    elif not networks and outline.kind == "tokens":
-        keys = dataset_keys(INPUTS | {"window": COUNTED_WINDOW})
+    outline = outline_of(dataset_keys(dataset, overrides, networks, "table", first_release))
+    networks |= needs_networks(outline)
+    keys = dataset_keys(dataset, overrides, networks, outline.kind, first_release)
     if not any(user.validation_rows for user in outline.users):
         raise BadInputError(f"{keys['path']}: no user has three labelled rows; is --user right?")
     return experiment_for(outline_of(keys), keys, overrides, networks, first_release)
+
+
+def dataset_keys(
+    dataset: Keys, overrides: Sequence[str], networks: bool, kind: str, first_release: bool = False
+) -> Keys:
+    counted = kind == "tokens" and not networks
+    usual = INPUTS | ({"window": COUNTED_WINDOW} if counted else {"sparse": not networks})
+    given = {"dataset": {"name": "own", **({} if first_release else usual), **dataset}}
+    return dict(overridden(given, _starting("dataset", overrides))["dataset"])
 
 
 def names_networks(overrides: Sequence[str]) -> bool:
@@ -120,7 +122,7 @@ def _starting(key: str, overrides: Sequence[str]) -> list[str]:
     return [each for each in overrides if each.strip().startswith(key)]
 
 
-def _checked(dataset: Keys) -> OwnSettings:
+def own_settings(dataset: Keys) -> OwnSettings:
     if not isinstance(settings := parse_dataset(dataset), OwnSettings):
         raise BadInputError(
             "dataset.name: `fit` is for your own data; use `run` for a built-in set"

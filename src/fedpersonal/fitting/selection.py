@@ -142,7 +142,8 @@ class Selection:
                 repeated=int(self._repeated.sum()),
                 score_without=fmean(self._without_repeats) if self._without_repeats else None,
             )
-            if repeats.test_rows - repeats.repeated < MIN_UNREPEATED_ROWS:
+            few = repeats.test_rows - repeats.repeated < MIN_UNREPEATED_ROWS
+            if few and not self._dataset.settings.site:  # which cannot fit again by itself
                 repeats.score_without = _score_without_duplicates(self._experiment)
                 repeats.fitted_again = True
             replace_file(self._folder.path / records.REPEATS, repeats.model_dump_json() + "\n")

@@ -113,14 +113,21 @@ def update_fit(folder: Path, experiment: Experiment, fit_into: Callable[[Path], 
         staged = folder / STAGING / folder.resolve().name  # a report is headed by its folder's name
         if obstacle(staged, experiment) or not (staged / records.MANIFEST).exists():
             shutil.rmtree(folder / STAGING, ignore_errors=True)
-        print(f"Updating {folder}, whose models can be used until the new ones are whole")
+        if is_fit(folder):
+            print(f"Updating {folder}, whose models can be used until the new ones are whole")
         fit_into(staged)
         if is_finished_fit(folder) and (reason := _reason_to_keep(folder, staged)):
-            manifest = records.read_manifest(folder)
-            earlier = folder / EARLIER / f"{manifest.started[:10]}-{manifest.id[:8]}"
-            link_files(files_of_run(folder), folder, earlier)
+            earlier = keep_earlier(folder)
             print(harmless(f"{reason} The old fit is kept, with all its models, in {earlier}"))
         swap(folder, staged)
+
+
+def keep_earlier(folder: Path) -> Path:
+    """Returns where the folder's run now is too."""
+    manifest = records.read_manifest(folder)
+    earlier = folder / EARLIER / f"{manifest.started[:10]}-{manifest.id[:8]}"
+    link_files(files_of_run(folder), folder, earlier)
+    return earlier
 
 
 def _reason_to_keep(old: Path, new: Path) -> str | None:

@@ -7,7 +7,7 @@ import json
 from collections import Counter
 from pathlib import Path
 from statistics import fmean
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 
@@ -79,6 +79,22 @@ class Diagnostics(BaseModel):
     variation: tuple[float, float] | None = None
     importance: dict[str, Importance] = {}
 
+    def __add__(self, other: "Diagnostics") -> "Diagnostics":
+        ours, theirs = (each.model_dump(exclude={"format"}) for each in (self, other))
+        return Diagnostics.model_validate(_added(ours, theirs))
+
+    def fits(self, classes: int) -> bool:
+        """Whether another machine's sums have all that a report reads, and no unknown class."""
+        needed = {"accuracy"} if classes else {"mae", "mse"}
+        means = (m for own in self.scores.values() for m in (own.by_row | own.by_user).values())
+        named = (number for true, own in self.pairs.items() for number in (true, *own))
+        return (
+            {KEPT, OWN_USUAL, USUAL} <= self.scores.keys()
+            and all(needed <= own.by_row.keys() for own in self.scores.values())
+            and all(mean.size > 0 for mean in means)
+            and (all(number < classes for number in named) if classes else bool(self.variation))
+        )
+
     @property
     def class_rows(self) -> Counter[int]:
         return Counter({true: sum(own.values()) for true, own in self.pairs.items()})
@@ -111,6 +127,14 @@ class Diagnostics(BaseModel):
             joined.setdefault(int((before + own.rows / 2) * groups / rows), []).append(own)
             before += own.rows
         return [Bin(*map(sum, zip(*own, strict=True))) for own in joined.values()]
+
+
+def _added(one: Any, other: Any) -> Any:
+    if one is None or other is None:
+        return other if one is None else one
+    if isinstance(one, dict):
+        return {key: _added(one.get(key), other.get(key)) for key in one | other}
+    return tuple(map(_added, one, other)) if isinstance(one, tuple) else one + other
 
 
 def read_diagnostics(folder: Path) -> Diagnostics | None:

@@ -40,8 +40,9 @@ PAGE = """\
 <body>
 <h1>{{ name }}</h1>
 {% if answer %}
-<p class="note">A model for each user of your data, fitted by fedpersonal on
-{{ manifest.started | replace("T", " at ") }}. The models are in models/selected/.</p>
+<p class="note">A model for each user of {{ "the sites'" if hosted else "your" }} data, fitted by
+fedpersonal on {{ manifest.started | replace("T", " at ") }}. The models are
+{{ "at the sites" if hosted else "in models/selected/" }}.</p>
 <div class="answer">{% for paragraph in answer %}<p>{{ paragraph }}</p>
 {% endfor %}</div>
 {% else %}

@@ -14,7 +14,7 @@ from fedpersonal import records
 from fedpersonal.report.figures import STYLE
 from fedpersonal.report.fit.answer import answer
 from fedpersonal.report.fit.page import fit_parts
-from fedpersonal.report.fit.results import is_fit
+from fedpersonal.report.fit.results import is_fit, is_hosted
 from fedpersonal.report.layout import Plot, plots
 from fedpersonal.report.page import PAGE
 from fedpersonal.report.problems import problems
@@ -54,6 +54,7 @@ def write_files(results: Results, target: float | None, pdfs: bool) -> Path:
         name=folder.name,
         manifest=results.manifest,
         answer=answer(results) if fit else [],
+        hosted=is_hosted(results),
         problems=list(map(with_quotes, problems(results))),
         parts=shown,
         data=with_quotes(_text(folder / records.UNDERSTOOD)),

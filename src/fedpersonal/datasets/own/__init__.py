@@ -39,10 +39,13 @@ OF_A_TABLE = (
 Read = Callable[[list[Path], Reader, OwnSettings, Codebook | None], Source]
 
 _frame: ContextVar[pd.DataFrame | None] = ContextVar("frame", default=None)
+_held: ContextVar[OwnDataset | None] = ContextVar("held", default=None)
 
 
 def load(settings: OwnSettings, seed: int) -> OwnDataset:
     """The data is read once, for all seeds and callers, until a file of it changes."""
+    if held := _held.get():
+        return held
     agreed = _agreed(settings.codebook).model_dump_json() if settings.codebook else None
     return _dataset(settings.model_dump_json(), _version(settings), seed, agreed)
 
@@ -83,6 +86,16 @@ def reading_anew(frame: pd.DataFrame | None = None) -> Iterator[None]:
         _forget()
 
 
+@contextmanager
+def holding(dataset: OwnDataset) -> Iterator[None]:
+    """In the block, `load` gives this, whatever has become of its files."""
+    token = _held.set(dataset)
+    try:
+        yield
+    finally:
+        _held.reset(token)
+
+
 def _forget() -> None:
     _dataset.cache_clear()
     _source.cache_clear()
@@ -95,10 +108,15 @@ def _dataset(settings_json: str, version: object, seed: int, agreed: str | None)
         source, splits = _split_source(settings, version, seed)
         if not agreed:
             return OwnDataset(source, splits, settings)
-        book = Codebook.model_validate_json(agreed)
-        _check_kind(source.kind, settings, book)
-        book.encoding = settings.encoding
-        return OwnDataset(source, splits, settings, source.adopt(book))
+        return coded_as_agreed(source, splits, settings, Codebook.model_validate_json(agreed))
+
+
+def coded_as_agreed(
+    source: Source, splits: dict[str, Split], settings: OwnSettings, book: Codebook
+) -> OwnDataset:
+    _check_kind(source.kind, settings, book)
+    own = source.adopt(book.model_copy(update={"encoding": settings.encoding}))
+    return OwnDataset(source, splits, settings, own)
 
 
 @lru_cache(maxsize=1)

@@ -22,13 +22,15 @@ Line = tuple[str, str]
 
 
 def summary(population: OwnDataset, max_columns: int = MAX_COLUMNS_NAMED) -> list[str]:
-    lines = [
-        *_users_and_rows(population),
-        *_task(population.book),
-        *_columns(population, max_columns),
-        *_time(population.book),
-        *(("Note", note) for note in _notes(population)),
-    ]
+    book, first = population.book, _users_and_rows(population)
+    return summary_of_codebook(book, first, _notes(population), max_columns)
+
+
+def summary_of_codebook(
+    book: Codebook, first: list[Line], notes: list[str], max_columns: int = MAX_COLUMNS_NAMED
+) -> list[str]:
+    lines = [*first, *_task(book), *_columns(book, max_columns), *_time(book)]
+    lines += [("Note", note) for note in notes]
     return [harmless(f"{heading and heading + ':':11} {text}") for heading, text in lines]
 
 
@@ -75,8 +77,8 @@ def _task(book: Codebook) -> list[Line]:
     return lines
 
 
-def _columns(population: OwnDataset, limit: int) -> list[Line]:
-    book, kinds = population.book, get_args(ColumnType)
+def _columns(book: Codebook, limit: int) -> list[Line]:
+    kinds = get_args(ColumnType)
     if book.kind != "table":
         return []
     units = {column.name: f" ({column.unit})" for column in book.columns if column.unit}

@@ -7,9 +7,18 @@ from fedpersonal import records
 from fedpersonal.report import diagnostics as names
 from fedpersonal.report import measures
 from fedpersonal.report.diagnostics import KEPT, OWN_USUAL, Diagnostics
-from fedpersonal.report.fit.results import FitResults, Floor, as_number, capitalized, shortened
+from fedpersonal.report.fit.results import (
+    FLOORS,
+    FitResults,
+    Floor,
+    as_number,
+    capitalized,
+    shortened,
+)
+from fedpersonal.report.fit.sites import mean_score, worse_off
 from fedpersonal.report.results import Results
 from fedpersonal.schema import MetricInfo
+from fedpersonal.terminal_text import some
 
 MAX_NAMED = 3
 # With fewer test rows than this, a user's own score is mostly luck.
@@ -19,8 +28,40 @@ FEW_ROWS = 30
 def answer(results: Results) -> list[str]:
     """A paragraph for each thought."""
     fit = FitResults(results)
+    if fit.sites:
+        return list(filter(None, _of_sites(fit)))
     found = list(filter(None, [*_repeats(fit), *_how_good(fit), *_floors(fit), *_unseen(fit)]))
     return found or ["No rows were kept for testing, so nothing says how good the models are."]
+
+
+def _of_sites(fit: FitResults) -> Iterator[str]:
+    sites, metric = fit.sites.values(), fit.metric
+    silent = [name for name, site in fit.sites.items() if not site.totals]
+    figures = "Every site has shared its test scores."
+    if silent:
+        figures = f"The figures here leave out {some(silent)}, which shared no test scores."
+    if len(silent) == len(sites):
+        figures = (
+            "No site has shared its test scores, which it does by joining with --share-scores."
+        )
+    yield (
+        f"{len(sites):,} site(s) with {sum(site.users for site in sites):,} user(s) took part. "
+        f"Each has its users' models and a report of its own. {figures}"
+    )
+    if fit.diagnostics:
+        yield from _how_good(fit)
+    if (kept := mean_score(sites, records.SELECTED, metric)).size:
+        floors = (
+            f" With {name} it is {_score(theirs.value, metric)}, and {worse.total:,.0f} of "
+            f"{worse.size:,} users are worse off than with that."
+            for label, name in FLOORS.items()
+            if (theirs := mean_score(sites, label, metric)).size
+            for worse in [worse_off(sites, label)]
+        )
+        yield (
+            f"As a mean over users, the kept models' {_named(metric)} is "
+            f"{_score(kept.value, metric)}.{''.join(floors)}"
+        )
 
 
 def _how_good(fit: FitResults) -> Iterator[str]:

@@ -12,6 +12,7 @@ from fedpersonal.report import diagnostics as names
 from fedpersonal.report import measures
 from fedpersonal.report.diagnostics import Diagnostics, read_diagnostics
 from fedpersonal.report.results import Results, Row
+from fedpersonal.report.sites import SiteRecord, SiteRecords
 from fedpersonal.storage import read_table
 
 FLOORS = {"shared": "one model shared by all users", "local": "each user learning alone"}
@@ -22,7 +23,12 @@ MAX_NAME = 40
 
 def is_fit(results: Results) -> bool:
     selected = any(row.method == records.SELECTED for row in results.rows)
-    return selected and (results.folder / records.SELECTION).exists()
+    return (selected and (results.folder / records.SELECTION).exists()) or is_hosted(results)
+
+
+def is_hosted(results: Results) -> bool:
+    """Whether it is an organizer's, which has no user's model or score."""
+    return (results.folder / records.SITES).exists()
 
 
 class Scale(BaseModel):
@@ -63,7 +69,15 @@ class Floor:
 class FitResults:
     def __init__(self, results: Results) -> None:
         self.results, self.metric, self._folder = results, results.metric, results.folder
-        self.kept = next(row for row in results.rows if row.method == records.SELECTED)
+
+    @cached_property
+    def kept(self) -> Row:
+        return next(row for row in self.results.rows if row.method == records.SELECTED)
+
+    @cached_property
+    def sites(self) -> dict[str, SiteRecord]:
+        """Empty except at an organizer."""
+        return SiteRecords.read(self._folder).sites if is_hosted(self.results) else {}
 
     @cached_property
     def diagnostics(self) -> Diagnostics | None:

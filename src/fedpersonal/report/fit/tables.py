@@ -8,7 +8,7 @@ from fedpersonal.report import diagnostics as names
 from fedpersonal.report import measures
 from fedpersonal.report.diagnostics import KEPT, Diagnostics, Mean
 from fedpersonal.report.fit.results import FLOORS, FitResults, Floor, as_number, capitalized
-from fedpersonal.report.results import Row
+from fedpersonal.report.results import Results, Row
 from fedpersonal.report.table import Table, as_score, metric_name, over_seeds
 
 METHODS = FLOORS | {
@@ -144,9 +144,6 @@ def method_table(fit: FitResults) -> Table:
             "" if kept else f"{100 * weights[row.method]:.0f}",
         ]
 
-    tried = [
-        f"“{row.method}” is {METHODS[row.method]}." for row in results.rows if row.method in METHODS
-    ]
     return Table(
         name="scores-seen",
         title="The methods that were tried",
@@ -158,7 +155,7 @@ def method_table(fit: FitResults) -> Table:
             "Share (%)",
         ],
         rows=list(map(line, results.rows)),
-        caption=" ".join(tried)
+        caption=tried(results)
         + " Scores are means over users, on test rows. Validation is the first score again, on "
         "other rows that were set aside to choose by, and Worst 10% is that score for the tenth of "
         "users who did worst. Each user's kept model is a blend of these methods, and Share is "
@@ -166,6 +163,11 @@ def method_table(fit: FitResults) -> Table:
         + " ± gives a 95% confidence interval over the seeds."
         * (results.seeds > 1),
     ).without_empty_columns()
+
+
+def tried(results: Results) -> str:
+    labels = (row.method for row in results.rows if row.method in METHODS)
+    return " ".join(f"“{label}” is {METHODS[label]}." for label in labels)
 
 
 def _mean_weights(users: list[dict[str, str]]) -> dict[str, float]:
