@@ -1,6 +1,7 @@
 """The methods' requests at a site: what is refused, and what is taken out of each reply."""
 
 import hashlib
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -25,6 +26,7 @@ from fedpersonal.storage import digest, replace_file
 KEPT = "the site has the details"
 # They would send a user's model or state, or replace it.
 NEVER = protocol.EXPORT, protocol.BLEND, protocol.BACKUP, protocol.RESTORE
+_OF_THE_MACHINE = re.compile(r"MemoryError|\w+Error: \[Errno \d+\] cannot write ")
 _RESULTS = TypeAdapter(dict[str, Result])
 
 
@@ -111,7 +113,7 @@ class Boundary:
         results, label = dict(zip(request.users, reply.results, strict=True)), request.method.label
         for user, result in results.items():
             # These are the machine's and will pass. Going on without the user would alter the run.
-            if result.error.startswith((OSError.__name__, MemoryError.__name__)):
+            if _OF_THE_MACHINE.match(result.error):
                 raise OSError(f"{label}: {result.error}")
             if result.error and result.error != DROPPED:
                 self._keep_error(f"{label}: {user!r}: {result.error}")

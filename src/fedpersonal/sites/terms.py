@@ -48,7 +48,7 @@ class Terms(Arguments):
         runtime = experiment.runtime
         refused = {
             "seeds: a run among sites has one seed": len(experiment.seeds) > 1,
-            "save_personal_models: users' models stay at their sites": experiment.save_personal_models,
+            "save_personal_models: models stay at the sites": experiment.save_personal_models,
             "runtime.min_nodes: a run waits for all of its --sites": runtime.min_nodes,
             "runtime.address: a run among sites uses no Ray": runtime.address,
         }
