@@ -12,7 +12,10 @@ import torch
 from fedpersonal.core.tensors import Tensors, upcast
 from fedpersonal.storage import FORMAT_WITH_FROZEN, load_tensors, save_tensors, storable
 
-REMEDY = "it holds the network's frozen weights, so keep it beside the models"
+REMEDY = (
+    "it holds the frozen weights that the models share, so keep it beside them; "
+    "run `fedpersonal fit` again to rebuild a fit's"
+)
 
 
 @dataclass

@@ -107,11 +107,10 @@ def test_a_label_that_varies_in_one_row_alone(tmp_path):
 
 
 @pytest.mark.exhaustive
-def test_huge_outliers_in_the_label_leave_the_other_rows_usable(tmp_path):
+def test_huge_outliers_in_the_label_leave_the_intervals_valid(tmp_path):
     rows = people([80] * 5).assign(y=lambda t: t.y.mask(t.index % 97 == 0, 1e6))
     found = predicted(rows, tmp_path).query("y < 1e6")
     assert ((found.lower <= found.y) & (found.y <= found.upper)).mean() > 0.8
-    print((found.prediction - found.y).abs().describe())
 
 
 @pytest.mark.exhaustive

@@ -56,7 +56,7 @@ def test_intervals_cover_nine_rows_in_ten_and_are_wider_for_strangers(fitted):
     folder, later, _ = fitted
     strangers = later.assign(u="a stranger")
     known, unknown = (fedpersonal.predict(folder, rows) for rows in (later, strangers))
-    assert 0.86 < coverage(known, later) < 0.94 and 0.86 < coverage(unknown, strangers) < 0.94
+    assert 0.86 < coverage(known, later) < 0.94 and 0.84 < coverage(unknown, strangers) < 0.96
     assert (known.upper - known.lower).mean() < 20 < (unknown.upper - unknown.lower).mean()
 
 

@@ -67,6 +67,11 @@ def test_users_of_two_kinds_get_their_own_shares_unless_they_have_few_rows():
     assert first[20:].tolist() == pytest.approx([0.5] * 2, abs=0.1)
 
 
+def test_one_user_who_is_unlike_all_others_gets_its_own_shares():
+    found = Blended(quantity(1), *missing_by([0.3] * 300 + [0.3], [1.0] * 300 + [0.05]))
+    assert found.shares[:-1, 0].min() > 0.75 and found.shares[-1, 0] < 0.2
+
+
 def test_a_user_with_few_rows_gets_little_of_what_does_not_shrink():
     outputs, targets = missing_by([1.0] * 10, [0.2] * 10)
     second = Blended(quantity(1), outputs, targets, [60] * 9 + [1], cautious=[0]).shares[:, 1]

@@ -11,46 +11,57 @@ from fedpersonal.datasets.own.dataset import OwnDataset
 from fedpersonal.errors import RunFailedError
 from fedpersonal.experiments.runner import open_trial
 from fedpersonal.fitting.blending import Blending, blend_file
+from fedpersonal.fitting.checksums import REMEDY
 from fedpersonal.fitting.fitted import Fitted
 from fedpersonal.fitting.ranking import ranking, validation_scores
 from fedpersonal.methods.advpl.method import Borrowing
 from fedpersonal.runtime.inline import InlineGrid
+from fedpersonal.storage import load_tensors
 from fedpersonal.terminal_text import some
 
 # With less than this share of the median user's rows, a model is not made from them alone.
 ENOUGH_ALONE = 0.5
+VALIDATION_SHARE, MIN_VALIDATION_ROWS = 0.25, 5
 
 
 def adapt_users(fitted: Fitted, dataset: OwnDataset) -> dict[str, str]:
     """Saves each user's model. Returns the method with the largest share of each."""
-    experiment, seed = fitted.experiment, fitted.experiment.seeds[0]
-    node, app = node_of(dataset, experiment.trials[0].job), ClientApp()
-    add_handlers(app, lambda context, config: node)
-    grid, users = InlineGrid(app, 1), [user.id for user in dataset.users]
-    if blend_file(fitted.folder, seed).exists():
-        blending = Blending(experiment, seed, fitted.folder, fitted.manifest, grid)
-        # There is nobody here to borrow from.
-        blending.make_candidates(
-            users, [not isinstance(t.method, Borrowing) for t in blending.trials]
-        )
-        methods, failed = {}, blending.failed
-        # Rows that are added bring no validation rows, so shares that had enough of those stay.
-        settled = (user for user in users if fitted.users.get(user, 0) >= blending.shared["enough"])
-        shares = {user: fitted.shares(user) for user in settled}
-        for model in blending.saving(blending.models(users, shares)):
-            methods[str(model.user)] = next(iter(model.shares))
-    else:
-        methods, failed = _make_by_ranking(fitted, dataset, grid)
+    blends = blend_file(fitted.folder, fitted.experiment.seeds[0]).exists()
+    methods, failed = (_make_blends if blends else _make_by_ranking)(fitted, dataset)
     if failed:
         raise RunFailedError(f"no model for {some(list(failed))}: {next(iter(failed.values()))}")
     return methods
 
 
-def _make_by_ranking(
-    fitted: Fitted, dataset: OwnDataset, grid: Grid
-) -> tuple[dict[str, str], dict[str, str]]:
-    """As a fit of 207e003 does. Returns the users' methods, and why any has no model."""
-    experiment, failed = fitted.experiment, dict[str, str]()
+def _grid_of(fitted: Fitted, dataset: OwnDataset) -> Grid:
+    node, app = node_of(dataset, fitted.experiment.trials[0].job), ClientApp()
+    add_handlers(app, lambda context, config: node)
+    return InlineGrid(app, 1)
+
+
+def _make_blends(fitted: Fitted, dataset: OwnDataset) -> tuple[dict[str, str], dict[str, str]]:
+    """Returns the users' methods, and why any has no model."""
+    experiment, seed, splits = fitted.experiment, fitted.experiment.seeds[0], dict(dataset.splits)
+    # Shares that the fit chose on enough rows stay.
+    enough = load_tensors(blend_file(fitted.folder, seed), REMEDY)[0]["enough"]
+    shares = {user: fitted.shares(user) for user in splits if fitted.users.get(user, 0) >= enough}
+    # Others validate on their last rows, where the final models then learn from those too.
+    for user in splits.keys() - shares.keys() if experiment.evaluation.refit else ():
+        rows = splits[user].train
+        if (count := int(len(rows) * VALIDATION_SHARE)) >= MIN_VALIDATION_ROWS:
+            splits[user] = splits[user]._replace(train=rows[:-count], validation=rows[-count:])
+    grid = _grid_of(fitted, OwnDataset(dataset.source, splits, dataset.settings, dataset.book))
+    blending = Blending(experiment, seed, fitted.folder, fitted.manifest, grid)
+    # There is nobody here to borrow from.
+    alone = [not isinstance(trial.method, Borrowing) for trial in blending.trials]
+    blending.make_candidates(list(splits), alone)
+    models = blending.saving(blending.models(list(splits), shares))
+    return {str(model.user): next(iter(model.shares)) for model in models}, blending.failed
+
+
+def _make_by_ranking(fitted: Fitted, dataset: OwnDataset) -> tuple[dict[str, str], dict[str, str]]:
+    """As a fit of 207e003 does."""
+    experiment, failed, grid = fitted.experiment, dict[str, str](), _grid_of(fitted, dataset)
     trials = {
         trial.method.label: trial
         for trial in experiment.trials

@@ -18,6 +18,8 @@ MAX_OPTIONS, MAX_OPTIONS_OF_A_METRIC, MAX_STEPS = 800, 20, 10
 # and what users' own shares must gain over those of all users.
 DOUBT, MIN_GAIN = 2.0, 2.0
 MIN_SHARE = 0.04
+# Where another candidate gains this on a user's rows, all users' losses say nothing of that user.
+OUTLIER_GAIN = 15.0
 # How many rows' worth the losses of all users count beside a user's own. The first is all.
 STRENGTHS = torch.tensor([1e9, 200, 50, 15])
 # Logarithms of the factors that are tried on logits, and their prior's standard deviation.
@@ -158,15 +160,17 @@ class Blend(CohortMethod):
     def _shares(self, cohort: Cohort) -> tuple[Validation, Tensor, Tensor]:
         """Also, from 0 to 1, how far each user has enough rows for any candidate."""
         (rows, losses), shared = self._losses(cohort), cohort.shared
-        own = (
-            _odds(shared, *losses(self.metric, None), shared["strength"]).softmax(1)
-            @ shared["options"]
-        )
+        means, counts = losses(self.metric, None)
+        odds = _odds(shared, means, counts, shared["strength"])
         sizes = torch.tensor(
             [len(a) + len(b) for a, b in zip(cohort.train, cohort.validation, strict=True)]
         )
         trust = (sizes / shared["enough"].clamp(min=1)).clamp(max=1)
-        shares = (shared["cautious"].lerp(own, trust[:, None]) + 1e-6) * rows.held
+        shares = shared["cautious"].lerp(odds.softmax(1) @ shared["options"], trust[:, None])
+        if not self.metric:  # which is no likelihood
+            evidence = -counts[:, None] * ((means + 1e-9).log() / 2 if rows.quantity else means)
+            shares = _unless_outlier(shares, shared["options"], evidence)
+        shares = (shares + 1e-6) * rows.held
         shares *= shares >= MIN_SHARE * shares.sum(1, True)
         return rows, shares / shares.sum(1, True).clamp(min=1e-12), trust
 
@@ -182,6 +186,13 @@ def _odds(shared: Tensors, losses: Tensor, counts: Tensor, strength: Tensor) -> 
     """For each user, the log odds of each option."""
     own = (counts / (counts + strength))[:, None]
     return -shared["rows"] * shared["losses"].lerp(losses * shared["scale"], own) - shared["doubt"]
+
+
+def _unless_outlier(shares: Tensor, options: Tensor, evidence: Tensor) -> Tensor:
+    """A user whose rows refute its main candidate goes by their log likelihood of each option."""
+    alone = evidence[:, options.argmax(0)]
+    against = alone.amax(1, True) - alone.gather(1, shares.argmax(1, True))
+    return shares.lerp(evidence.softmax(1) @ options, (against - OUTLIER_GAIN).sigmoid())
 
 
 def _weights(rows: Validation) -> Tensors:
