@@ -7,10 +7,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from fedpersonal.core.tensors import Tensors, upcast
-from fedpersonal.storage import FORMAT_WITH_FROZEN, load_tensors, save_tensors, storable
+from fedpersonal.storage import FORMAT_WITH_FROZEN, as_bytes, load_tensors, save_tensors, storable
 
 REMEDY = (
     "it holds the frozen weights that the models share, so keep it beside them; "
@@ -34,7 +32,7 @@ class Frozen:
         whole = hashlib.sha256()
         for name, tensor in sorted(storable(self.tensors).items()):
             whole.update(name.encode())
-            whole.update(upcast(tensor).flatten().view(torch.uint8).numpy().data)
+            whole.update(as_bytes(upcast(tensor)))
         return whole.hexdigest()[:16]
 
     def save_with(self, path: Path, tensors: Tensors, notes: dict[str, Any], folder: Path) -> None:

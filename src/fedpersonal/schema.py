@@ -88,6 +88,11 @@ class Schema:
         return math.prod(self.input_shape) - sum(own.width for own in self.columns if own.size)
 
     @property
+    def lag_inputs(self) -> list[int]:
+        kinds = (column.kind for column in self.columns for _ in range(column.width))
+        return [at for at, kind in enumerate(kinds) if kind == "lags"]
+
+    @property
     def target_shape(self) -> tuple[int, ...]:
         """Of one row's classes or tokens."""
         if self.task is not Task.NEXT_TOKEN:

@@ -122,13 +122,15 @@ def load_tensors(path: Path, remedy: str) -> tuple[Tensors, dict[str, Any]]:
     return tensors, notes
 
 
+def as_bytes(tensor: torch.Tensor) -> memoryview:
+    # A tensor of one value counts as contiguous whatever its stride.
+    return tensor.contiguous().as_strided([tensor.numel()], [1]).view(torch.uint8).numpy().data
+
+
 def _checksum(tensors: Tensors) -> int:
     checksum = 0
     for name in sorted(tensors):
-        if tensors[name].numel():
-            checksum = zlib.crc32(
-                tensors[name].reshape(-1).view(torch.uint8).numpy().data, checksum
-            )
+        checksum = zlib.crc32(as_bytes(tensors[name]), checksum)
     return checksum
 
 

@@ -37,19 +37,21 @@ class BoostedTrees(Tables):
     """A row's scores are the shared `intercept`, the user's `effects`, and a leaf of each tree.
 
     The trees see the user's `profile` before the row's inputs, and so can tell users apart.
+    They cannot follow a quantity out of the range that they saw, so its lags have `linear` weights.
     """
 
     features: Tensor
     thresholds: Tensor
     values: Tensor
     intercept: Tensor
+    linear: Tensor
     effects: Tensor
     profile: Tensor
 
     def __init__(self, schema: Schema) -> None:
         if schema.task.reads_tokens:
             raise BadInputError("`boosting` cannot read tokens")
-        values = "thresholds", "values", "intercept", "effects", "profile"
+        values = "thresholds", "values", "intercept", "linear", "effects", "profile"
         super().__init__(features=torch.int32, **dict.fromkeys(values, torch.float32))
         self._schema, self._contrasts = schema, contrasts(schema)
 
@@ -63,5 +65,9 @@ class BoostedTrees(Tables):
         )
 
     def shared_scores(self, inputs: Tensor, profiles: Tensor) -> Tensor:
-        whole = torch.cat([profiles, inputs[:, : self._schema.dense_width]], 1)
-        return tree_scores(whole, self.features, self.thresholds, self.values) + self.intercept
+        dense = inputs[:, : self._schema.dense_width]
+        trees = self.features, self.thresholds, self.values
+        return tree_scores(torch.cat([profiles, dense], 1), *trees) + self.start(dense)
+
+    def start(self, dense: Tensor) -> Tensor:
+        return torch.addmm(self.intercept, dense, self.linear)

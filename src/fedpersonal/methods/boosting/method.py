@@ -7,7 +7,7 @@ from pydantic import Field
 
 from fedpersonal.core.seeding import derive_seed
 from fedpersonal.core.tensors import Tensors
-from fedpersonal.methods.boosting.sums import MIN_PROFILED_ROWS, cohort_sums, profiles
+from fedpersonal.methods.boosting.sums import MIN_PROFILED_ROWS, cohort_sums, lag_moments, profiles
 from fedpersonal.methods.boosting.trees import Ensemble
 from fedpersonal.methods.exchange import (
     UNREFITTED,
@@ -75,7 +75,7 @@ class Boosting(CohortMethod):
 
     @cohort_task("histograms")
     def histograms(self, cohort: Cohort) -> Tensors:
-        return histograms(cohort.schema, cohort.train)
+        return histograms(cohort.schema, cohort.train) | lag_moments(cohort)
 
     @cohort_task("step")
     def step(self, cohort: Cohort) -> Tensors:

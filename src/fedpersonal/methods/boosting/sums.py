@@ -8,7 +8,7 @@ from fedpersonal.core.examples import Examples
 from fedpersonal.core.tensors import Tensors, under_prefix
 from fedpersonal.methods.exchange import Cohort
 from fedpersonal.methods.mixed.effects import Batch, Likelihood
-from fedpersonal.models.boosting import leaves, tree_scores
+from fedpersonal.models.boosting import BoostedTrees, leaves, tree_scores
 from fedpersonal.schema import Task
 
 # An input has this many fine bins. A tree joins them in fours, from an offset of its own.
@@ -32,6 +32,16 @@ def profiles(cohort: Cohort) -> Tensor:
     return found
 
 
+def lag_moments(cohort: Cohort) -> Tensors:
+    """For a quantity: the sums of products of 1, the lags and the targets."""
+    schema, rows = cohort.schema, Examples.joined(cohort.train)
+    if schema.task is not Task.REGRESSION or not schema.lag_inputs:
+        return {}
+    targets = rows.targets.view(len(rows), schema.outputs)
+    both = torch.cat([torch.ones(len(rows), 1), rows.inputs[:, schema.lag_inputs], targets], 1)
+    return {"moments": both.double().T @ both.double()}
+
+
 def cohort_sums(cohort: Cohort) -> Tensors:
     """Two models share their splits: the first learns from train rows, the second from all."""
     schema, asked, state = cohort.schema, cohort.shared, cohort.state
@@ -47,7 +57,9 @@ def cohort_sums(cohort: Cohort) -> Tensors:
     added = tree_scores(
         inputs, *(asked[name][new] for name in ("features", "thresholds", "values"))
     )
-    scores = state["scores"] = added + state.get("scores", asked["intercept"].repeat(2))
+    if "scores" not in state:
+        state["scores"] = BoostedTrees(schema).holding(asked).start(dense).repeat(1, 2)
+    scores = state["scores"] = state["scores"] + added
     scores, present = scores.unflatten(1, (2, -1)).transpose(0, 1), torch.ones(2, len(rows), 1)
     present[0, trained:] = 0
 

@@ -32,8 +32,12 @@ class Ensemble:
         self._whole = self._new_trees(0) | {"values": torch.zeros(0, 2**depth, 2 * scores)}
         self._growing: dict[int, Tensors] = {}
         profile = torch.zeros(min(scores, MAX_PROFILE) * profiled)
+        linear = torch.zeros(schema.dense_width, scores)
+        if "moments" in sums:
+            intercept, linear[schema.lag_inputs] = _least_squares(sums["moments"], scores)
         self._fixed = {
             "intercept": intercept.float(),
+            "linear": linear,
             "effects": torch.zeros(scores),
             "profile": profile,
         }
@@ -96,6 +100,14 @@ class Ensemble:
             "features": torch.zeros(shape, dtype=torch.int32),
             "thresholds": torch.full(shape, NO_SPLIT),
         }
+
+
+def _least_squares(moments: Tensor, targets: int) -> tuple[Tensor, Tensor]:
+    """The intercept and weights, with a little ridge, since lags are much alike."""
+    squares, cross = moments[:-targets, :-targets], moments[:-targets, -targets:]
+    penalty = (1 + 0.002 * moments[0, 0]) * (torch.arange(len(squares)) > 0)
+    solved = torch.linalg.solve(squares + penalty.diag(), cross)
+    return solved[0], solved[1:].float()
 
 
 def bin_edges(counts: Tensor) -> Tensor:

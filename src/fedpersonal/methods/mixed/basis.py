@@ -77,7 +77,9 @@ def first_basis(schema: Schema, sums: Tensors, max_ramps: int, scores: int) -> B
     low = linear.masked_fill(counts == 0, torch.inf).amin(1)
     high = linear.masked_fill(counts == 0, -torch.inf).amax(1)
     # A trend may go on for as long again as it was seen.
-    bounds = torch.stack([2 * low - high, 2 * high - low])
+    reach = high - low
+    reach[schema.lag_inputs] *= 100  # and earlier labels go wherever the labels do
+    bounds = torch.stack([low - reach, high + reach])
     standard = torch.stack([mean * ~binary, torch.where(binary, 1, 1 / deviation) * (values > 1)])
     curved = (values > 2).nonzero()[:, 0].tolist()
     knots = min(MAX_KNOTS, max_ramps // max(len(curved), 1), int(sums["rows"]) // MIN_ROWS_PER_KNOT)

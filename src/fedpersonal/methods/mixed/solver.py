@@ -109,11 +109,7 @@ class Solver:
         """On the inputs where users differ most."""
         squares, curvature, spread = sums["slope test"]
         evidence = ((squares - curvature) / spread.sqrt()).masked_fill(curvature < 1e-3, -torch.inf)
-        if self._schema.columns and not on_lags:
-            kinds = (
-                self._schema.columns[at].kind for at in self._basis.columns[1 : 1 + len(evidence)]
-            )
-            evidence[[kind == "lags" for kind in kinds]] = -torch.inf
+        evidence[[] if on_lags else self._schema.lag_inputs] = -torch.inf
         best = evidence.argsort(descending=True, stable=True)[:count]
         new = 1 + best[evidence[best] > -torch.inf].sort().values
         self._slopes = torch.cat([self._slopes, new])
