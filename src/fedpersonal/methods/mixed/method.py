@@ -139,7 +139,7 @@ class Mixed(CohortMethod):
         for batch in batches(cohort.train) if self.effects else ():
             design = Design(model, batch)
             offsets = design.scores(model.weights)
-            own = posterior(schema, batch, design.personal, offsets, precision, model.noise)
+            own = posterior(schema, design.batch, design.personal, offsets, precision, model.noise)
             covariances = score_covariance(schema, own.covariance)
             for user, effects, covariance in zip(
                 batch.users, own.effects, covariances, strict=True

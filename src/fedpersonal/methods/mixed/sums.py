@@ -7,15 +7,23 @@ from torch import Tensor
 from fedpersonal.core.tensors import Tensors
 from fedpersonal.methods.mixed.effects import Batch, Likelihood, cholesky, posterior, solve
 from fedpersonal.models.mixed import MixedModel
+from fedpersonal.schema import Task
 
 # Added to each row's curvature, as by Levenberg. A classifier that is sure has next to none.
 DAMPING = 0.002
+# A row without earlier labels is far harder to predict, and would decide its user's intercept. So
+# it counts less in a history of more rows than this.
+SHORT_HISTORY, MIN_WEIGHT = 5, 0.02
 
 
 class Design:
     """A batch's terms, as a matrix with a column for each shared weight."""
 
     def __init__(self, model: MixedModel, batch: Batch) -> None:
+        if model.schema.task is Task.REGRESSION and (lags := model.schema.lag_inputs):
+            first = batch.by_user(batch.inputs[:, lags[-2], None])  # the flag for no history
+            weight = (SHORT_HISTORY / batch.present.sum(1, True)).square().clamp(MIN_WEIGHT, 1)
+            batch = batch._replace(present=batch.present * (1 - (1 - weight) * first))
         self.batch, self.dense = batch, model.terms(batch.inputs)
         self.personal = batch.by_user(model.personal_terms(self.dense))
         self._sparse = None
@@ -47,6 +55,7 @@ def batch_sums(
 ) -> tuple[Tensors, Tensor]:
     """All that the server `asked` for, and the rows' scores, which are `earlier` next time."""
     design, precision, sums = Design(model, batch), asked["precision"], Tensors()
+    batch = design.batch
     own, offsets = design.personal, design.scores(model.weights)
     # The directions go side by side, since one product is quicker than several.
     changes = design.scores(asked["directions"].flatten(1))
@@ -91,7 +100,7 @@ def _curvature(design: Design, likelihood: Likelihood, precision: Tensor, blocks
     return {
         "hessians": torch.stack(hessians),
         "diagonal": design.sparse_sums(weights.flatten(0, 1), squared=True),
-        "terms": design.dense @ design.batch.present.flatten(),
+        "terms": design.dense @ (design.batch.present > 0).flatten().float(),
     }
 
 
