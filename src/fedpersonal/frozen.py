@@ -11,7 +11,7 @@ from fedpersonal.core.tensors import Tensors, upcast
 from fedpersonal.storage import FORMAT_WITH_FROZEN, as_bytes, load_tensors, save_tensors, storable
 
 REMEDY = (
-    "it holds the frozen weights that the models share, so keep it beside them; "
+    "it holds the network's frozen weights, so keep it beside the models; "
     "run `fedpersonal fit` again to rebuild a fit's"
 )
 

@@ -29,6 +29,8 @@ class Examples:
         return Examples(self.inputs[rows], self.targets[rows])
 
     def to(self, device: torch.device) -> Self:
+        if self.inputs.device == device == self.targets.device:
+            return self
         return replace(self, inputs=send(self.inputs, device), targets=send(self.targets, device))
 
     def clone(self) -> Self:

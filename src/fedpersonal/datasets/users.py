@@ -28,8 +28,6 @@ class User:
     validation: Examples | None = None
 
     def to(self, device: torch.device) -> "User":
-        if self.held_out.inputs.device == device == self.train.all.inputs.device:
-            return self
         validation = None if self.validation is None else self.validation.to(device)
         return User(self.train.to(device), self.held_out.to(device), validation)
 
