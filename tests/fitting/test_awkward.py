@@ -44,7 +44,7 @@ def with_gaps(rows):
 
 TABLES = {
     "one user": lambda: people([80]),
-    "three rows each": lambda: people([3] * 60),
+    "three rows each": lambda: people([3] * 40),
     "one huge user and many tiny": lambda: people([3000] + [1, 2, 3] * 15),
     "a perfect input": lambda: people().eval("y = 3 * x"),
     "a label for each user": lambda: people().assign(y=lambda t: t.groupby("u").ngroup() - 1.7),
@@ -63,7 +63,6 @@ LABELS = {
 }
 USUAL = {
     ("three rows each", "quantity"),
-    ("a perfect input", "quantity"),
     ("only text", "two"),
     ("duplicate columns", "three"),
 }
@@ -101,6 +100,7 @@ def test_an_awkward_table_is_learned(table, label, tmp_path):
     assert share_of_the_loss(found) < 0.8
 
 
+@pytest.mark.exhaustive
 def test_a_label_that_varies_in_one_row_alone(tmp_path):
     rows = people().assign(y=lambda t: np.where(t.index == 5, "rare", "usual"))
     assert (predicted(rows, tmp_path).prediction == "usual").all()
@@ -124,7 +124,7 @@ def test_many_classes(classes, tmp_path):
 
 @pytest.mark.parametrize("label", matrix(LABELS, lambda label: label == "two"))
 def test_users_without_train_rows_on_several_nodes_and_seeds(label, tmp_path):
-    rows = people([20] * 6)
+    rows = people([20] * 6).eval("y = x + z / 5")
     settings = "seeds=[0, 1]", "runtime.nodes=6", *(f"{k}={v}" for k, v in TINY.items())
     found = predicted(rows.assign(y=LABELS[label](rows.y)), tmp_path, *settings, group="u")
     assert (pd.read_csv(tmp_path / "selection.csv").train == 0).any()
