@@ -30,6 +30,6 @@ class Ending(BaseModel):
     error: str = ""
 
 
-def summary(message: Message) -> str:
-    number = message.metadata.group_id
-    return message.metadata.message_type + f", round {number}" * (number not in ("", "0"))
+def summary(message: Message, kind: str = "") -> str:
+    number, kind = message.metadata.group_id, kind or message.metadata.message_type
+    return kind + f", round {number}" * (number not in ("", "0"))

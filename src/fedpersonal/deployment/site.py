@@ -100,7 +100,7 @@ class _Site:
     def answer(self, message: Message) -> Message:
         kind = self._kind_of(message)
         self._log("received", kind, message)
-        self.status.last_message = summary(message)
+        self.status.last_message = summary(message, kind)
         if time.monotonic() - self._saved_at > STATUS_SECONDS:
             self.save_status()
         # If only the reply was lost, the work is not done again.

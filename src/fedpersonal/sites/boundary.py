@@ -13,9 +13,10 @@ from pydantic import TypeAdapter
 from fedpersonal import protocol, records
 from fedpersonal.clients import handlers
 from fedpersonal.clients.node import Node
+from fedpersonal.clients.tasks import NO_CONSENT
 from fedpersonal.config.experiment import Experiment
 from fedpersonal.datasets.own.dataset import OwnDataset
-from fedpersonal.errors import DROPPED, BadInputError
+from fedpersonal.errors import DROPPED, NO_ROWS, NOT_HELD, BadInputError
 from fedpersonal.methods.blend.method import Blend
 from fedpersonal.methods.exchange import COHORT, Result
 from fedpersonal.protocol import Reply, Request
@@ -117,7 +118,7 @@ class Boundary:
                 raise OSError(f"{label}: {result.error}")
             if result.error and result.error != DROPPED:
                 self._keep_error(f"{label}: {user!r}: {result.error}")
-            elif result.note and not is_built_in(request.method):
+            elif _may_quote(request, result):
                 self._keep_error(f"{label}: {user!r}: {result.note}")
         if reply.stack_error:
             self._keep_error(f"{label}: a stack of users: {reply.stack_error}")
@@ -152,7 +153,7 @@ def _without_own_figures(request: Request, results: list[Result]) -> list[Result
         scored = result.scores if request.validating else {}
         return Result(
             error=result.error if result.error == DROPPED else _kind(result.error),
-            note=result.note if is_built_in(request.method) else result.note and KEPT,
+            note=KEPT if _may_quote(request, result) else result.note,
             scores={
                 epochs: means[epochs] if first in own else {} for epochs, own in scored.items()
             },
@@ -160,6 +161,11 @@ def _without_own_figures(request: Request, results: list[Result]) -> list[Result
         )
 
     return list(map(told, results))
+
+
+def _may_quote(request: Request, result: Result) -> bool:
+    """Our own notes are fixed sentences."""
+    return not is_built_in(request.method) and result.note not in ("", NO_CONSENT, NO_ROWS, NOT_HELD)
 
 
 def _kind(error: str) -> str:

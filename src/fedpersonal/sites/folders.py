@@ -3,17 +3,19 @@
 from pathlib import Path
 
 from fedpersonal import records
+from fedpersonal.deployment.invitations import INVITATIONS
+from fedpersonal.deployment.site import MESSAGES
 from fedpersonal.errors import BadInputError
 
 # A site's state until the run has ended.
-WORK = "work"
+WORK = ".work"
 
 
 def check_folder(folder: Path, own: str) -> None:
     """It has the file `own` of its side, or nothing that a run would write over."""
     if folder.exists() and not folder.is_dir():
         raise BadInputError(f"{folder} is a file; give a folder as --out")
-    names = *records.FILES, *records.FOLDERS, WORK, "invitations", "messages.jsonl"
+    names = *records.FILES, *records.FOLDERS, WORK, INVITATIONS, MESSAGES
     taken = [name for name in names if (folder / name).exists()]
     if taken and not (folder / own).exists():
         raise BadInputError(f"{folder} is in other use, as it has {taken[0]}; choose another --out")

@@ -9,6 +9,7 @@ from shutil import rmtree
 
 from pydantic import ValidationError
 
+from fedpersonal import records
 from fedpersonal.deployment.files import CONNECTION, Stored, occupied
 from fedpersonal.deployment.invitations import VERSION, Invitation, check_names
 from fedpersonal.deployment.services import write_unit
@@ -68,6 +69,7 @@ def join(
     data = read_site(invitation, choices)
     check_folder(folder := out or Path("runs", data.name).absolute(), JOINED)
     with occupied(folder):
+        (folder / records.LOCK).touch()  # so that no reader takes the folder's files for data
         finish_swap(folder)
         joined = _begin(folder, data, invitation, update)
     if joined.ended:
