@@ -4,6 +4,7 @@ import importlib
 import random
 import shlex
 import shutil
+import subprocess
 import sys
 import tomllib
 from pathlib import Path
@@ -11,6 +12,7 @@ from pathlib import Path
 import pytest
 import typer.main
 import yaml
+from deployment.sites import until
 from docs.pages import PAGES, ROOT, blocks_of
 from flwr.app import Context, RecordDict
 from flwr.common.config import parse_config_args
@@ -18,12 +20,15 @@ from flwr.serverapp import ServerApp
 
 from fedpersonal import cli
 from fedpersonal.config.files import read_experiment, split_overrides
+from fedpersonal.deployment.rehearsal import free_port
 from fedpersonal.runtime.inline import InlineGrid
 
 LANGUAGES = {"python", "yaml", "sh", "toml", "text", "json", "csv"}
 DOWNLOADED = {"cifar100", "shakespeare", "schonlau"}
 USERS = {"training_users": 8, "validation_users": 3, "unseen_users": 3}
 STEPS = {"warm_steps": 2, "joint_steps": 2, "closing_steps": 2, "selector_steps": 3, "epochs": 2}
+# The commands that run in the background.
+running = []
 
 
 def write_table(name, people, rows):
@@ -51,6 +56,8 @@ def folder(tmp_path, monkeypatch):
         Path(name).mkdir()
         Path(name, "ann").write_text("ls\nmake\nvi\n" * 10)
     yield tmp_path
+    while running:
+        running.pop().kill()
     for file in tmp_path.glob("*.py"):
         sys.modules.pop(file.stem, None)
 
@@ -67,11 +74,24 @@ def shrinking(experiment):
     return [word for key, value in keys.items() for word in ("--set", f"{key}={value}")]
 
 
+def start(name, arguments, given):
+    """As in a terminal of its own. The next command that is no `join` waits until all have ended."""
+    more = ["--port", str(free_port()), "--set", "methods=[mixed]"] * (name == "host")
+    running.append(subprocess.Popen([sys.executable, "-m", "fedpersonal", name, *arguments, *more]))
+    if name == "host":
+        status = Path(given["out"], "connection", "status.json")
+        until(lambda: status.exists() or running[-1].poll() is not None)
+
+
 def run_fedpersonal(name, *arguments):
     """What needs downloads or other processes is only parsed."""
     command = typer.main.get_command(cli.app).commands[name]
     given = command.make_context(name, list(arguments)).params
     more = []
+    if name == "host" or (name == "join" and not given["check"]):
+        return start(name, arguments, given)
+    while name != "join" and running:
+        assert running.pop().wait() == 0
     if "file" in given:
         experiment = read_experiment(
             given["file"] and Path(given["file"]), given["overrides"] or ()
@@ -81,7 +101,7 @@ def run_fedpersonal(name, *arguments):
             or experiment.dataset.name in DOWNLOADED
             or experiment.runtime.address
         ):
-            return
+            return None
         more = shrinking(experiment) + ["--trials", "2", "--rounds", "2"] * (name == "tune")
     elif name == "fit":
         more = ["--set", "rounds=2"]
@@ -146,7 +166,10 @@ def follow(page, block, names):
 def case(page):
     # These commands run the presets, which have tests of their own.
     published = page.startswith("experiments/results/")
-    return pytest.param(page, marks=[pytest.mark.exhaustive] * published)
+    hosts = any(block.code.startswith("fedpersonal host") for block in blocks_of(page))
+    return pytest.param(
+        page, marks=[pytest.mark.exhaustive] * published + [pytest.mark.slow] * hosts
+    )
 
 
 @pytest.mark.parametrize("page", [case(page) for page in PAGES if blocks_of(page)])

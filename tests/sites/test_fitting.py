@@ -145,7 +145,9 @@ def test_images_of_which_a_site_lacks_a_class(tmp_path):
 
 def test_networks_are_trained_where_the_sites_have_many_classes_only_together(tmp_path):
     files = {
-        site: write(tmp_path / f"{site}.csv", [[n % 60, f"{site} {n % 60}"] for n in range(600)], "xy")
+        site: write(
+            tmp_path / f"{site}.csv", [[n % 60, f"{site} {n % 60}"] for n in range(600)], "xy"
+        )
         for site in ("north", "south")
     }
     Together(tmp_path, files, ["rounds=1", *FLOORS], {"label": "y"}).run()

@@ -165,7 +165,12 @@ def _without_own_figures(request: Request, results: list[Result]) -> list[Result
 
 def _may_quote(request: Request, result: Result) -> bool:
     """Our own notes are fixed sentences."""
-    return not is_built_in(request.method) and result.note not in ("", NO_CONSENT, NO_ROWS, NOT_HELD)
+    return not is_built_in(request.method) and result.note not in (
+        "",
+        NO_CONSENT,
+        NO_ROWS,
+        NOT_HELD,
+    )
 
 
 def _kind(error: str) -> str:
