@@ -75,7 +75,7 @@ def shrinking(experiment):
 
 
 def start(name, arguments, given):
-    """As in a terminal of its own. The next command that is no `join` waits until all have ended."""
+    """As in a terminal of its own. The next command that is no `join` waits for all to end."""
     more = ["--port", str(free_port()), "--set", "methods=[mixed]"] * (name == "host")
     running.append(subprocess.Popen([sys.executable, "-m", "fedpersonal", name, *arguments, *more]))
     if name == "host":
@@ -89,7 +89,8 @@ def run_fedpersonal(name, *arguments):
     given = command.make_context(name, list(arguments)).params
     more = []
     if name == "host" or (name == "join" and not given["check"]):
-        return start(name, arguments, given)
+        start(name, arguments, given)
+        return
     while name != "join" and running:
         assert running.pop().wait() == 0
     if "file" in given:

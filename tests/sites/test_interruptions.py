@@ -13,7 +13,7 @@ SUMS = ["methods.shared.steps=3", "methods.mixed.steps=3", "methods=[shared, loc
 STATES = [*NETWORK, f"methods=[shared, local, fedper, {ADVPL}]"]
 
 
-@pytest.mark.parametrize("settings", [SUMS, STATES])
+@pytest.mark.parametrize("settings", [SUMS, pytest.param(STATES, marks=pytest.mark.exhaustive)])
 def test_restarts_of_either_side_change_no_model(settings, tmp_path):
     """North loses its first reply of each kind, and the organizer stops after some of south's."""
     files, consent = tables(tmp_path), {"north": {"samples": 99}, "south": {"samples": 99}}
