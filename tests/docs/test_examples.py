@@ -102,7 +102,7 @@ def run_fedpersonal(name, *arguments):
             or experiment.dataset.name in DOWNLOADED
             or experiment.runtime.address
         ):
-            return None
+            return
         more = shrinking(experiment) + ["--trials", "2", "--rounds", "2"] * (name == "tune")
     elif name == "fit":
         more = ["--set", "rounds=2"]
