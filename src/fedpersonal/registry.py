@@ -117,6 +117,7 @@ METHODS = Registry(
         "ngram-cache": "methods.ngram:NGramCache",
         "context-mixing": "methods.context_mixing:ContextMixing",
         "forest": "methods.forest:Forest",
+        "gp": "methods.gaussian_process:GaussianProcess",
         "ridge": "methods.ridge:Ridge",
         "mixed": "methods.mixed.method:Mixed",
         "boosting": "methods.boosting.method:Boosting",

@@ -113,9 +113,7 @@ def test_ids_and_labels_stay_text(fitted):
 def test_odd_users_are_served_and_reported(fitted):
     users = {row["user"]: row for row in table(fitted / "selection.csv")}
     assert users["one row"]["test"] == "0"
-    assert (
-        "local" not in users["one row"]["weights"] and "forest" not in users["one row"]["weights"]
-    )
+    assert "local" not in users["one row"]["weights"] and "gp" not in users["one row"]["weights"]
     assert users["one class"]["note"] == "one class to learn from"
     assert "1 row(s) have no label" in (fitted / "data.txt").read_text()
     assert table(fitted / "splits.csv")[-1]["split"] == "unused"

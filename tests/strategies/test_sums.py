@@ -18,7 +18,7 @@ from fedpersonal.methods.exchange import COHORT
 from fedpersonal.runtime.inline import InlineGrid
 from fedpersonal.strategies import PersonalizedStrategy
 
-METHODS = ["mixed", "boosting"]
+METHODS = ["mixed", "boosting", "gp"]
 STEP, PROBES = COHORT + "step", normal(20, 3, seed=9)
 
 
@@ -113,7 +113,8 @@ def test_an_absent_node_is_asked_again_and_never_left_out(method):
 
 
 DIGITS = [
-    "methods=[{name: mixed, steps: 6, splines: 0, interactions: 0}, {name: boosting, steps: 12}]",
+    "methods=[{name: mixed, steps: 6, splines: 0, interactions: 0}, {name: boosting, steps: 12},"
+    " {name: gp, steps: 2}]",
     "dataset.zeta=1",
     "dataset.examples_per_user=40",
     "save_personal_models=[unseen]",
@@ -130,7 +131,8 @@ def test_a_run_on_a_built_in_data_set(method, digits):
     rows = [r for r in user_rows(digits) if (r["method"], r["population"]) == (method, "unseen")]
     assert len(rows) == 5 and sum(float(row["value"]) for row in rows) / 5 > 0.6
     model = fedpersonal.load_model(digits, rows[0]["user"], method=method)
-    assert model(torch.zeros(2, 1, 8, 8)).shape == (2, 10) and model.effects.any()
+    assert model(torch.zeros(2, 1, 8, 8)).shape == (2, 10)
+    assert (model.keys if method == "gp" else model.effects).any()
     assert not any(trial["error"] or trial["unscored"] for trial in manifest(digits)["cells"])
 
 

@@ -21,9 +21,10 @@ OF_NETWORKS = "fine-tuned", "ngram", "ngram-mix"
 # About how many rows a method passes through its network, over all users and epochs.
 ROWS_TO_TRAIN = {"table": 4_000_000, "tokens": 1_000_000, "images": 300_000}
 DEFAULT_EPOCHS, MAX_EPOCHS = 5, 60
-# Beyond so many users, a forest for each would take most of the time and of the disk. With fewer
-# train rows than this, it is little more than the user's mean.
-MANY_USERS, MIN_FOREST_ROWS = 200, 30
+# Beyond so many users, a forest for each would take most of the time and of the disk.
+MANY_USERS = 200
+# The same for a Gaussian process. With fewer train rows, it is little more than the user's mean.
+MAX_GP_USERS, MIN_GP_ROWS = 1000, 20
 # The sums of `boosting` and of `mixed` grow with the classes.
 MAX_BOOSTED_CLASSES, MAX_MIXED_CLASSES = 30, 100
 # What `fit` asks of the data beyond what an experiment does.
@@ -102,7 +103,7 @@ def experiment_for(
 ) -> Experiment:
     usual = _with_networks(outline) if networks else _with_sums(outline.kind)
     if networks and not (first_release or needs_networks(outline)) and outline.kind == "table":
-        usual += _with_sums("table")[2:4]
+        usual += _with_sums("table")[2:-1]
     labels = {method_label(each.partition("=")[0].strip()) for each in overrides}
     methods = [m for m in usual if m["label"] in labels or first_release or _suits(m, outline)]
     settings = _settings(outline, networks, first_release)
@@ -173,11 +174,9 @@ def _suits(method: Keys, outline: Outline) -> bool:
     schema, rows = outline.schema, median(user.train_rows for user in outline.users)
     if method["name"] == "boosting":
         return schema.dense_width > 0 and schema.outputs <= MAX_BOOSTED_CLASSES
-    if method["name"] == "forest" and not needs_networks(outline):
-        return (
-            schema.dense_width > 0 and len(outline.users) <= MANY_USERS and rows >= MIN_FOREST_ROWS
-        )
-    return True
+    if method["name"] == "gp":
+        return schema.dense_width > 0 and len(outline.users) <= MAX_GP_USERS and rows >= MIN_GP_ROWS
+    return method["name"] != "forest" or needs_networks(outline)
 
 
 def _with_sums(kind: str) -> list[Keys]:
@@ -192,7 +191,8 @@ def _with_sums(kind: str) -> list[Keys]:
         {"name": "ridge", "label": LOCAL},
         {"name": "mixed", "label": "mixed"},
         {"name": "boosting", "label": "boosting"},
-        {"name": "forest", "label": "forest", "trees": 40, "features": 0.7},
+        {"name": "gp", "label": "gp"},
+        {"name": "forest", "label": "forest"},  # only if a setting speaks of it
     ]
 
 

@@ -14,6 +14,7 @@ from fedpersonal.errors import BadInputError, describe
 from fedpersonal.models.boosting import BoostedTrees
 from fedpersonal.models.context_mixing import ContextMixer
 from fedpersonal.models.forest import Trees
+from fedpersonal.models.gaussian_process import KernelModel
 from fedpersonal.models.mixed import MixedModel
 from fedpersonal.models.neighbours import NearestRows, WithNeighbours
 from fedpersonal.models.ngram import NGramModel, WithCounts
@@ -27,6 +28,7 @@ TABLES: dict[str, Callable[..., nn.Module]] = {
     "context-mixing": ContextMixer,
     "forest": Trees,
     "nearest": NearestRows,
+    "gp": KernelModel,
     "ridge": Linear,
     "mixed": MixedModel,
     "boosting": BoostedTrees,

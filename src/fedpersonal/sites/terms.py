@@ -59,7 +59,7 @@ class Terms(Arguments):
     def possible(self, kind: str) -> list[Experiment]:
         """All that may be run on data of this kind. Any second is for a table of many classes."""
         task = Task.LAST_TOKEN if kind == "tokens" else Task.CLASSIFICATION
-        users = [UserInfo("", Role.TRAINING, recipes.MIN_FOREST_ROWS, 1)]
+        users = [UserInfo("", Role.TRAINING, recipes.MIN_GP_ROWS, 1)]
         found = [self.experiment(Outline(kind, Schema(task, (1,), 2), users))]
         many = Outline(kind, Schema(task, (1,), recipes.MAX_MIXED_CLASSES + 1), users)
         if kind == "table":

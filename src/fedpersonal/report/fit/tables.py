@@ -15,6 +15,7 @@ METHODS = FLOORS | {
     "fine-tuned": "the shared network, trained further by each user",
     "mixed": "a shared model plus each user's own effects, which are small where it has few rows",
     "boosting": "decision trees that all users grow together, plus an offset for each user",
+    "gp": "each user's own most similar rows, by a similarity that all users learn together",
     "forest": "decision trees on each user's own rows",
     "ngram": "counts of what followed what in each user's history",
     "context-mixing": "a user's counts and all users', for contexts of many lengths, "
