@@ -110,6 +110,7 @@ def test_sites_that_are_one_user_each_predict_a_quantity_in_time(tmp_path):
     assert said["north"].prediction == pytest.approx(60, abs=4)
     assert said["south"].prediction == pytest.approx(80, abs=4)
     assert said["tiny"].lower < said["tiny"].prediction < said["tiny"].upper
+    assert "That is one user's score" in answer(read_results(tmp_path / "north"))[-1]
     assert "No site has shared" in answer(read_results(tmp_path / "server"))[0]
 
 

@@ -19,7 +19,7 @@ from fedpersonal.experiments.runner import open_trial, run_trials
 from fedpersonal.experiments.swap import files_of_run
 from fedpersonal.experiments.terminal import announce_step
 from fedpersonal.fitting import recipes
-from fedpersonal.fitting.blending import Blending
+from fedpersonal.fitting.blending import Blending, blend_file
 from fedpersonal.fitting.recipes import Outline
 from fedpersonal.metrics import metrics_for
 from fedpersonal.report.diagnostics import Diagnostics
@@ -89,6 +89,8 @@ class _Training:
         with folder.running(layout), using_threads(experiment.runtime.threads or 1):
             self._describe()
             self._send_plan(planned, folder)
+            if len(folder.manifest.trials) < len(experiment.trials):  # one may succeed this time
+                blend_file(self._folder, experiment.seeds[0]).unlink(missing_ok=True)
             run_trials(experiment, folder, self._grid, candidates=True)
             self._record(self._hand_out(experiment, folder, sorted(u.id for u in everyone)))
 

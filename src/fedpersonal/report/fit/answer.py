@@ -185,6 +185,13 @@ def _floors(fit: FitResults) -> Iterator[str]:
     metric, (floor, *others) = fit.metric, floors
     kept, theirs = (_score(mean, metric) for mean in floor.means)
     has_lags = bool(fit.diagnostics and names.FROZEN in fit.diagnostics.scores)
+    if len(floor.scores) == 1:  # as at a site that is one user
+        yield (
+            f"The kept model's {_named(metric)} is {kept}."
+            + "".join(f" With {f.name} it is {_score(f.means[1], metric)}." for f in floors)
+            + " That is one user's score, so a small difference may be luck."
+        )
+        return
     rival = f"The stronger of the two simpler choices is {floor.name}. Its"
     yield (
         f"{_verdict(floors, metric)} {rival if others else f'With {floor.name}, the'} "

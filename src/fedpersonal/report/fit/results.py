@@ -141,6 +141,8 @@ class FitResults:
         scores = self.diagnostics.scores
         answer = "token" if self.book.kind == "tokens" else "answer"
         usual = "mean" if self.book.target else f"commonest {answer}"
+        of_sites = self.results.manifest.layout.get("engine") == records.SITES_ENGINE
+        everyone = "the site's users" if of_sites else "all users"
         ahead = ", one step ahead"
         kept = ahead * (names.FROZEN in scores) + ", frozen" * (names.LEARNING in scores)
         words = {
@@ -150,7 +152,7 @@ class FitResults:
             names.LAST: f"the user's last {answer}{ahead * (names.LAST_FROZEN in scores)}",
             names.LAST_FROZEN: "the user's last answer, with the history frozen",
             names.OWN_USUAL: f"the user's own {usual}",
-            names.USUAL: f"the {usual} of all users",
+            names.USUAL: f"the {usual} of {everyone}",
         }
         return {name: text for name, text in words.items() if name in scores}
 
