@@ -6,6 +6,7 @@ if [[ -z ${IN_NAMESPACE:-} ]]; then
   # This is the server's network. Leaving the process namespace ends all that was started in it.
   IN_NAMESPACE=1 exec unshare --net --pid --fork --kill-child --mount-proc bash "$0" "$@"
 fi
+source "$(dirname "$0")/cable.sh"
 folder=${1:?give a new folder}
 experiment=${2:-$(dirname "$0")/../src/fedpersonal/config/rehearsal.yaml}
 server=10.77.0.1
@@ -22,18 +23,7 @@ done
 "$folder/server/register.sh"
 
 for n in 0 1 2; do
-  unshare --net sleep infinity &
-  holder=$!
-  while [[ $(readlink /proc/$holder/ns/net) == "$(readlink /proc/self/ns/net)" ]]; do sleep 0.1; done
-  ip link add "to-node$n" type veth peer name cable netns $holder
-  ip address add "10.78.$n.1/24" dev "to-node$n"
-  ip link set "to-node$n" up
-  nsenter --target $holder --net ip -batch - <<END
-link set lo up
-address add 10.78.$n.2/24 dev cable
-link set cable up
-route add $server via 10.78.$n.1
-END
+  cable "$n" $server
   nsenter --target $holder --net "$folder/node-$n/start.sh" >"$folder/node-$n/log.txt" 2>&1 &
 done
 "$folder/server/run.sh"

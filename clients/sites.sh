@@ -7,6 +7,7 @@ if [[ -z ${IN_NAMESPACE:-} ]]; then
   # This is the organizer's network. Leaving the process namespace ends all that was started in it.
   IN_NAMESPACE=1 exec unshare --net --pid --fork --kill-child --mount-proc bash "$0" "$@"
 fi
+source "$(dirname "$0")/cable.sh"
 folder=${1:?give a new folder} table=$(realpath "${2:?give a table}")
 user=${3:?name the column of users} label=${4:?name the column to predict}
 shift 4
@@ -47,18 +48,7 @@ done
 
 for n in "${!sites[@]}"; do
   site=${sites[n]}
-  unshare --net sleep infinity &
-  holder=$!
-  while [[ $(readlink /proc/$holder/ns/net) == "$(readlink /proc/self/ns/net)" ]]; do sleep 0.1; done
-  ip link add "to-$site" type veth peer name cable netns $holder
-  ip address add "10.78.$n.1/24" dev "to-$site"
-  ip link set "to-$site" up
-  nsenter --target $holder --net ip -batch - <<END
-link set lo up
-address add 10.78.$n.2/24 dev cable
-link set cable up
-route add $organizer via 10.78.$n.1
-END
+  cable "$n" $organizer
   nsenter --target $holder --net fedpersonal join "server/invitations/$site.json" \
     "sites/$site/rows.csv" --user "$user" --share-scores --out "sites/$site/fit" \
     >"sites/$site/log.txt" 2>&1 &

@@ -14,10 +14,11 @@ from flwr.common.constant import ErrorCode
 from flwr.supercore.date import now
 
 from fedpersonal.deployment import connection, credentials, link, server
-from fedpersonal.deployment.invitations import Sites
+from fedpersonal.deployment.invitations import Sites, read_invitation
 from fedpersonal.deployment.organizer import organize
 from fedpersonal.deployment.rehearsal import free_port
 from fedpersonal.deployment.services import write_unit
+from fedpersonal.deployment.site import serve
 from fedpersonal.deployment.status import describe_status
 from fedpersonal.errors import BadInputError, RunFailedError
 
@@ -181,3 +182,9 @@ def test_a_node_does_not_serve_an_older_server_which_is_open_to_all(tmp_path, mo
     monkeypatch.setattr(server, "Gate", lambda link, secret: link.superlink.app)
     with organize(tmp_path / "server", ["north"], HOST, 0) as organizer:
         assert "--keep-keys" in str(join(organizer, "north", tmp_path / "north").exception())
+
+
+def test_a_site_without_patience_gives_up_on_an_organizer_who_has_gone(tmp_path):
+    with organize(tmp_path / "server", ["north"], HOST, port=0) as organizer:
+        invitation = read_invitation(organizer.invitations["north"])
+    assert not serve(invitation, tmp_path / "north", echo(), patience=lambda: 0.2)

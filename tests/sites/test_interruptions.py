@@ -5,6 +5,7 @@ from fitting.making import write
 from sites.test_privacy import ADVPL
 from sites.together import FLOORS, HEADER, NETWORK, Together, models, rows, tables
 
+from fedpersonal import cli
 from fedpersonal.errors import BadInputError
 from fedpersonal.sites.site import kind_of
 from fedpersonal.storage import read_table
@@ -94,3 +95,25 @@ def test_a_site_whose_disk_is_full_stops_and_is_not_left_out(tmp_path, monkeypat
     assert "No space left" in stops[0]
     rows = read_table(tmp_path / "north" / "users.csv")
     assert len({row["user"] for row in rows if row["method"] == "local"}) == 2
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        ("rehearse --label answer", "--label is for --sites"),
+        ("rehearse --sites north.csv --label answer --out out", "give a folder"),
+        ("rehearse --sites . --label answer --set rounds=many --out out", "rounds"),
+        ("host --sites north,NORTH --address localhost --out out", "the same name"),
+        ("host --sites ../north --address localhost --out out", "cannot name a site"),
+        ("host --sites north --address localhost:1 --out out", "--address"),
+        ("join north.csv north.csv --out out", "ask the organizer for your site's invitation"),
+    ],
+)
+def test_a_bad_command_is_refused_before_anything_is_written(
+    words, said, tmp_path, monkeypatch, capsys
+):
+    tables(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    assert cli.app(words.split(), standalone_mode=False) == cli.BAD_INPUT
+    assert said in capsys.readouterr().err
+    assert not (tmp_path / "out").exists()

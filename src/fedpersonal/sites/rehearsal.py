@@ -102,8 +102,9 @@ def _await(commands: Sequence[_Command]) -> None:
         if any(command.process.poll() == 1 for command in commands):
             with suppress(subprocess.TimeoutExpired):
                 server.process.wait(5)
-        server.check()
-        print(server.read(), end="", flush=True)
+        for line in server.read().splitlines(keepends=True):
+            if not line.startswith(_ERROR):  # which `check` raises
+                print(line, end="", flush=True)
         for command in commands:
             command.check()
         if ended:
