@@ -138,7 +138,7 @@ def test_a_site_imports_only_what_it_allows(setting, tmp_path):
 @pytest.mark.parametrize(
     ("settings", "choices", "said", "unsaid"),
     [
-        ([], {}, "For `local`, `forest`: nothing", "train rows in all"),
+        ([], {}, "For `local`: nothing", "train rows in all"),
         (FLOORS, {"scores": True}, "Test scores, mistakes", "`mixed`"),
         (NETWORK, {"samples": 9}, "For `shared`: in each round, the mean change", "rows in all"),
         (["methods=[advpl]"], {}, "For `advpl`: no rows", "Test scores"),
