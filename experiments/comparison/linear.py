@@ -44,7 +44,8 @@ class Linear(Rival):
         known = x[features.learned], y[features.learned]
         if not self.problem.classes:
             return Ridge(solver="sparse_cg", tol=1e-6).fit(*known).predict(x[asked]), choice
-        model = LogisticRegression(solver="newton-cg", tol=1e-5).fit(*known)
+        # With heavy tails and next to no penalty, it can take an hour to converge.
+        model = LogisticRegression(solver="newton-cg", tol=1e-5, max_iter=20).fit(*known)
         chances = np.zeros((len(asked), len(self.problem.classes)))
         chances[:, model.classes_] = model.predict_proba(x[asked])
         return chances, choice
