@@ -15,8 +15,7 @@ from fedpersonal.schema import Schema, Task
 
 # With more weights than this, only the inputs' first principal components get any.
 MAX_WEIGHTS = 400
-# The rule creeps where the signal is strong, so each update goes further than it says.
-UPDATES, STRIDE = 2, 2.0
+UPDATES = 3
 INTERCEPT_VARIANCE, FIRST_VARIANCE, FIRST_NOISE = 2.0, 0.1, 0.5
 
 
@@ -64,8 +63,9 @@ def _fitted(schema: Schema, batch: Batch) -> tuple[Tensor, Tensor]:
             break
         freedom, earlier = found.freedom(precision), found.likelihood.scores
         of_slopes = (own[..., 1:].sum((1, 2), True) for own in (found.effects**2, freedom))
-        found_variance = mackay(next(of_slopes), next(of_slopes), FIRST_VARIANCE / 3, 1)
-        variance = (variance * (found_variance / variance) ** STRIDE).clamp(max=MAX_VARIANCE)
+        variance = mackay(next(of_slopes), next(of_slopes), FIRST_VARIANCE / 3, 1).clamp(
+            max=MAX_VARIANCE
+        )
         if schema.task is Task.REGRESSION:
             squares = 2 * noise * found.likelihood.losses[:, None, None]
             noise = mackay(squares, rows * scores - freedom.sum((1, 2), True), FIRST_NOISE, 0.5)
