@@ -14,14 +14,16 @@ SUMS = ["methods.shared.steps=3", "methods.mixed.steps=3", "methods=[shared, loc
 STATES = [*NETWORK, f"methods=[shared, local, fedper, {ADVPL}]"]
 
 
-@pytest.mark.parametrize("settings", [SUMS, pytest.param(STATES, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize(
+    "settings", [SUMS, *(pytest.param(own, marks=pytest.mark.exhaustive) for own in ([], STATES))]
+)
 def test_restarts_of_either_side_change_no_model(settings, tmp_path):
     """North loses its first reply of each kind, and the organizer stops after some of south's."""
     files, consent = tables(tmp_path), {"north": {"samples": 99}, "south": {"samples": 99}}
     whole = Together(tmp_path / "whole", files, settings, **consent).run()
     broken, seen = Together(tmp_path / "broken", files, settings, **consent), set()
     stops = {"mixed: sum of step", "advpl: personalize", "blend: sum of options", "outcome"}
-    stops.add("fedper: evaluate")
+    stops |= {"fedper: evaluate", "boosting: sum of step", "gp: sum of step"}
 
     def kill(name, message):
         if (name, kind := kind_of(message)) in seen:
