@@ -34,7 +34,8 @@ from fedpersonal.storage import load_tensors
 from fedpersonal.strategies import PersonalizedStrategy
 from fedpersonal.strategies.schedule import Schedule
 
-BUILT_IN = {name: Method.resolve(name) for name in METHODS.built_in}
+# Those for adapters refuse the networks here, and have tests of their own.
+BUILT_IN = {name: Method.resolve(name) for name in METHODS.built_in if "lora" not in name}
 FEDERATED = [name for name, method in BUILT_IN.items() if method.federated]
 OF_THE_PAPER = ["fedavg-ft", "fedmaml", "fedper-meta", "afml"]
 VARIANTS = [

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -34,6 +35,20 @@ class Frozen:
             whole.update(name.encode())
             whole.update(as_bytes(upcast(tensor)))
         return whole.hexdigest()[:16]
+
+    @cached_property
+    def hashes(self) -> dict[str, str]:
+        """Of each tensor. `peft` keeps the random first head of a model, which never runs."""
+        return {
+            name: Frozen({name: tensor}).digest
+            for name, tensor in self.tensors.items()
+            if "original_module" not in name.split(".")
+        }
+
+    def unlike(self, hashes: Mapping[str, Set[str | None]]) -> Tensors:
+        """Those for which someone has another hash."""
+        own = self.hashes
+        return {n: self.tensors[n] for n in own if n in hashes and hashes[n] != {own[n]}}
 
     def save_with(self, path: Path, tensors: Tensors, notes: dict[str, Any], folder: Path) -> None:
         """Saves the other `tensors` at `path`, with a reference to these in `folder`."""

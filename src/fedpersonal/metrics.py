@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Sequence, Sized
+from collections.abc import Callable, Iterable, Sequence, Sized
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Annotated
@@ -11,7 +11,7 @@ import torch
 from pydantic import AfterValidator
 from torch import Tensor
 
-from fedpersonal.core.learner import at_targets
+from fedpersonal.core.learner import PADDING, at_targets
 from fedpersonal.errors import BadInputError
 from fedpersonal.registry import METRICS
 from fedpersonal.schema import MetricInfo, Schema, Task
@@ -19,6 +19,7 @@ from fedpersonal.settings import Several
 
 # Any number of smaller scores can be summed.
 MAX_SCORE = 1e100
+NOT_FINITE = "its score is not finite; try a lower rate"
 
 
 @dataclass(frozen=True)
@@ -167,6 +168,10 @@ def score(
         )
     else:
         targets, outputs = targets.flatten(), at_targets(outputs, targets).flatten(0, -2)
+    if schema.task is Task.NEXT_TOKEN and not (real := targets != PADDING).all():
+        if not real.any():
+            return {}
+        targets, outputs = targets[real], outputs[real]
     scores = {}
     for name in names:
         if (value := load_metric(name).function(targets.cpu(), outputs.cpu())) is None:
@@ -176,6 +181,30 @@ def score(
         scores[name] = float(value)
         if not abs(scores[name]) < MAX_SCORE:
             if is_built_in(name) or not outputs.isfinite().all():
-                raise FloatingPointError("its score is not finite; try a lower rate")
+                raise FloatingPointError(NOT_FINITE)
             raise ValueError(f"the metric `{name}` gave {value}; return None where it is undefined")
+    return scores
+
+
+def can_score_in_parts(names: Sequence[str]) -> bool:
+    """Whether each is a mean over the targets, or follows from one."""
+    means = "accuracy", "log-loss", "perplexity", "top-"
+    return all(is_built_in(name) and name.startswith(means) for name in names)
+
+
+def score_in_parts(
+    names: Sequence[str], schema: Schema, parts: Iterable[tuple[Tensor, Tensor]]
+) -> dict[str, float]:
+    """As `score` on next tokens, from some targets and outputs at a time."""
+    means = {name: "log-loss" if name == "perplexity" else name for name in names}
+    sums, count = dict.fromkeys(means.values(), 0.0), 0
+    for targets, outputs in parts:
+        count += (real := int((targets != PADDING).sum()))
+        for name, value in score(list(sums), schema, targets, outputs).items():
+            sums[name] += value * real
+    scores = {name: sums[mean] / count for name, mean in means.items() if count}
+    if "perplexity" in scores:
+        if scores["perplexity"] >= math.log(MAX_SCORE):
+            raise FloatingPointError(NOT_FINITE)
+        scores["perplexity"] = math.exp(scores["perplexity"])
     return scores

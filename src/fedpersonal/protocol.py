@@ -55,7 +55,7 @@ class Registration(Body):
     data_schema: Schema
     data_hash: str
     network: NetworkInfo
-    frozen_hash: str
+    frozen_hashes: dict[str, str]
     serves_anyone: bool = False
     shares_samples: bool = False
     keeps_models: bool = False

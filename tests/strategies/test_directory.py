@@ -13,7 +13,7 @@ COMMON = {
     "data_schema": SCHEMAS["mlp"],
     "data_hash": "",
     "network": NetworkInfo((), (), (), {}, (), None),
-    "frozen_hash": "",
+    "frozen_hashes": {},
 }
 
 

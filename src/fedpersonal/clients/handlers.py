@@ -69,7 +69,7 @@ def register(node: Node) -> RecordDict:
             data_schema=node.schema,
             data_hash=node.data_hash,
             network=node.network.info,
-            frozen_hash=Frozen(node.network.frozen).digest,
+            frozen_hashes=Frozen(node.network.frozen).hashes,
             serves_anyone=node.serves_anyone,
             shares_samples=node.consent.given,
             keeps_models=node.folder is not None,

@@ -213,6 +213,8 @@ class Tasks:
             group.held_out(),
             group.learner if isinstance(group, Stack) else self._models.learner,
         )
+        if not isinstance(group, Stack) and (found := self._models.scores_in_parts(weights, rows)):
+            return [found]
         answered = rows.with_inputs(learner.predict(weights, rows.inputs)).by_user()
         for name, own in zip(group.users, answered, strict=True):
             if last and self.request.validating and len(own):
@@ -347,6 +349,9 @@ class Tasks:
         outputs = None
         if user.validation:
             weights = self._models.whole(check_finite(first, "result"), self._models.unrefitted)
+            if scores := self._models.scores_in_parts(weights, user.validation):
+                scored = {"scores": {0: scores}, "examples": len(user.validation)}
+                return self._models.finish(name, user, final, None).model_copy(update=scored)
             outputs = self._models.learner.predict(weights, user.validation.inputs)
         return self._models.finish(name, user, final, outputs)
 

@@ -1,5 +1,6 @@
 """Users' own models on a node: what they run in, how they score, and where they wait."""
 
+import math
 from functools import cached_property
 
 from torch import Tensor
@@ -13,11 +14,14 @@ from fedpersonal.core.learner import Learner
 from fedpersonal.core.tensors import Tensors, check_finite
 from fedpersonal.datasets.users import User
 from fedpersonal.methods.exchange import Result
-from fedpersonal.metrics import score
+from fedpersonal.metrics import can_score_in_parts, score, score_in_parts
 from fedpersonal.models.factory import personal_network, personal_weights
+from fedpersonal.schema import Task
 
 MODEL = "model"
 NO_EXPORT = "its node does not allow exporting models"
+# A language model has 50,000 outputs or more for each token, so a long text's fit no memory.
+OUTPUTS_AT_ONCE = 2**24
 
 
 class UserModels:
@@ -60,6 +64,15 @@ class UserModels:
 
     def scores(self, rows: Examples, outputs: Tensor) -> dict[str, float]:
         return score(self.request.metrics, self.node.schema, rows.targets, outputs)
+
+    def scores_in_parts(self, weights: Tensors, rows: Examples) -> dict[str, float] | None:
+        """None unless the rows have too many outputs to hold, and the metrics need not have all."""
+        schema, names = self.node.schema, self.request.metrics
+        size = max(OUTPUTS_AT_ONCE // (math.prod(schema.target_shape) * schema.outputs), 1)
+        if schema.task is not Task.NEXT_TOKEN or len(rows) <= size or not can_score_in_parts(names):
+            return None
+        outputs = (self.learner.predict(weights, part) for part in rows.inputs.split(size))
+        return score_in_parts(names, schema, zip(rows.targets.split(size), outputs, strict=True))
 
     def keep_outputs(self, user: str, outputs: Tensor, deviations: Tensor | None = None) -> None:
         """On validation rows, which a fit blends by."""

@@ -18,6 +18,8 @@ from fedpersonal.core.tensors import Tensors, as_leaves, norm, scaled
 from fedpersonal.schema import Task
 
 F = TypeVar("F", bound=Callable[..., Any])
+# The target of a sequence's position that has none. Torch's cross-entropy passes over it.
+PADDING = -100
 
 
 class Learner:
@@ -64,7 +66,10 @@ class Learner:
 
     def loss(self, weights: Tensors, batch: Examples) -> Tensor:
         """The mean cross-entropy, or for regression the mean squared error."""
-        return batch.mean(losses(self.task, self(weights, batch.inputs), batch.targets))
+        mean = batch.mean(losses(self.task, self(weights, batch.inputs), batch.targets))
+        if self.task is not Task.NEXT_TOKEN:
+            return mean
+        return mean / (1 - batch.mean((batch.targets == PADDING).to(mean.dtype))).clamp(min=1e-6)
 
     def encode(self, weights: Tensors, examples: Examples) -> Examples:
         """The same rows as the head sees them."""

@@ -4,7 +4,7 @@ One resident module serves every user. Its frozen tensors stay in it, and all ot
 """
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple, Self
@@ -84,6 +84,16 @@ class Network:
         changed = copy.copy(self)
         changed._replaced = {name: t.to(self.frozen[name]) for name, t in frozen.items()}
         changed.frozen = self.frozen | changed._replaced
+        return changed
+
+    def unfreezing(self, names: Collection[str]) -> Self:
+        """With these frozen tensors as trainable ones. The module itself stays as it is."""
+        changed = copy.copy(self)
+        changed.__dict__.pop("info", None)
+        changed._tensors = self._tensors | {name: self.frozen[name] for name in names}
+        changed.trainable, changed.names = (*self.trainable, *names), (*self.names, *names)
+        changed.frozen = {name: t for name, t in self.frozen.items() if name not in names}
+        changed._replaced = {name: t for name, t in self._replaced.items() if name not in names}
         return changed
 
     def __call__(self, weights: Tensors, inputs: Tensor) -> Tensor:

@@ -12,19 +12,22 @@ from torch.utils.data import Dataset, default_collate
 
 from fedpersonal.core.examples import Examples, TrainRows
 from fedpersonal.core.inputs import pack
+from fedpersonal.core.learner import PADDING
 from fedpersonal.core.tensors import upcast
 from fedpersonal.datasets.users import FederatedDataset, User, support_size
 from fedpersonal.errors import BadInputError
 from fedpersonal.schema import InputField, Role, Schema, Task, UserInfo
 from fedpersonal.settings import nearest
 
-Rows = tuple[Any, Any] | Dataset[Any]
+Rows = tuple[Any, Any] | Mapping[str, Any] | Dataset[Any]
 TaskName = Literal["classification", "regression", "next-token", "last-token"]
 
 
 @dataclass(frozen=True)
 class UserData:
     """One user's rows, each part as `(inputs, targets)` or as a Dataset of such pairs.
+
+    A part may also be a dictionary with `labels`, as a `transformers` model takes it.
 
     Inputs are a tensor, or a dictionary or tuple of tensors. The meta-learning methods adapt on the
     first `support` share of `train`. `validation` is scored between rounds, and `test` only at the
@@ -113,13 +116,15 @@ class InMemoryDataset(FederatedDataset):
         return User(TrainRows(rows, support), test or rows[:0], validation)
 
     def _examples(self, where: str, rows: Any) -> Examples | None:
+        if hasattr(rows, "with_format"):  # a Dataset of Hugging Face's `datasets`
+            rows = rows.with_format("torch")[:] if len(rows) else None
         if isinstance(rows, Dataset):
             items = [rows[at] for at in range(len(rows))]  # type: ignore[arg-type]
             rows = default_collate(items) if items else None
             if isinstance(rows, list) and len(rows) > 2:  # several inputs, and the target last
                 rows = rows[:-1], rows[-1]
-        if isinstance(rows, Mapping) and "labels" in rows:  # as Hugging Face has them
-            rows = {key: part for key, part in rows.items() if key != "labels"}, rows["labels"]
+        if isinstance(rows, Mapping):
+            rows = self._as_pair(where, dict(rows))
         if rows is None:
             return None
         if not isinstance(rows, tuple | list) or len(rows) != 2:
@@ -130,6 +135,29 @@ class InMemoryDataset(FederatedDataset):
         if not regression and targets.is_floating_point() and len(targets):
             raise BadInputError(f"{where}: classes must be integers; or give task='regression'")
         return Examples(inputs, targets.to(self._dtype if regression else torch.int64)) or None
+
+    def _as_pair(self, where: str, columns: dict[str, Any]) -> tuple[Any, Any]:
+        """From a dictionary as `transformers` takes it, where labels of tokens are not shifted."""
+        for key, values in columns.items():
+            try:
+                columns[key] = torch.as_tensor(values)
+            except (TypeError, ValueError, RuntimeError):
+                raise BadInputError(
+                    f"{where}: `{key}` is not an array of numbers; remove it, or pad its rows to "
+                    "one length"
+                ) from None
+        labels = columns.pop("labels" if "labels" in columns else "label", None)
+        if self._task is Task.NEXT_TOKEN and "input_ids" in columns:
+            ids = columns["input_ids"]
+            labels = ids if labels is None else labels
+            if labels.shape != ids.shape or ((labels != ids) & (labels != PADDING)).any():
+                return columns, labels  # they are the next tokens already
+            real = columns.get("attention_mask", torch.ones_like(labels)).bool()
+            following = labels[:, 1:].where(real[:, 1:] & real[:, :-1], PADDING)
+            labels = torch.nn.functional.pad(following, (0, 1), value=PADDING)
+        if labels is None:
+            raise BadInputError(f"{where}: its dictionary has no `labels`")
+        return columns, labels
 
     def _inputs(self, where: str, given: Any, count: int) -> Tensor:
         def tensor(values: Any) -> Tensor:

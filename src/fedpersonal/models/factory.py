@@ -35,10 +35,17 @@ TABLES: dict[str, Callable[..., nn.Module]] = {
 }
 WRAPPERS: dict[str, Callable[..., nn.Module]] = {"memory": WithNeighbours, "counts": WithCounts}
 WRAPPED, BLEND = "network.", "blend"
+# With this key, a user's model is the network with both of its adapter's factors as its own.
+OWN_FACTORS = "own_factors"
+
+
+def is_factor_a(name: str) -> bool:
+    """By the names that `peft` and our own adapters give to LoRA's factors."""
+    return not {"lora_A", "lora_embedding_A"}.isdisjoint(name.split("."))
 
 
 def build_network(schema: Schema, seed: int, name: str, **arguments: Any) -> nn.Module:
-    widths = {key: value for key, value in arguments.items() if key not in WRAPPERS}
+    widths = {key: value for key, value in arguments.items() if key not in (*WRAPPERS, OWN_FACTORS)}
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         if name in TABLES:
@@ -69,6 +76,8 @@ def personal_network(network: Network, schema: Schema, architecture: Mapping[str
         return Network(build_network(schema, 0, **architecture).to(device), network.example)
     if not architecture:
         return network
+    if OWN_FACTORS in architecture:
+        return network.unfreezing(list(filter(is_factor_a, network.frozen)))
     module = wrapped(network.module, schema, architecture).to(device)
     whole = Network(module, network.example, network.fields)
     return whole.with_frozen(with_prefix(WRAPPED, network.frozen))

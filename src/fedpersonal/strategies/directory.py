@@ -30,7 +30,10 @@ class UserDirectory:
         first = everyone[0]
         self.schema, self.data_hash = first.data_schema, first.data_hash
         self.network, self.stacking = first.network, first.stacking
-        self.frozen_hashes = {registration.frozen_hash for registration in everyone}
+        self.frozen_hashes = {
+            name: {registration.frozen_hashes.get(name) for registration in everyone}
+            for name in first.frozen_hashes
+        }
         self.keeps_models = any(registration.keeps_models for registration in everyone)
         self.has_privacy_mods = any(registration.has_privacy_mods for registration in everyone)
         self.interchangeable = all(registration.serves_anyone for registration in everyone)

@@ -179,12 +179,11 @@ class GridFederation:
         return protocol.Request(task=task, **usual | self.options | options)
 
     def _sent(self, request: protocol.Request, shared: Tensors) -> Tensors:
-        """Frozen tensors go along only if some node's differ from the server's."""
-        agreed = self.directory.frozen_hashes == {self.frozen.digest} or not self.frozen.tensors
+        """A frozen tensor goes along only if some node's differs from the server's."""
         needed = request.method.uses_network and request.task not in _WITHOUT_NETWORK
-        return (
-            shared | self.frozen.tensors if needed and not (agreed or request.private) else shared
-        )
+        if not needed or request.private:
+            return shared
+        return shared | self.frozen.unlike(self.directory.frozen_hashes)
 
     def _shares(self, request: protocol.Request, calls: Sequence[Call]) -> dict[int, list[int]]:
         at_home = request.method.keeps_state or not request.method.by_epochs

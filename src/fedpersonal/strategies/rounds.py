@@ -93,18 +93,21 @@ class RoundStrategy(Strategy):
     def _learn_frozen(self, arrays: Tensors) -> None:
         federation, hashes = self.federation, self.directory.frozen_hashes
         frozen = Frozen({n: arrays[n] for n in self.directory.network.frozen if n in arrays})
-        is_new = frozen.tensors and frozen.digest != federation.frozen.digest
+        is_new = frozen.tensors and frozen.hashes != federation.frozen.hashes
         if is_new:
             federation.frozen = frozen
-        if not federation.frozen.tensors and len(hashes) > 1:
-            raise BadInputError(
-                "the nodes' frozen weights differ; put the right ones in the arrays"
-            )
+        for name in hashes.keys() - federation.frozen.tensors.keys():
+            if len(hashes[name]) > 1:
+                raise BadInputError(
+                    f"the nodes' frozen weights differ, as `{name}` does; "
+                    "put the right ones in the arrays"
+                )
         self._frozen_known = True
-        if is_new and hashes != {frozen.digest} and not self.private:
+        if is_new and not self.private and (unlike := frozen.unlike(hashes)):
             logger.warning(
-                "The nodes' frozen weights differ from the server's, so each message carries them. "
-                "To save that, build the network from the same seed or file everywhere."
+                "The nodes' frozen weights differ from the server's, as `%s` does, so each message "
+                "carries those. To save that, build the network from one seed or file everywhere.",
+                min(unlike),
             )
 
     def _server(self, server_round: int) -> Server:
