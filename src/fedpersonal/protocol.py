@@ -35,6 +35,8 @@ MESSAGE_TYPES = {TRAIN: "train.users", EVALUATE: "evaluate.users", None: "query.
 # The one ConfigRecord, which Flower's mods insist on: the caller's config, with our keys added.
 CONFIG = "config"
 JOB, _BODY = "job", "fedpersonal."
+# Tells a node, before it opens its data, that the server runs in one of Flower's privacy wrappers.
+WRAPPED = _BODY + "wrapped"
 # Of a request's tensors that are not for all of its users, with the payload's number after it.
 PAYLOAD = "payload "
 _BLOB = "safetensors"

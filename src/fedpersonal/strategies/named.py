@@ -9,10 +9,10 @@ from flwr.serverapp import Grid
 from fedpersonal.core.seeding import sample_cohort
 from fedpersonal.errors import BadInputError
 from fedpersonal.strategies.ordinary import OrdinaryDispatch, connected
-from fedpersonal.strategies.privacy import Clipping
 from fedpersonal.strategies.schedule import Schedule
 from fedpersonal.strategies.strategy import PersonalizedStrategy
 from fedpersonal.strategies.validation import MIN_CONCLUSIVE_FAULTS, failures
+from fedpersonal.strategies.wrappers import Clipping
 
 
 class _Named(PersonalizedStrategy):
@@ -72,9 +72,9 @@ class FedAvgFT(_Named):
     ) -> list[Message]:
         if not self._ordinary:
             return super().configure_train(server_round, arrays, config, grid)
-        self._arrays, self.clipping = dict(arrays.to_torch_state_dict()), Clipping.of_caller()
+        self._arrays = dict(arrays.to_torch_state_dict())
+        self.clipping = Clipping.of_caller(self._arrays)
         schedule, self.last_round = self.schedule, server_round
-        self.validator.begin(server_round)
         if self.clipping:
             self.check_privacy(self._arrays)
             nodes = connected(grid, schedule, self.clipping.users)
@@ -92,6 +92,7 @@ class FedAvgFT(_Named):
         if not self._ordinary:
             return super().aggregate_train(server_round, replies)
         current, results = self._arrays, self._plain.results
+        replies = self.all_replies(replies)
         updates = self._plain.updates(replies, current, equally=self.clipping is not None)
         conclusive = self._asked_everyone or len(failures(results)) >= MIN_CONCLUSIVE_FAULTS
         mean = self.validator.aggregate(

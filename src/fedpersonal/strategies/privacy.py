@@ -1,35 +1,9 @@
 """Running inside Flower's differential-privacy wrappers, or refusing to."""
 
-import inspect
-from dataclasses import dataclass
-
-from flwr.serverapp.strategy.dp_adaptive_clipping import DifferentialPrivacyAdaptiveBase
-from flwr.serverapp.strategy.dp_fixed_clipping import DifferentialPrivacyFixedClippingBase
-
 from fedpersonal.core.tensors import Tensors
 from fedpersonal.errors import BadInputError
 from fedpersonal.strategies.schedule import Schedule
-
-_WRAPPERS = DifferentialPrivacyFixedClippingBase, DifferentialPrivacyAdaptiveBase
-
-
-@dataclass(frozen=True)
-class Clipping:
-    """A wrapper's noise hides one of `users` equal updates, none longer than `norm`."""
-
-    users: int
-    norm: float
-
-    @classmethod
-    def of_caller(cls) -> "Clipping | None":
-        """A wrapper tells its strategy nothing, so it is looked for among the callers."""
-        frame = inspect.currentframe()
-        while frame := frame and frame.f_back:
-            if frame.f_code.co_name == "configure_train" and isinstance(
-                wrapper := frame.f_locals.get("self"), _WRAPPERS
-            ):
-                return cls(wrapper.num_sampled_clients, wrapper.clipping_norm)
-        return None
+from fedpersonal.strategies.wrappers import Clipping
 
 
 def refusal(cause: str) -> BadInputError:

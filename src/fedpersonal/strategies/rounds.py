@@ -28,7 +28,7 @@ from fedpersonal.methods.base import Method, Server
 from fedpersonal.methods.exchange import Result
 from fedpersonal.strategies.directory import UserDirectory
 from fedpersonal.strategies.federation import GridFederation
-from fedpersonal.strategies.privacy import Clipping, check_private, refusal
+from fedpersonal.strategies.privacy import check_private, refusal
 from fedpersonal.strategies.schedule import Schedule
 from fedpersonal.strategies.validation import (
     MIN_CONCLUSIVE_FAULTS,
@@ -36,6 +36,7 @@ from fedpersonal.strategies.validation import (
     Update,
     failures,
 )
+from fedpersonal.strategies.wrappers import Clipping
 
 logger = getLogger("fedpersonal")
 
@@ -129,8 +130,10 @@ class RoundStrategy(Strategy):
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> list[Message]:
-        self._arrays, self.clipping = dict(arrays.to_torch_state_dict()), Clipping.of_caller()
-        self.validator.begin(server_round)
+        self._arrays = dict(arrays.to_torch_state_dict())
+        self.clipping = Clipping.of_caller(self._arrays)
+        if self.clipping:
+            config = ConfigRecord({**config, protocol.WRAPPED: True})
         federation, schedule, method = self.connect(grid, config), self.schedule, self.round_method
         directory = federation.nodes.refresh()
         if self.private:
@@ -150,6 +153,9 @@ class RoundStrategy(Strategy):
         with self._method_errors("personal"):
             personal = checks.personal_names(method, directory.network)
         self._uploaded = {name: t for name, t in self._shared.items() if name not in personal}
+        self._moving = set(self._uploaded)
+        if self.clipping:
+            self.clipping.noise_only(self._moving, directory.network.aliases)
         if self.private:  # Flower's wrappers want all of the arrays back, and no others
             if self._shared.keys() - self._arrays.keys():
                 raise refusal(f"`{method.name}` shares tensors that are not in the arrays")
@@ -162,7 +168,7 @@ class RoundStrategy(Strategy):
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord]:
         sent, buffers = self._sent, self.directory.network.buffers
-        results = self.results = self.federation.collect(sent, replies)
+        results = self.results = self.federation.collect(sent, self.all_replies(replies))
         if self.private:
             results |= {user: Result(weight=1) for user, result in results.items() if result.weight}
         updates = [
@@ -200,6 +206,7 @@ class RoundStrategy(Strategy):
     def _step(self, server_round: int, mean: Tensors) -> Tensors:
         """Buffers take the users' mean as it is. Only trained tensors reach the method."""
         network, extras = self.directory.network, self._extras or {}
+        mean = {name: tensor for name, tensor in mean.items() if name in self._moving}
         trained = sorted(mean.keys() & {*network.trainable, *extras})
         current, own = ({name: each[name] for name in trained} for each in (self._shared, mean))
         with self._method_errors("server_update"):
@@ -219,6 +226,9 @@ class RoundStrategy(Strategy):
     def user_counts(self, applied: bool) -> dict[str, int]:
         trained = sum(bool(result.weight) for result in self.results.values())
         return {"users": trained, "left_out": len(failures(self.results)), "applied": int(applied)}
+
+    def all_replies(self, replies: Iterable[Message]) -> list[Message]:
+        return [*replies, *(self.clipping.passed_over if self.clipping else ())]
 
     def check_privacy(self, weights: Tensors) -> None:
         if cause := self.method.why_not_private():

@@ -18,8 +18,8 @@ from fedpersonal.errors import (
     diverged,
 )
 from fedpersonal.methods.exchange import Result
-from fedpersonal.strategies.privacy import Clipping
 from fedpersonal.strategies.schedule import Schedule
+from fedpersonal.strategies.wrappers import Clipping
 
 logger = getLogger("fedpersonal")
 
@@ -54,13 +54,7 @@ class RoundValidator:
 
     def __init__(self, schedule: Schedule, label: str) -> None:
         self._schedule, self._label = schedule, label
-        self._missed, self._open = 0, False
-
-    def begin(self, server_round: int) -> None:
-        """A privacy wrapper drops a round in which a node raised or was lost, and tells nobody."""
-        if self._open and server_round > 1:
-            self._miss(server_round - 1, "a node raised or was lost, so the wrapper dropped it")
-        self._open = True
+        self._missed = 0
 
     def aggregate(
         self,
@@ -76,7 +70,6 @@ class RoundValidator:
 
         It is `conclusive` if so many users were asked that they cannot all have failed by chance.
         """
-        self._open = False
         updates = self._valid(updates, results, current, clipping)
         for user, reason in failures(results).items():
             logger.warning("Round %s: left out %s: %s", server_round, user, reason)
@@ -148,7 +141,7 @@ class RoundValidator:
         self._miss(server_round, f"{trained} of {able} users are no quorum. {example}", by_chance)
         return False
 
-    def _miss(self, server_round: int, cause: str, by_chance: bool = True) -> None:
+    def _miss(self, server_round: int, cause: str, by_chance: bool) -> None:
         self._missed += 1
         if self._missed >= MAX_MISSED_ROUNDS:
             raise (RunFailedError if by_chance else MethodFailedError)(
