@@ -14,7 +14,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field, ValidationError, field_validator
 
 from fedpersonal.errors import BadInputError
-from fedpersonal.schema import MetricInfo
+from fedpersonal.schema import EncoderInfo, MetricInfo
 from fedpersonal.storage import FORMAT_VERSION, check_format, read_table
 
 CONFIG, MANIFEST, HISTORY, USERS = "config.yaml", "run.json", "history.jsonl", "users.csv"
@@ -102,6 +102,7 @@ class TrialRecord(OfTrial):
     number: int
     metric: str
     metrics: list[MetricInfo]
+    encoder: EncoderInfo | None = None
     after: int | None = None
     chosen_round: int
     judged_epochs: list[int]

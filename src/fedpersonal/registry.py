@@ -30,11 +30,11 @@ def importing_only(
         _allowed.reset(token)
 
 
-def check_allowed(name: str) -> None:
+def check_allowed(name: str, refusal: str = "imports no code") -> None:
     names, remedy = _allowed.get() or ([name], "")
     if name not in names:
         raise BadInputError(
-            f"a node imports no code at the server's word; to allow `{name}`, {remedy}{name}"
+            f"a node {refusal} at the server's word; to allow `{name}`, {remedy}{name}"
         )
 
 
@@ -152,4 +152,5 @@ DATASETS = Registry(
 NETWORKS = Registry(
     "networks",
     {name: f"models.networks:{name}" for name in ("vgg", "mlp", "lstm", "recurrent", "plain")},
+    {"head": "models.networks:head"},
 )

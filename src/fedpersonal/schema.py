@@ -46,13 +46,23 @@ class InputColumn(NamedTuple):
     size: int = 0
 
 
+class EncoderInfo(NamedTuple):
+    """The frozen encoder that rows have passed through. Each embedding has `width` values."""
+
+    name: str
+    revision: str
+    image_size: int | None
+    width: int
+
+
 @dataclass(frozen=True)
 class Schema:
     """What all rows are like. `outputs` counts the classes, tokens or predicted quantities.
 
     A standardized target t is `center + sqrt(unit) * t` in the data's own terms. Where a row has
     several inputs, `fields` says how they are packed into one vector. A table has `columns`, with
-    the sparse ones last. Classes that are `ordered` run from the lowest to the highest.
+    the sparse ones last. Classes that are `ordered` run from the lowest to the highest. With
+    an `encoder`, the inputs are its embeddings or, in a table, some columns are.
     """
 
     task: Task
@@ -63,6 +73,7 @@ class Schema:
     fields: tuple[InputField, ...] = ()
     columns: tuple[InputColumn, ...] = ()
     ordered: bool = False
+    encoder: EncoderInfo | None = None
 
     def __post_init__(self) -> None:
         fields = (InputField(key, tuple(shape), dtype) for key, shape, dtype in self.fields)
@@ -71,10 +82,11 @@ class Schema:
             input_shape=tuple(self.input_shape),
             fields=tuple(fields),
             columns=tuple(InputColumn(*column) for column in self.columns),
+            encoder=self.encoder and EncoderInfo(*self.encoder),
         )
 
     def as_json(self) -> dict[str, Any]:
-        return asdict(self)
+        return {key: value for key, value in asdict(self).items() if value is not None}
 
     def agrees_with(self, other: "Schema") -> bool:
         """A shard of an earlier release does not describe its columns."""

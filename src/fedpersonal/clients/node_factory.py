@@ -17,6 +17,7 @@ from fedpersonal.config.own import OwnSettings
 from fedpersonal.core.devices import choose_device, reuse_freed_memory
 from fedpersonal.core.learner import Learner
 from fedpersonal.core.stacking import Stacking
+from fedpersonal.datasets.embedded import as_model_reads
 from fedpersonal.datasets.loader import load_dataset
 from fedpersonal.datasets.shards import Shard
 from fedpersonal.datasets.users import FederatedDataset, User
@@ -73,7 +74,7 @@ def _node_of_all_users(job_json: str) -> Node:
 
 def node_of(dataset: FederatedDataset, job: Job) -> Node:
     reuse_freed_memory()
-    device = choose_device(job.device)
+    dataset, device = as_model_reads(dataset, job), choose_device(job.device)
     arguments = job.model.network(dataset.schema)
     network = initial_network(
         dataset.schema, job.seed, arguments, dataset.example().to(device), job.model.head

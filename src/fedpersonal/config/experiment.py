@@ -216,7 +216,8 @@ class Experiment(Settings):
     @model_validator(mode="after")
     def _check_together(self) -> Self:
         dataset = self.dataset
-        if self.model.name not in dataset.networks and not self.model.is_imported:
+        is_ours = not (self.model.is_imported or self.model.is_pretrained)
+        if is_ours and self.model.name not in dataset.networks:
             raise ValueError(
                 f"model.name: `{self.model.name}` cannot read {dataset.name}; "
                 f"use {' or '.join(dataset.networks)}"
@@ -267,12 +268,13 @@ class Experiment(Settings):
 
     @property
     def imports(self) -> list[str]:
-        """The names of others' code that a real node must allow."""
+        """The names of others' code and pretrained models that a real node must allow."""
         names = {name for name in self.evaluation.metrics or () if not is_built_in(name)}
         for trial in self.trials:
             methods = filter(None, (trial.method, trial.method.round_method))
             names |= {method.name for method in methods} - METHODS.built_in.keys()
-            names |= {trial.settings.model.name} if trial.settings.model.is_imported else set()
+            model = trial.settings.model
+            names |= {model.name} if model.is_imported or model.is_pretrained else set()
         return sorted(names | {self.aggregator.name} - AGGREGATORS.built_in.keys())
 
     def has_first_data(self, trial: Trial) -> bool:

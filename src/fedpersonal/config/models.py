@@ -2,9 +2,10 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from fedpersonal.errors import BadInputError
+from fedpersonal.pretrained.hub import PREFIX, full_name
 from fedpersonal.registry import NETWORKS
 from fedpersonal.schema import Schema
 from fedpersonal.settings import Count, Settings
@@ -24,15 +25,47 @@ WIDTHS: dict[str, dict[str, dict[str, Any]]] = {
 }
 # By the number of a row's axes, with tokens as 0.
 FITTING = {0: "recurrent", 1: "mlp", 3: "vgg"}
+DEFAULT_ENCODERS = {
+    "images": f"{PREFIX}facebook/dinov2-small",
+    "text": f"{PREFIX}sentence-transformers/all-MiniLM-L6-v2",
+}
+OF_A_PRETRAINED_MODEL = "revision", "image_size"
+
+ImageSize = Annotated[int, Field(ge=8, le=2048)]
+
+
+class EncoderSettings(Settings):
+    """A frozen pretrained encoder. A bare name stands for a mapping with that `name`."""
+
+    name: str
+    """A Hugging Face model's name or folder, or `auto` for the usual one for the data."""
+    revision: str | None = None
+    """The Hub's branch, tag or commit. By default it is the copy that this machine has, or else
+    the latest."""
+    image_size: ImageSize | None = None
+    """The pixels on a side at which the encoder sees images. By default it is the model's own."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _spell_out(cls, given: Any) -> Any:
+        return {"name": given} if isinstance(given, str) else given
+
+    @field_validator("name")
+    @classmethod
+    def _in_full(cls, name: str) -> str:
+        return name if name == "auto" else full_name(name)
+
+    def name_for(self, kind: str) -> str:
+        return DEFAULT_ENCODERS[kind] if self.name == "auto" else self.name
 
 
 class ModelSettings(Settings):
-    """The network that the methods train: a built-in one with its widths, or one of your own."""
+    """The network that the methods train: a built-in one, a pretrained one, or one of your own."""
 
     name: str
     """`vgg` for images, `mlp` or `plain` for any numbers, `lstm` or `recurrent` for tokens, or
-    `auto` to suit your own data. A network of your own is `package.module:function`, or an entry
-    point."""
+    `auto` to suit your own data. A pretrained model is `hf:` and a Hugging Face name or folder. A
+    network of your own is `package.module:function`, or an entry point."""
     size: Literal["small", "full"] = "small"
     """It gives the widths that are not set. `small` trains on two cores, and `full` wants a GPU."""
     shallow: bool = False
@@ -51,9 +84,24 @@ class ModelSettings(Settings):
     """For `recurrent`, how many of the latest tokens it reads. By default it reads all."""
     head: str | None = None
     """The name of the submodule that is the head. By default it is the largest that can be one."""
+    revision: str | None = None
+    """For a pretrained model, the Hub's branch, tag or commit. By default it is the copy that this
+    machine has, or else the latest."""
+    image_size: ImageSize | None = None
+    """For a pretrained model, the pixels on a side at which it sees images. Fewer are quicker and
+    less accurate. By default it is the model's own size."""
+
+    @field_validator("name")
+    @classmethod
+    def _in_full(cls, name: str) -> str:
+        return full_name(name) if name.startswith(PREFIX) else name
 
     @model_validator(mode="after")
     def _resolve(self) -> Self:
+        if self.is_pretrained:
+            self._refuse_all_but(OF_A_PRETRAINED_MODEL, "a pretrained model")
+            return self
+        self._only_when(False, f"`name: {PREFIX}...`", **dict.fromkeys(OF_A_PRETRAINED_MODEL))
         if self.name == "auto":
             for key in self.model_fields_set - {"name", "size"}:
                 if getattr(self, key):
@@ -61,9 +109,7 @@ class ModelSettings(Settings):
             return self
         if self.is_imported:
             NETWORKS.check(self.name, "model")
-            for key, field in type(self).model_fields.items():
-                if key not in ("name", "head") and getattr(self, key) != field.default:
-                    raise ValueError(f"`{key}` has no effect on a network of your own; remove it")
+            self._refuse_all_but(("head",), "a network of your own")
             return self
         widths = WIDTHS[self.name][self.size]
         if self.shallow and self.name not in ("vgg", "mlp"):
@@ -75,16 +121,34 @@ class ModelSettings(Settings):
         self._only_when(recurrent, "`name: recurrent`", layers=widths.get("layers"), context=None)
         return self
 
+    def _refuse_all_but(self, keys: tuple[str, ...], what: str) -> None:
+        for key, field in type(self).model_fields.items():
+            if key not in ("name", *keys) and getattr(self, key) != field.default:
+                raise ValueError(f"`{key}` has no effect on {what}; remove it")
+
+    @property
+    def is_pretrained(self) -> bool:
+        return self.name.startswith(PREFIX)
+
     @property
     def is_imported(self) -> bool:
-        return self.name not in (*WIDTHS, "auto")
+        return self.name not in (*WIDTHS, "auto") and not self.is_pretrained
+
+    @property
+    def encoder(self) -> EncoderSettings | None:
+        """The frozen encoder, on whose embeddings the methods run."""
+        if not self.is_pretrained:
+            return None
+        return EncoderSettings(name=self.name, revision=self.revision, image_size=self.image_size)
 
     def network(self, schema: Schema) -> dict[str, Any]:
         """The arguments of `build_network`."""
         fitting = FITTING.get(0 if schema.task.reads_tokens else len(schema.input_shape), "mlp")
         if schema.fields and not self.is_imported:
             raise BadInputError("model.name: rows with several inputs need a network of your own")
-        if self.name == "auto":
+        if self.encoder or self.name == "auto":
+            if schema.encoder and not schema.columns:
+                return {"name": "head"}
             return ModelSettings(name=fitting, size=self.size).network(schema)
         on_tokens = self.name in ("lstm", "recurrent")
         misread = on_tokens != schema.task.reads_tokens or (self.name == "vgg" != fitting)

@@ -14,6 +14,7 @@ from fedpersonal.clients.node_factory import forget_data
 from fedpersonal.config.experiment import Experiment
 from fedpersonal.config.own import OwnSettings
 from fedpersonal.core.devices import using_threads
+from fedpersonal.datasets.embedded import as_model_reads
 from fedpersonal.datasets.files import data_folder
 from fedpersonal.datasets.loader import data_files, load_dataset
 from fedpersonal.errors import BadInputError
@@ -23,6 +24,8 @@ from fedpersonal.experiments.runner import run_experiment
 from fedpersonal.experiments.terminal import announce
 from fedpersonal.metrics import metrics_for
 from fedpersonal.models.factory import initial_network, personal_network
+from fedpersonal.pretrained.encoders import forget_encoder
+from fedpersonal.pretrained.hub import hub_variables
 from fedpersonal.registry import DATASETS
 from fedpersonal.runtime.cluster import joined_cluster
 from fedpersonal.runtime.inline import InlineGrid
@@ -76,7 +79,7 @@ def _check_data(experiment: Experiment) -> str:
     """Download, verify and partition now what any trial would stumble over later."""
     hashes = []
     for job, trials in groupby(experiment.trials, lambda trial: trial.job):
-        dataset = load_dataset(job.dataset, job.seed)
+        dataset = as_model_reads(load_dataset(job.dataset, job.seed), job)
         schema, arguments = dataset.schema, job.model.network(dataset.schema)
         metrics_for(schema.task, experiment.evaluation.metrics)
         training_users = [user.id for user in dataset.users if user.role is Role.TRAINING]
@@ -102,7 +105,8 @@ def _engine(experiment: Experiment, layout: Layout, client_app: str) -> Iterator
     joined = experiment.runtime.address is not None
     gpus = torch.cuda.device_count() if layout.gpus_per_worker else 0
     # Named outright, because the workers get another HOME.
-    variables = {"FEDPERSONAL_DATA": str(data_folder())}
+    variables = {"FEDPERSONAL_DATA": str(data_folder()), **hub_variables()}
+    forget_encoder()
     with nullcontext() if joined else local_ray(layout, gpus, variables):
         from fedpersonal.runtime.ray_grid import RayGrid
 

@@ -50,7 +50,7 @@ def build_network(schema: Schema, seed: int, name: str, **arguments: Any) -> nn.
         torch.default_generator.manual_seed(seed)
         if name in TABLES:
             module = TABLES[name](schema, **widths)
-        elif name in NETWORKS.built_in:
+        elif name in NETWORKS.built_in | NETWORKS.internal:
             module = NETWORKS.load(name, "model")(schema, **widths)
         else:
             module = _imported(name, schema)

@@ -61,6 +61,17 @@ def plain(schema: Schema, *, latent: int, hidden: int) -> nn.Module:
     return _shallow_network(encoder, latent, schema.outputs)
 
 
+def head(schema: Schema) -> nn.Module:
+    """For a frozen encoder's embeddings: a square layer that begins as the identity, then one more.
+
+    The first is what methods that treat an encoder apart can learn in the frozen one's place.
+    """
+    (width,) = schema.input_shape
+    square = nn.Linear(width, width, bias=False)
+    nn.init.eye_(square.weight)
+    return _network(square, nn.Sequential(*_output_layers(width, schema.outputs)))
+
+
 def lstm(schema: Schema, *, latent: int, hidden: int) -> nn.Module:
     """Two dense layers on each token, then two LSTM layers and a dense one."""
     # An embedding is a dense layer on one-hot tokens.

@@ -1,0 +1,79 @@
+"""A data set of images, as a frozen encoder sees it."""
+
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from fedpersonal.config.experiment import Job
+from fedpersonal.core.devices import choose_device
+from fedpersonal.core.examples import Examples
+from fedpersonal.core.inputs import blank_row
+from fedpersonal.datasets.embeddings import Row, embed, encoder_info
+from fedpersonal.datasets.users import FederatedDataset, User
+from fedpersonal.errors import BadInputError
+from fedpersonal.registry import DATASETS
+from fedpersonal.storage import digest
+
+
+def as_model_reads(dataset: FederatedDataset, job: Job) -> FederatedDataset:
+    """With embeddings for rows if the model is a frozen encoder. Own data comes with them."""
+    if not job.model.encoder or dataset.schema.encoder:
+        return dataset
+    return EmbeddedImages(dataset, job)
+
+
+class EmbeddedImages(FederatedDataset):
+    """A user's rows are embedded when they are first loaded, so on the node that has them."""
+
+    def __init__(self, images: FederatedDataset, job: Job) -> None:
+        schema, shape, settings = images.schema, images.schema.input_shape, job.model.encoder
+        assert settings
+        if schema.fields or schema.task.reads_tokens or len(shape) != 3 or shape[0] not in (1, 3):
+            raise BadInputError(
+                f"model.name: a frozen encoder reads images of 1 or 3 channels, or the text in a "
+                f"table of your own, and the rows of {job.dataset.name} are neither"
+            )
+        self._images, self._device = images, job.device
+        self._is_built_in = job.dataset.name in DATASETS.built_in
+        self._encoder = encoder = encoder_info(settings, "images")
+        self.schema = replace(schema, input_shape=(encoder.width,), encoder=encoder)
+        self.users, self.codebook = images.users, images.codebook
+        self.data_hash = digest(f"{images.data_hash} {encoder.revision}")
+
+    def example(self) -> Tensor:
+        return blank_row(self.schema)
+
+    def load(self, index: int) -> User:
+        user = self._images.load(index)
+        parts = user.train.all, user.held_out, user.validation or user.held_out[:0]
+        pixels = as_bytes(Examples.joined(parts).inputs, self._is_built_in)
+        shape = repr(pixels.shape[1:]).encode()
+        rows = (Row(shape + image.tobytes(), partial(_picture, image)) for image in pixels)
+        vectors = torch.from_numpy(
+            embed(self._encoder, "images", rows, choose_device(self._device))
+        )
+        train, held_out, validation = (
+            part.with_inputs(own)
+            for part, own in zip(parts, vectors.split(list(map(len, parts))), strict=True)
+        )
+        return User(replace(user.train, all=train), held_out, validation or None)
+
+
+def as_bytes(images: Tensor, is_built_in: bool) -> np.ndarray:
+    """Our data sets' pixels run from -2 to 2. Others' are bytes, or run from 0 to 1."""
+    if images.dtype == torch.uint8:
+        return images.cpu().numpy()
+    shares = images / 4 + 0.5 if is_built_in else images
+    if not ((shares >= -1e-3) & (shares <= 1 + 1e-3)).all():
+        raise BadInputError(
+            "a pretrained encoder normalizes images by itself; give pixels as uint8 or from 0 to 1"
+        )
+    return (shares * 255).round().to("cpu", torch.uint8).numpy()
+
+
+def _picture(channels: np.ndarray) -> Image.Image:
+    return Image.fromarray(np.broadcast_to(channels, (3, *channels.shape[1:])).transpose(1, 2, 0))

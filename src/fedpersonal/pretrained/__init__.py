@@ -1,0 +1,1 @@
+"""Pretrained Hugging Face models: finding their files, and running them as encoders."""

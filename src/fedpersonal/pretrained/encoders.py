@@ -1,0 +1,188 @@
+"""A pretrained model with its own preprocessing, which gives a vector for an image or a text."""
+
+import inspect
+import json
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any, ClassVar, Literal
+
+import torch
+from PIL import Image
+from torch import Tensor, nn
+from torch.nn.functional import normalize
+
+from fedpersonal.errors import BadInputError, describe
+from fedpersonal.pretrained.hub import (
+    IMAGE_PROCESSOR,
+    POOLING,
+    SENTENCE_CONFIG,
+    Snapshot,
+    load_pretrained,
+    locate,
+)
+
+Kind = Literal["images", "text"]
+# Of every embedding. At this length one weighs about as much as a table's other columns.
+LENGTH = 4.0
+MAX_TOKENS = 512
+
+
+class Encoder(nn.Module):
+    """`encoder(**encoder.preprocess(rows))` has an embedding of `width` values for each row.
+
+    `processor` is the model's own image processor or tokenizer. No weight needs a gradient.
+    """
+
+    kind: ClassVar[Kind]
+    processor: Any
+    width: int
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        super().__init__()
+        with torch.random.fork_rng(devices=[]):
+            model, found = load_pretrained(snapshot, "AutoModel", output_loading_info=True)
+        # Missing weights are drawn at random. A classifier's file lacks only the pooler's.
+        missing = sorted(found["missing_keys"])
+        if needed := [name for name in missing if "pooler" not in name]:
+            raise BadInputError(f"{snapshot.name} lacks the weights `{needed[0]}`")
+        self.snapshot, self._has_pooler = snapshot, not missing
+        self.model = model.requires_grad_(False)
+
+    def preprocess(self, rows: Sequence[Any]) -> dict[str, Tensor]:
+        raise NotImplementedError
+
+    def pooled(self, inputs: dict[str, Tensor]) -> Tensor:
+        raise NotImplementedError
+
+    def forward(self, **inputs: Tensor) -> Tensor:
+        return LENGTH * normalize(self.pooled(inputs), dim=1)
+
+    @torch.no_grad()
+    def embed(self, rows: Sequence[Any], device: torch.device | str = "cpu") -> Tensor:
+        inputs = {name: tensor.to(device) for name, tensor in self.preprocess(rows).items()}
+        found: Tensor = self.to(device)(**inputs)
+        return found.cpu()
+
+    def _try_on(self, row: Any, remedy: str) -> None:
+        try:
+            self.width = self.eval().embed([row]).shape[1]
+        except Exception as error:
+            raise BadInputError(
+                f"{self.snapshot.name} cannot embed {self.kind} ({describe(error)}); {remedy}"
+            ) from None
+
+
+class ImageEncoder(Encoder):
+    """Rows are PIL images in RGB. The embedding is the pooler's output, or the class token."""
+
+    kind: ClassVar[Kind] = "images"
+
+    def __init__(self, snapshot: Snapshot, image_size: int | None) -> None:
+        super().__init__(snapshot)
+        self.model = getattr(self.model, "vision_model", self.model)  # of CLIP and its like
+        self.processor = load_pretrained(snapshot, "AutoImageProcessor", backend="pil")
+        self._options = {}
+        if image_size:
+            _resize(self.processor, image_size)
+            if "interpolate_pos_encoding" in inspect.signature(self.model.forward).parameters:
+                self._options = {"interpolate_pos_encoding": True}
+        remedy = "try another `image_size`" if image_size else "choose another model"
+        self._try_on(Image.new("RGB", (64, 48)), remedy)
+
+    def preprocess(self, rows: Sequence[Image.Image]) -> dict[str, Tensor]:
+        # Or an image that is three pixels high would be taken for one with its channels first.
+        layout = {"input_data_format": "channels_last", "return_tensors": "pt"}
+        return {"pixel_values": self.processor(list(rows), **layout)["pixel_values"]}
+
+    def pooled(self, inputs: dict[str, Tensor]) -> Tensor:
+        outputs = self.model(**inputs, **self._options)
+        pooled: Tensor | None = outputs.get("pooler_output") if self._has_pooler else None
+        return outputs.last_hidden_state[:, 0] if pooled is None else pooled.flatten(1)
+
+
+def _resize(processor: Any, side: int) -> None:
+    """So that the model sees `side` pixels, and any crop keeps the same share of the image."""
+    crops = getattr(processor, "do_center_crop", False)
+    sizes = {key: dict(getattr(processor, key)) for key in ["size"] + ["crop_size"] * bool(crops)}
+    usual = min(filter(None, sizes["crop_size" if crops else "size"].values()))
+    for key, size in sizes.items():
+        scaled = {edge: round(pixels * side / usual) for edge, pixels in size.items() if pixels}
+        setattr(processor, key, type(getattr(processor, key))(**scaled))
+
+
+class TextEncoder(Encoder):
+    """Rows are strings, which are cut after `max_tokens`.
+
+    The embedding is the tokens' mean, unless a sentence-transformers model has another `pooling`.
+    """
+
+    kind: ClassVar[Kind] = "text"
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        super().__init__(snapshot)
+        if self.model.config.is_encoder_decoder:
+            self.model = self.model.get_encoder()
+        tokenizer = self.processor = load_pretrained(snapshot, "AutoTokenizer")
+        if len(tokenizer) <= len(set(tokenizer.all_special_tokens)):
+            raise BadInputError(f"{snapshot.name} has neither a tokenizer nor {IMAGE_PROCESSOR}")
+        tokenizer.pad_token, tokenizer.padding_side = (
+            tokenizer.pad_token or tokenizer.eos_token,
+            "right",
+        )
+        self.max_tokens = min(
+            _json(snapshot, SENTENCE_CONFIG).get("max_seq_length") or MAX_TOKENS,
+            getattr(self.model.config, "max_position_embeddings", MAX_TOKENS),
+            tokenizer.model_max_length,
+        )
+        modes = _json(snapshot, POOLING)
+        first = modes.get("pooling_mode_cls_token") or modes.get("pooling_mode") == "cls"
+        last = modes.get("pooling_mode_lasttoken") or modes.get("pooling_mode") == "lasttoken"
+        self.pooling = "first" if first else "last" if last else "mean"
+        self._try_on("a", "choose another model")
+
+    def preprocess(self, rows: Sequence[str]) -> dict[str, Tensor]:
+        # A tokenizer without special tokens would give an empty text no token at all.
+        texts = [text or " " for text in rows]
+        options = {"padding": True, "truncation": True, "max_length": self.max_tokens}
+        found = self.processor(texts, **options, return_tensors="pt", return_attention_mask=True)
+        return {name: found[name] for name in ("input_ids", "attention_mask")}
+
+    def pooled(self, inputs: dict[str, Tensor]) -> Tensor:
+        states: Tensor = self.model(**inputs).last_hidden_state
+        if self.pooling == "first":
+            return states[:, 0]
+        mask = inputs["attention_mask"].to(states)
+        if self.pooling == "last":
+            mask = mask * (mask.cumsum(1) == mask.sum(1, keepdim=True))
+        return (states * mask[..., None]).sum(1) / mask.sum(1, keepdim=True).clamp(min=1)
+
+
+def _json(snapshot: Snapshot, name: str) -> dict[str, Any]:
+    path = snapshot.folder / name
+    try:
+        return dict(json.loads(path.read_bytes())) if path.exists() else {}
+    except (ValueError, TypeError):
+        raise BadInputError(f"{path} is damaged: it is no JSON object") from None
+
+
+def kind_of(snapshot: Snapshot) -> Kind:
+    return "images" if (snapshot.folder / IMAGE_PROCESSOR).exists() else "text"
+
+
+def load_encoder(name: str, revision: str | None = None, image_size: int | None = None) -> Encoder:
+    """A process keeps one copy, which all callers share and none may change."""
+    snapshot = locate(name, revision)
+    if image_size and kind_of(snapshot) != "images":
+        raise BadInputError(f"{name} reads text, so `image_size` has no effect; remove it")
+    return _loaded(snapshot, image_size)
+
+
+@lru_cache(maxsize=1)
+def _loaded(snapshot: Snapshot, image_size: int | None) -> Encoder:
+    is_of_images = kind_of(snapshot) == "images"
+    return ImageEncoder(snapshot, image_size) if is_of_images else TextEncoder(snapshot)
+
+
+def forget_encoder() -> None:
+    """For a process that has only checked the encoder, and leaves the work to others."""
+    _loaded.cache_clear()

@@ -1,0 +1,145 @@
+"""From a name such as `hf:facebook/dinov2-small` to a folder of files, and loading from it."""
+
+import hashlib
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from importlib import import_module
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from fedpersonal.errors import BadInputError, describe
+from fedpersonal.extras import import_extra
+from fedpersonal.registry import check_allowed
+
+PREFIX = "hf:"
+IMAGE_PROCESSOR, POOLING = "preprocessor_config.json", "1_Pooling/config.json"
+SENTENCE_CONFIG = "sentence_bert_config.json"
+WEIGHTS = "model*.safetensors"
+# All that is downloaded: no code, no pickle, and no second copy of the weights.
+FILES = (
+    *("config.json", WEIGHTS, "model.safetensors.index.json", IMAGE_PROCESSOR),
+    *("tokenizer*", "vocab.*", "merges.txt", "special_tokens_map.json", "added_tokens.json"),
+    *("spiece.model", "sentencepiece.bpe.model", POOLING, SENTENCE_CONFIG),
+)
+_IMAGE_PROCESSORS = "transformers.models.auto.image_processing_auto"
+
+
+class Snapshot(NamedTuple):
+    """`revision` is the Hub's commit or, for someone's own folder, a hash of its files."""
+
+    name: str
+    folder: Path
+    revision: str
+
+
+def full_name(name: str) -> str:
+    """With the prefix, and with a folder's absolute path, which holds in any directory."""
+    bare = name.strip().removeprefix(PREFIX).strip()
+    if not bare:
+        raise ValueError(f"name a model or a folder, as in {PREFIX}facebook/dinov2-small")
+    is_folder = bare.startswith((".", "~", "/")) or Path(bare).is_dir()
+    return PREFIX + (str(Path(bare).expanduser().absolute()) if is_folder else bare)
+
+
+def locate(name: str, revision: str | None = None) -> Snapshot:
+    """It asks the Hub only for a model that this machine lacks. A real node must allow `name`."""
+    check_allowed(name, "loads no pretrained model")
+    bare = name.removeprefix(PREFIX)
+    if not Path(bare).is_absolute():
+        return _from_hub(name, revision)
+    if not (folder := Path(bare)).is_dir():
+        raise BadInputError(f"{name}: there is no such folder")
+    files = sorted(file for pattern in FILES for file in folder.glob(pattern) if file.is_file())
+    found = _digest(folder, tuple((file, file.stat().st_ctime_ns) for file in files))
+    if revision not in (None, found):
+        raise BadInputError(
+            f"{name}: its files have changed since the revision {revision}; restore them"
+        )
+    return _checked(Snapshot(name, folder, found))
+
+
+@cache
+def _digest(folder: Path, files: tuple[tuple[Path, int], ...]) -> str:
+    digest = hashlib.sha256()
+    for path, _ in files:
+        with path.open("rb") as file:
+            content = hashlib.file_digest(file, "sha256").digest()
+        digest.update(path.relative_to(folder).as_posix().encode() + content)
+    return digest.hexdigest()[:40]
+
+
+@cache
+def _from_hub(name: str, revision: str | None) -> Snapshot:
+    hub = import_extra("huggingface_hub", "pretrained", f"`{name}`")
+    wanted = {"repo_id": name.removeprefix(PREFIX), "revision": revision, "allow_patterns": FILES}
+    with suppress(OSError, ValueError):
+        folder = Path(hub.snapshot_download(**wanted, local_files_only=True))
+        return _checked(Snapshot(name, folder, folder.name))
+    _transformers(name)  # or the download would be in vain
+    print(f"Downloading {name} to {hub.constants.HF_HUB_CACHE}", file=sys.stderr)
+    try:
+        folder = Path(hub.snapshot_download(**wanted))
+    except Exception as error:
+        raise BadInputError(
+            f"{name} is no folder, and downloading it failed ({type(error).__name__}); check the "
+            f"name and the network, or give a folder with its files, as {PREFIX}./FOLDER"
+        ) from None
+    return _checked(Snapshot(name, folder, folder.name))
+
+
+def _checked(snapshot: Snapshot) -> Snapshot:
+    if not (snapshot.folder / "config.json").is_file():
+        raise BadInputError(f"{snapshot.name} has no config.json, so it is no transformers model")
+    if not any(snapshot.folder.glob(WEIGHTS)):
+        raise BadInputError(
+            f"{snapshot.name} has no model.safetensors. Weights in other formats can run code, and "
+            "are never read; convert them with `save_pretrained`, and give that folder"
+        )
+    return snapshot
+
+
+def hub_variables() -> dict[str, str]:
+    """For workers on this machine, which get another HOME and find every model downloaded."""
+    hub = sys.modules.get("huggingface_hub.constants")
+    return {"HF_HUB_CACHE": hub.HF_HUB_CACHE} if hub else {}
+
+
+def _transformers(name: str) -> ModuleType:
+    return import_extra("transformers", "pretrained", f"`{name}`")
+
+
+def load_pretrained(snapshot: Snapshot, auto_class: str, **options: Any) -> Any:
+    """`from_pretrained` of a class such as `AutoTokenizer`. It never runs the model's own code."""
+    transformers = _transformers(snapshot.name)
+    # The package's own name for this one asks for torchvision, which its PIL backend does not need.
+    is_of_images = auto_class == "AutoImageProcessor"
+    home = import_module(_IMAGE_PROCESSORS) if is_of_images else transformers
+    if auto_class.startswith("AutoModel"):
+        options = {"dtype": "float32"} | options | {"use_safetensors": True}
+    try:
+        with _quietly(transformers.utils.logging):
+            return getattr(home, auto_class).from_pretrained(
+                snapshot.folder, local_files_only=True, trust_remote_code=False, **options
+            )
+    except Exception as error:
+        cause = describe(error)
+        if "trust_remote_code" in str(error):
+            cause = "it needs code of its own, which is never run"
+        raise BadInputError(f"{snapshot.name} cannot be loaded: {cause}") from None
+
+
+@contextmanager
+def _quietly(logging: ModuleType) -> Iterator[None]:
+    """Without a bar for reading a file, or a report on a head that is not wanted."""
+    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if had_bars:
+            logging.enable_progress_bar()
