@@ -11,6 +11,7 @@ AWAY = "its node is not connected"
 LOST = "its node or process was lost"
 ABSENCES = LATE, AWAY, LOST
 NO_ROWS = "no rows to score"
+UNDEFINED = "is undefined on its rows"
 NOT_HELD = "its node does not hold its model"
 DROPPED = "it dropped out at random, by `failure_rate`"
 

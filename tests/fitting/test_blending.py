@@ -30,6 +30,14 @@ def people(users, rows, seed=0):
     return pd.DataFrame({"u": [f"{seed}/{at}" for at in user], "x": x, "z": z, "y": y})
 
 
+def walks(users, rows, seed=0):
+    """Each starts far from the others, and then moves little."""
+    chance = np.random.default_rng(seed)
+    y = 10 * chance.normal(size=(users, 1)) + chance.normal(size=(users, rows)).cumsum(1)
+    names = np.repeat([f"{seed}/{at}" for at in range(users)], rows)
+    return pd.DataFrame({"u": names, "t": np.tile(np.arange(rows), users), "y": y.ravel()})
+
+
 def first(rows, number):
     return rows.groupby("u").cumcount() < number
 
@@ -66,6 +74,37 @@ def test_a_loaded_blend_gives_the_predictions_and_their_intervals(fitted):
     found = torch.cat([model(inputs), *model.interval(inputs)], 1) * target.scale + target.center
     wanted = fedpersonal.predict(fitted[0], rows)[["prediction", "lower", "upper"]]
     assert found.numpy() == pytest.approx(wanted.to_numpy(), abs=1e-3)
+
+
+@pytest.fixture(scope="module")
+def of_walks(tmp_path_factory):
+    return train(walks(40, 32), COLUMNS | {"time": "t"}, tmp_path_factory.mktemp("fit"), [], False)
+
+
+def test_intervals_allow_for_a_row_without_earlier_labels(of_walks):
+    rows = walks(150, 4, seed=1)
+    found = fedpersonal.predict(of_walks, rows)
+    for part in (rows.t == 0, rows.t == 3):
+        assert 0.8 < coverage(found[part], rows[part]) < 0.98
+
+
+def test_a_first_label_does_not_become_a_new_users_intercept(of_walks):
+    rows = walks(30, 20, seed=2)
+
+    def loss():
+        return ((fedpersonal.predict(of_walks, rows).prediction - rows.y)[rows.t > 4] ** 2).mean()
+
+    shared = loss()
+    fedpersonal.adapt(of_walks, rows[rows.t == 0])
+    assert loss() < 1.1 * shared
+
+
+def test_a_new_user_validates_on_its_latest_rows(of_walks):
+    rows, made = walks(1, 40, seed=3).sample(frac=1, random_state=0), []
+    with patch("fedpersonal.fitting.additions.adapt_users", lambda _, data: made.append(data)):
+        fedpersonal.adapt(of_walks, rows)
+    labels = made[0].targets[made[0].splits["3/0"].train].ravel()
+    assert np.corrcoef(labels, rows.sort_values("t").y)[0, 1] == pytest.approx(1)
 
 
 def test_a_new_users_loss_falls_with_each_few_rows(fitted):

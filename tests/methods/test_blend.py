@@ -107,7 +107,5 @@ def test_the_width_of_intervals_is_the_errors_quantile_in_deviations():
     deviations = normal(40, 100, 1, seed=1).exp()
     targets = 2 * deviations * normal(40, 100, 1)
     found = Blended(quantity(1), 0 * targets[None], targets, deviations=deviations, spread=0)
-    assert float(found.shared["width"]) == pytest.approx(2 * 1.645, 0.04)
-    assert (targets.abs() <= found.shared["shared width"]).float().mean() == pytest.approx(
-        0.9, 0.01
-    )
+    for name in ("width", "shared width"):
+        assert float(found.shared[name]) == pytest.approx(2 * 1.645, 0.04)

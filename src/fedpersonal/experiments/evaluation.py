@@ -24,7 +24,7 @@ from fedpersonal.core.tensors import (
     under_prefix,
     with_prefix,
 )
-from fedpersonal.errors import all_failed
+from fedpersonal.errors import UNDEFINED, all_failed
 from fedpersonal.experiments.ledger import Ledger
 from fedpersonal.experiments.rounds import AFRESH, Rounds
 from fedpersonal.methods.exchange import UNREFITTED, Call
@@ -262,7 +262,7 @@ class Evaluation:
             if result.error or (epochs and result.note):
                 self.findings.unscored[user] = result.error or result.note
             elif any(first not in scores for scores in result.scores.values()):
-                self.findings.unscored[user] = f"`{first}` is undefined on its rows"
+                self.findings.unscored[user] = f"`{first}` {UNDEFINED}"
             for count, scores in sorted(result.scores.items()):
                 if role is Role.VALIDATION and first in scores:
                     self.findings.validation[user] = result.examples, scores[first]

@@ -54,10 +54,11 @@ def make_models(fitted: Fitted, users: Collection[str]) -> dict[str, str]:
     added = stored.counts(of_fit=False)
     if not (users := [user for user in users if user in added]):
         return {}
-    source = StoredSource(stored.of_users(users, of_fit=any(u in fitted.users for u in users)))
+    rows = stored.of_users(users, of_fit=any(user in fitted.users for user in users))
+    source = StoredSource(rows.sort_by("time"))  # which is stable, and NaN without --time
     by_user = dict(zip(source.users, source.rows_by_user(np.arange(len(source))), strict=True))
-    # Models of tokens favour what is recent. Those of 207e003 did not, and were given a shuffle.
-    in_order, splits = book.kind == "tokens" and book.format > 1, {}
+    # The last rows validate, and some models favour them. Those of 207e003 were given a shuffle.
+    in_order, splits = (book.kind == "tokens" or bool(book.time)) and book.format > 1, {}
     for user in users:
         own = by_user[user] if in_order else random_for(0, "adapt", user).permutation(by_user[user])
         splits[user] = Split(Role.UNSEEN, own, own[:0], own[:0])

@@ -141,7 +141,8 @@ class Blending:
             candidate.save_model(folder, None, candidate.shared, frozen_folder=folder)
             return
         own = {"shares": torch.eye(len(self.trials))[at], "overall": torch.ones(())}
-        self._save(self._kept(None, own, None, "shared width"))
+        spread = at if isinstance(self.trials[at].method, Mixed) else None
+        self._save(self._kept(None, own, spread, "shared width"))
 
     @cached_property
     def _common(self) -> Frozen:
@@ -173,13 +174,11 @@ def _blend_of(trials: Sequence[Trial], metric: str) -> Blend:
     def is_cautious(method: Method) -> bool:
         return method.shrinks or method.label == SHARED
 
-    spreads = (
-        at for at, method in enumerate(methods) if isinstance(method, Mixed) and method.effects
-    )
+    effects = {at: method.effects for at, method in enumerate(methods) if isinstance(method, Mixed)}
     return Blend(
         candidates=[trial.number for trial in trials],
         cautious=[at for at, method in enumerate(methods) if is_cautious(method)],
         shared=next((at for at, method in enumerate(methods) if method.label == SHARED), None),
-        spread=next(spreads, None),
+        spread=max(effects, key=effects.__getitem__, default=None),
         metric=None if metric in USUAL_METRICS else metric,
     )

@@ -124,15 +124,17 @@ def _outputs(fitted: Fitted, source: Source) -> Iterator[tuple[np.ndarray, torch
             with using_threads(1):
                 outputs = predict(network, inputs := torch.from_numpy(encode(part)))
                 if target:
-                    outputs = torch.cat([outputs, *_interval(network, inputs)], 1)
+                    outputs = torch.cat([outputs, *_interval(network, inputs, outputs)], 1)
             yield part, outputs.double() * target.scale + target.center if target else outputs
 
 
 @torch.no_grad()
-def _interval(model: nn.Module, inputs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def _interval(
+    model: nn.Module, inputs: torch.Tensor, outputs: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
     """NaN where the model has none: in a fit of 207e003, and for a shared network."""
     if isinstance(model, BlendedModel):
-        return model.interval(inputs)
+        return model.interval(inputs, outputs)
     return torch.full((len(inputs), 1), torch.nan), torch.full((len(inputs), 1), torch.nan)
 
 

@@ -45,11 +45,19 @@ def sparse_inputs(schema: Schema, inputs: Tensor) -> tuple[Tensor, Tensor, Tenso
     return rows, columns, slots[rows, places].long() + (sizes.cumsum(0) - sizes)[columns]
 
 
+def first_rows(schema: Schema, inputs: Tensor) -> Tensor:
+    """A column that is 1 where a quantity has lags, and the row no earlier label."""
+    if schema.task is Task.REGRESSION and (lags := schema.lag_inputs):
+        return inputs[:, lags[-2], None].float()
+    return inputs.new_zeros(len(inputs), 1, dtype=torch.float32)
+
+
 class MixedModel(Tables):
     """A row's scores are `terms @ weights + z @ effects`, where z is 1 and the centred `slopes`.
 
     The terms are 1, each dense input, ramps between an input's quantiles, `products` of two of
     those, and last the ids and n-grams. `covariance` says how uncertain the effects are.
+    `first_noise` is the squared error on rows without earlier labels.
     """
 
     sinh: Tensor
@@ -64,13 +72,14 @@ class MixedModel(Tables):
     rarity: Tensor
     weights: Tensor
     noise: Tensor
+    first_noise: Tensor
     effects: Tensor
     covariance: Tensor
 
     def __init__(self, schema: Schema) -> None:
         if schema.task.reads_tokens:
             raise BadInputError("`mixed` cannot read tokens")
-        values = dict.fromkeys((*_VALUES, "effects", "covariance"), torch.float32)
+        values = dict.fromkeys((*_VALUES, "first_noise", "effects", "covariance"), torch.float32)
         super().__init__(**dict.fromkeys(_INDICES, torch.int32), **values)
         self.schema, self._contrasts = schema, contrasts(schema)
 
@@ -124,8 +133,9 @@ class MixedModel(Tables):
 
     def deviation(self, inputs: Tensor) -> Tensor:
         """Of a quantity around its prediction, from the noise and the user's uncertain effects."""
-        own = self.personal_terms(self.terms(inputs.flatten(1).float()))
-        return (self.noise + self._variance(own)).sqrt()
+        inputs = inputs.flatten(1).float()
+        usual = self.noise + self._variance(self.personal_terms(self.terms(inputs)))
+        return usual.maximum(self.first_noise * first_rows(self.schema, inputs)).sqrt()
 
     def _variance(self, own: Tensor) -> Tensor:
         return ((own[:, None] @ self.covariance)[:, 0] * own).sum(1, keepdim=True).clamp(min=0)

@@ -1,13 +1,19 @@
 """What a reader must know before trusting a run's tables."""
 
-from fedpersonal.errors import NO_ROWS
+from fedpersonal.errors import NO_ROWS, UNDEFINED
 from fedpersonal.records import NOT_RUN, UNDERSTOOD
 from fedpersonal.report.results import Results
 
 
 def problems(results: Results) -> list[str]:
     manifest, notes = results.manifest, []
-    told = [NO_ROWS] if (results.folder / UNDERSTOOD).exists() else []
+    told = (NO_ROWS, UNDEFINED) if (results.folder / UNDERSTOOD).exists() else ()
+    reasons = (each for trial in manifest.cells for each in trial.unscored.items())
+    if told and (users := {user for user, why in reasons if why.endswith(UNDEFINED)}):
+        notes.append(
+            f"{manifest.cells[0].metrics[0].title} is undefined on the test rows of {len(users):,} "
+            "user(s), so the means over users leave them out."
+        )
     if len(manifest.cells) < manifest.planned_cells:
         notes.append(
             f"This run is not complete: {len(manifest.cells)} of {manifest.planned_cells} trials "
@@ -26,7 +32,7 @@ def problems(results: Results) -> list[str]:
             "failed in rounds": sum(len(line.failed) for line in lines),
             "skipped in rounds": sum(len(line.skipped) for line in lines),
             "not scored": sum(
-                why not in told for c in row.trials for why in c.record.unscored.values()
+                not why.endswith(told) for c in row.trials for why in c.record.unscored.values()
             ),
             "without a saved model": sum(len(trial.record.unsaved) for trial in row.trials),
         }

@@ -43,7 +43,8 @@ def _users_and_rows(population: OwnDataset) -> list[Line]:
         order = order if source.groups else "as in the files"
     if group := population.settings.group:
         order += f", with each `{group}` in one part"
-    each = f"{len(sizes):,}, with {min(sizes):,} to {max(sizes):,} rows each"
+    span = " to ".join(f"{size:,}" for size in sorted({min(sizes), max(sizes)}))
+    each = f"{len(sizes):,}, with {span} rows each"
     lines = [("Users", f"{each}: {some(list(splits))}")]
     if unseen := [user for user, own in splits.items() if own.role is Role.UNSEEN]:
         lines.append(("", f"{len(unseen):,} of them are unseen in training: {some(unseen)}"))

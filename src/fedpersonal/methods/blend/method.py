@@ -133,7 +133,10 @@ class Blend(CohortMethod):
         if not rows.quantity:
             return _weights(rows) | {"losses": rows.sharpened_losses(blended, FACTORS.exp())}
         targets = rows.targets.view_as(blended)
-        errors = (blended - targets) / rows.deviations, rows.outputs[self.shared or 0] - targets
+        errors = (
+            (blended - targets) / rows.deviations(self.spread),
+            (rows.outputs[self.shared or 0] - targets) / rows.deviations(self.shared),
+        )
         bins = (torch.bucketize(own.abs().flatten(), ERRORS[:-1]) for own in errors)
         return {"errors": torch.stack([own.bincount(minlength=len(ERRORS)) for own in bins])}
 
@@ -147,7 +150,7 @@ class Blend(CohortMethod):
         ]
 
     def _validation(self, cohort: Cohort) -> Validation:
-        return Validation(cohort, self.candidates, self.spread)
+        return Validation(cohort, self.candidates)
 
     def _losses(
         self, cohort: Cohort

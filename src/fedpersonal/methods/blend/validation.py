@@ -21,26 +21,30 @@ class Validation:
     Where a user lacks one, the mean of its others stands in.
     """
 
-    def __init__(self, cohort: Cohort, candidates: Sequence[int], spread: int | None) -> None:
+    def __init__(self, cohort: Cohort, candidates: Sequence[int]) -> None:
         self._schema, self.quantity = cohort.schema, cohort.schema.task is Task.REGRESSION
         by_user = list(zip(*map(cohort.candidate, candidates), strict=True))
         self.held = torch.tensor([[own is not None for own in user] for user in by_user])
         outputs = [torch.zeros(len(candidates), 0, cohort.schema.outputs)]
-        targets, deviations = [], []
+        targets, self._by_user = [], by_user
         for user, rows in zip(by_user, cohort.validation, strict=True):
             found = [own.get("outputs") if own else None for own in user]
             if known := [own for own in found if own is not None]:
                 mean = torch.stack(known).mean(0) if len(known) < len(found) else known[0]
                 outputs.append(torch.stack([mean if own is None else own for own in found]))
             targets.append(rows.targets[len(rows) - len(known[0]) if known else len(rows) :])
-            given = None if spread is None else (user[spread] or {}).get("deviations")
-            deviations.append(torch.ones(len(targets[-1]), 1) if given is None else given)
         self.outputs, self.targets = torch.cat(outputs, 1), torch.cat(targets)
-        self.deviations, self.counts = torch.cat(deviations), torch.tensor(list(map(len, targets)))
+        self.counts = torch.tensor(list(map(len, targets)))
         self.owners = torch.repeat_interleave(self.counts)
         self.weights = self.counts / (1 + self.counts / USER_ROWS)
         places = torch.arange(len(self.owners)) - (self.counts.cumsum(0) - self.counts)[self.owners]
         self.first_half = 2 * places < self.counts[self.owners]
+
+    def deviations(self, candidate: int | None) -> Tensor:
+        """For each row. They are 1 where that candidate gives none."""
+        given = ({} if candidate is None else user[candidate] or {} for user in self._by_user)
+        sized = zip(given, self.counts.tolist(), strict=True)
+        return torch.cat([own.get("deviations", torch.ones(size, 1)) for own, size in sized])
 
     def blended(
         self, shares: Tensor, sharpness: Tensor, rows: Tensor | slice = slice(None)

@@ -7,7 +7,13 @@ from pydantic import Field
 
 from fedpersonal.core.seeding import derive_seed
 from fedpersonal.core.tensors import Tensors
-from fedpersonal.methods.boosting.sums import MIN_PROFILED_ROWS, cohort_sums, lag_moments, profiles
+from fedpersonal.methods.boosting.sums import (
+    MIN_PROFILED_ROWS,
+    cohort_sums,
+    lag_moments,
+    profiles,
+    row_weights,
+)
 from fedpersonal.methods.boosting.trees import Ensemble
 from fedpersonal.methods.exchange import (
     UNREFITTED,
@@ -88,7 +94,9 @@ class Boosting(CohortMethod):
             by_row = profile[batch.users].repeat_interleave(batch.present.shape[1], 0)
             offsets = batch.by_user(model.shared_scores(batch.inputs, by_row))
             precision = shared["precision"][:, None]
-            own = posterior(schema, batch, batch.present, offsets, precision, shared["noise"])
+            weights = batch.by_user(row_weights(schema, batch.inputs, shared))
+            weighted = batch._replace(present=batch.present * weights)
+            own = posterior(schema, weighted, batch.present, offsets, precision, shared["noise"])
             for user, effects in zip(batch.users, own.effects, strict=True):
                 found[user] = {"effects": effects[:, 0].clone(), "profile": profile[user].clone()}
         return found

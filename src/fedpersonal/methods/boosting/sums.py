@@ -8,8 +8,10 @@ from fedpersonal.core.examples import Examples
 from fedpersonal.core.tensors import Tensors, under_prefix
 from fedpersonal.methods.exchange import Cohort
 from fedpersonal.methods.mixed.effects import Batch, Likelihood
+from fedpersonal.methods.mixed.first_rows import first_sums, first_weight
 from fedpersonal.models.boosting import BoostedTrees, leaves, tree_scores
-from fedpersonal.schema import Task
+from fedpersonal.models.mixed import first_rows
+from fedpersonal.schema import Schema, Task
 
 # An input has this many fine bins. A tree joins them in fours, from an offset of its own.
 FINE_BINS, JOINED = 64, 4
@@ -42,6 +44,11 @@ def lag_moments(cohort: Cohort) -> Tensors:
     return {"moments": both.double().T @ both.double()}
 
 
+def row_weights(schema: Schema, inputs: Tensor, shared: Tensors) -> Tensor:
+    weight = first_weight(shared["noise"], shared["first_noise"])
+    return 1 - (1 - weight) * first_rows(schema, inputs)
+
+
 def cohort_sums(cohort: Cohort) -> Tensors:
     """Two models share their splits: the first learns from train rows, the second from all."""
     schema, asked, state = cohort.schema, cohort.shared, cohort.state
@@ -62,6 +69,8 @@ def cohort_sums(cohort: Cohort) -> Tensors:
     scores = state["scores"] = state["scores"] + added
     scores, present = scores.unflatten(1, (2, -1)).transpose(0, 1), torch.ones(2, len(rows), 1)
     present[0, trained:] = 0
+    weights = row_weights(schema, dense, asked)
+    present, held_out = present * weights, (1 - present) * weights
 
     def at(effects: Tensor, present: Tensor) -> Likelihood:
         batch = Batch([], inputs, rows.targets.expand(2, *rows.targets.shape), present)
@@ -80,10 +89,13 @@ def cohort_sums(cohort: Cohort) -> Tensors:
     found = at(effects, present)
     sums = {
         "loss": found.losses[0],
-        "validation loss": at(effects, 1 - present).losses[0],
+        "validation loss": at(effects, held_out).losses[0],
         "squares": effects[0].square().sum(0),
         "freedom": (curvature / (curvature + precision))[0].sum(0),
     }
+    if schema.task is Task.REGRESSION:
+        errors = rows.targets.view_as(scores[0]) - scores[0]
+        sums |= first_sums(first_rows(schema, dense)[:trained], errors[:trained])
     depth = asked["values"].shape[1].bit_length() - 1
     if whole := under_prefix(f"{depth}.", asked):
         places = leaves(inputs, whole["features"], whole["thresholds"], depth)

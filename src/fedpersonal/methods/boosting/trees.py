@@ -6,6 +6,7 @@ from torch import Tensor
 from fedpersonal.core.tensors import Tensors, with_prefix
 from fedpersonal.methods.boosting.sums import BINS, FINE_BINS, JOINED
 from fedpersonal.methods.mixed.basis import bin_centres, first_scores
+from fedpersonal.methods.mixed.first_rows import first_noise
 from fedpersonal.methods.mixed.variances import capped, learned_noise, mackay
 from fedpersonal.schema import Schema, Task
 
@@ -45,6 +46,7 @@ class Ensemble:
         self._edges = torch.cat([evenly.expand(len(profile), -1), bin_edges(sums["counts"])])
         self._gains, self._row_curvature = torch.zeros(len(self._edges)), 1.0
         self._variance = torch.full((scores,), 0.3 * self._unit)
+        self._first_noise = torch.tensor([self._unit])
 
     def __len__(self) -> int:
         return len(self._whole["values"])
@@ -52,7 +54,7 @@ class Ensemble:
     def model(self) -> Tensors:
         """Its `values` are those from train rows, and beside them those from all rows."""
         learned = {"noise": torch.tensor([self.noise]), "precision": 1 / self._variance}
-        return self._whole | self._fixed | learned
+        return self._whole | self._fixed | learned | {"first_noise": self._first_noise}
 
     def begin(self, count: int) -> None:
         if len(self._edges):
@@ -93,6 +95,7 @@ class Ensemble:
         if quantity:
             values = self._rows * len(squares)
             self.noise = learned_noise(sums["loss"], self.noise, values, float(freedom), self._unit)
+            self._first_noise = first_noise(sums, self._unit)
 
     def _new_trees(self, count: int) -> Tensors:
         shape = count, 2**self._depth - 1

@@ -15,6 +15,7 @@ from fedpersonal.methods.mixed.basis import (
     first_scores,
 )
 from fedpersonal.methods.mixed.effects import score_covariance
+from fedpersonal.methods.mixed.first_rows import first_noise
 from fedpersonal.methods.mixed.variances import capped, learned_noise, learned_variances
 from fedpersonal.models.mixed import WIDENING
 from fedpersonal.schema import Schema, Task
@@ -45,6 +46,7 @@ class Solver:
             len(intercept),
             self._unit,
         )
+        self._first_noise = torch.tensor([self._unit])
         self.products = torch.zeros(0, 2, dtype=torch.int64)
         self._weights = intercept.new_zeros(len(basis.kinds), self.scores)
         self._weights[0] = intercept
@@ -66,6 +68,7 @@ class Solver:
             "means": (self._means[self._slopes] * (self._slopes > 0))[:, None].float(),
             "weights": self._weights.float(),
             "noise": torch.tensor([self.noise]),
+            "first_noise": self._first_noise,
             "effects": torch.zeros_like(variances),
             "covariance": score_covariance(self._schema, variances.flatten().diag()[None])[0],
             "precision": 1 / variances,
@@ -245,3 +248,4 @@ class Solver:
         if self._quantity:
             values = self.rows * self.scores
             self.noise = learned_noise(sums["loss"], self.noise, values, freedom, self._unit)
+            self._first_noise = first_noise(sums, self._unit)

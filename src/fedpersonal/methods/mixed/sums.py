@@ -6,13 +6,13 @@ from torch import Tensor
 
 from fedpersonal.core.tensors import Tensors
 from fedpersonal.methods.mixed.effects import Batch, Likelihood, cholesky, posterior, solve
-from fedpersonal.models.mixed import MixedModel
+from fedpersonal.methods.mixed.first_rows import first_sums, first_weight
+from fedpersonal.models.mixed import MixedModel, first_rows
 from fedpersonal.schema import Task
 
 # Added to each row's curvature, as by Levenberg. A classifier that is sure has next to none.
 DAMPING = 0.002
-# A row without earlier labels is far harder to predict, and would decide its user's intercept. So
-# it counts less in a history of more rows than this.
+# A row without earlier labels also counts less in a history of more rows than this.
 SHORT_HISTORY, MIN_WEIGHT = 5, 0.02
 
 
@@ -20,10 +20,10 @@ class Design:
     """A batch's terms, as a matrix with a column for each shared weight."""
 
     def __init__(self, model: MixedModel, batch: Batch) -> None:
-        if model.schema.task is Task.REGRESSION and (lags := model.schema.lag_inputs):
-            first = batch.by_user(batch.inputs[:, lags[-2], None])  # the flag for no history
-            weight = (SHORT_HISTORY / batch.present.sum(1, True)).square().clamp(MIN_WEIGHT, 1)
-            batch = batch._replace(present=batch.present * (1 - (1 - weight) * first))
+        self.first = batch.by_user(first_rows(model.schema, batch.inputs))
+        weight = (SHORT_HISTORY / batch.present.sum(1, True)).square().clamp(min=MIN_WEIGHT)
+        weight = weight.minimum(first_weight(model.noise, model.first_noise))
+        batch = batch._replace(present=batch.present.lerp(weight, self.first))
         self.batch, self.dense = batch, model.terms(batch.inputs)
         self.personal = batch.by_user(model.personal_terms(self.dense))
         self._sparse = None
@@ -73,6 +73,8 @@ def batch_sums(
     products = expansion.times(changes) + DAMPING / model.noise * changes * batch.present
     both = torch.cat([likelihood.residuals, products.movedim(0, 2).flatten(2)], 2)
     sums |= {"gradients": design.gradient(both), "loss": likelihood.losses.sum()}
+    if model.schema.task is Task.REGRESSION:
+        sums |= first_sums(design.first, batch.targets.reshape(offsets.shape) - offsets)
     if "blocks" in asked:
         sums |= _curvature(design, likelihood, precision, int(asked["blocks"]))
     if "centres" in asked:
