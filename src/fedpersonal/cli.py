@@ -118,7 +118,8 @@ def fit(
                 "group": group,
                 "drop": drop or [],
             }
-            print(*api.check(data, columns, overrides or ()), sep="\n")
+            settings = api.with_metric(metric, overrides or ())
+            print(*api.check(data, columns, settings, out and out.expanduser(), update), sep="\n")
             return
         fedpersonal.fit(
             data,

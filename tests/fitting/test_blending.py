@@ -7,13 +7,15 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from fitting.making import TINY, quick_fit
+from fitting.making import NETWORKS, TINY, floors_fit, quick_fit
 from helpers import assert_same, manifest, matrix, saved_tensors, user_rows
 
 import fedpersonal
 from fedpersonal import protocol
 from fedpersonal.fitting.api import train
 from fedpersonal.fitting.fitted import Fitted
+from fedpersonal.report.problems import problems
+from fedpersonal.report.results import read_results
 from fedpersonal.strategies.federation import GridFederation
 
 COLUMNS = {"user": "u", "label": "y"}
@@ -66,6 +68,13 @@ def test_intervals_cover_nine_rows_in_ten_and_are_wider_for_strangers(fitted):
     known, unknown = (fedpersonal.predict(folder, rows) for rows in (later, strangers))
     assert 0.86 < coverage(known, later) < 0.94 and 0.84 < coverage(unknown, strangers) < 0.96
     assert (known.upper - known.lower).mean() < 20 < (unknown.upper - unknown.lower).mean()
+
+
+def test_a_shared_network_gives_strangers_intervals_too(tmp_path):
+    settings = *NETWORKS, "methods=[{name: local, epochs: 1}]"
+    folder = train(people(30, 20), COLUMNS, tmp_path, settings, False)
+    strangers = people(200, 2, seed=1)
+    assert 0.8 < coverage(fedpersonal.predict(folder, strangers), strangers) < 0.97
 
 
 def test_a_loaded_blend_gives_the_predictions_and_their_intervals(fitted):
@@ -160,6 +169,13 @@ def test_a_killed_fit_resumes_to_the_same_models(label, task, times, unbroken, t
     quick_fit(SMALL, tmp_path, WITH_FOREST, **COLUMNS)
     assert_same(saved_tensors(tmp_path), saved_tensors(unbroken))
     assert user_rows(tmp_path) == user_rows(unbroken)
+
+
+def test_users_with_an_undefined_metric_are_told_of_once(tmp_path):
+    rows = SMALL.assign(y=np.where(SMALL.u == "0/0", "low", np.where(SMALL.x > 0, "high", "low")))
+    folder = floors_fit(rows, tmp_path, "evaluation.metrics=[auc]", **COLUMNS)
+    (note,) = problems(read_results(folder))
+    assert note.startswith("AUC is undefined on the test rows of 1 user(s)")
 
 
 def test_the_metric_scores_and_chooses(unbroken, tmp_path):

@@ -6,12 +6,15 @@ from unittest.mock import patch
 
 import pytest
 from fitting.making import floors_fit, table_rows, write
+from helpers import snapshot
 
 import fedpersonal
 from fedpersonal import BadInputError, records
 from fedpersonal.experiments import swap
 from fedpersonal.fitting import api, update
 from fedpersonal.fitting.checksums import damaged_files
+from fedpersonal.fitting.fitted import Fitted
+from fedpersonal.fitting.stored_rows import StoredRows
 
 COLUMNS = {"user": "person", "label": "answer", "drop": ["income"]}
 ROWS = table_rows(["ann", "gone"], 20)
@@ -62,8 +65,8 @@ def test_an_update_is_a_fresh_fit_and_leaves_the_owners_files(fits, folder, grow
 
 
 def test_the_old_fit_serves_until_the_new_is_whole_and_keeps_what_adapt_made(fits, folder, grown):
-    newcomers = write(folder.parent / "n.csv", [*table_rows(["dee"], 9, 2), *GROWN[-9:]])
-    fedpersonal.adapt(folder, newcomers)
+    newcomers = write(folder.parent / "n.csv", [*table_rows(["gone"], 9, 2), *GROWN[-9:]])
+    fedpersonal.adapt(folder, newcomers, append=True)
     before = fedpersonal.predict(folder, newcomers)
     with (
         patch.object(update, "_reason_to_keep", side_effect=KeyboardInterrupt),
@@ -72,12 +75,51 @@ def test_the_old_fit_serves_until_the_new_is_whole_and_keeps_what_adapt_made(fit
         updated(grown, folder)
     assert fedpersonal.predict(folder, newcomers) == before
     reason = update._reason_to_keep(folder, folder / swap.STAGING / "fit")
-    assert "for dee." in reason
+    assert "for gone." in reason
     with patch.object(api, "run_and_select", side_effect=AssertionError("it is trained again")):
         updated(grown, folder)
     assert fedpersonal.predict(folder, newcomers) == fedpersonal.predict(fits[1], newcomers)
     (earlier,) = (folder / update.EARLIER).iterdir()
     assert fedpersonal.predict(earlier, newcomers) == before
+
+
+@pytest.mark.parametrize("time", [None, "when"])
+def test_users_of_adapt_get_the_models_that_the_new_fit_would_give_them(time, tmp_path):
+    def file(name, rows, **dialect):
+        return write(
+            tmp_path / name,
+            [[*row[:2], row[2] and f"{row[2]}%", *row[3:]] for row in rows],
+            **dialect,
+        )
+
+    columns = {"user": "person", "label": "height", "time": time}
+    folder = floors_fit(file("old.csv", ROWS), tmp_path / "fit", **columns)
+    fresh = floors_fit(grown := file("new.csv", GROWN), tmp_path / "fresh", **columns)
+    german = [
+        [user, *(n.replace(".", ",") for n in numbers), city, f"{day[-2:]}.03.2024", answer]
+        for user, *numbers, city, day, answer in table_rows(["007", "dee"], 12, 2)
+    ]
+    newcomers = file("n.csv", german, delimiter=";")
+    for fit in (folder, fresh):
+        fedpersonal.adapt(fit, newcomers)
+    updated(grown, folder)
+    assert fedpersonal.predict(folder, newcomers) == fedpersonal.predict(fresh, newcomers)
+    assert not (folder / update.EARLIER).exists()
+    fedpersonal.adapt(folder, newcomers, append=True)
+    assert StoredRows(folder).counts(of_fit=False) == {"007": 12, "dee": 12}
+
+
+def test_where_the_new_fit_needs_a_column_that_adapt_did_not_read_the_old_is_kept(folder, grown):
+    fedpersonal.adapt(folder, write(folder.parent / "n.csv", table_rows(["dee"], 9, 2)))
+    updated(grown, folder, drop=["city"])
+    (earlier,) = (folder / update.EARLIER).iterdir()
+    assert Fitted(earlier).knows("dee") and not Fitted(folder).knows("dee")
+
+
+def test_a_check_of_an_update_has_the_folders_columns_and_changes_nothing(folder, grown):
+    before = snapshot(folder)
+    assert api.check(grown, {}, [], folder, update=True) == api.check(grown, COLUMNS, [])
+    assert snapshot(folder) == before
 
 
 def test_a_kill_during_the_swap_leaves_one_fit_whole(fits, grown, tmp_path):

@@ -3,6 +3,7 @@
 Rows are stored before any model is made from them, so the same command goes on after a kill.
 """
 
+import json
 import re
 from collections.abc import Collection
 
@@ -14,6 +15,8 @@ from fedpersonal.config.own import OwnSettings
 from fedpersonal.datasets.own.dataset import OwnDataset
 from fedpersonal.datasets.own.source import Source
 from fedpersonal.datasets.own.splits import Split
+from fedpersonal.datasets.own.table import key
+from fedpersonal.datasets.own.table_source import TableSource
 from fedpersonal.datasets.users import random_for
 from fedpersonal.errors import BadInputError
 from fedpersonal.fitting.adaptation import adapt_users
@@ -25,9 +28,13 @@ from fedpersonal.fitting.stored_rows import (
     encoded_rows,
     identities,
     usable_rows,
+    with_cells,
 )
 from fedpersonal.schema import Role
-from fedpersonal.terminal_text import some
+from fedpersonal.terminal_text import harmless, some
+
+# The column of users, since a folder's files have none.
+CARRIED_USER = "(user)"
 
 
 def add_rows(fitted: Fitted, source: Source, settings: OwnSettings, append: bool) -> dict[str, str]:
@@ -39,7 +46,9 @@ def add_rows(fitted: Fitted, source: Source, settings: OwnSettings, append: bool
     by_user = _rows_by_user(fitted, source, settings, append)
     splits = {user: Split(Role.UNSEEN, own, own[:0], own[:0]) for user, own in by_user.items()}
     dataset, stored = OwnDataset(source, splits, settings, fitted.book), StoredRows(fitted.folder)
-    rows = pa.concat_tables(encoded_rows(dataset, np.concatenate(list(by_user.values()))))
+    rows = pa.concat_tables(encoded_rows(dataset, places := np.concatenate([*by_user.values()])))
+    if isinstance(source, TableSource):
+        rows = with_cells(rows, source.cells(fitted.book, str(fitted.settings.label), places))
     if append:
         rows = _not_yet_stored(rows, fitted, by_user)
     if len(rows):
@@ -62,9 +71,18 @@ def make_models(fitted: Fitted, users: Collection[str]) -> dict[str, str]:
     for user in users:
         own = by_user[user] if in_order else random_for(0, "adapt", user).permutation(by_user[user])
         splits[user] = Split(Role.UNSEEN, own, own[:0], own[:0])
-    settings = fitted.experiment.dataset
-    assert isinstance(settings, OwnSettings)
-    return adapt_users(fitted, OwnDataset(source, splits, settings, book))
+    return adapt_users(fitted, OwnDataset(source, splits, fitted.settings, book))
+
+
+def carry_over(old: Fitted, new: Fitted) -> None:
+    """Adapts the new fit to the users whom only `adapt` gave to the old one."""
+    cells = StoredRows(old.folder).cells()
+    cells = cells[~cells.index.isin([*old.users, *new.users])]
+    if not len(cells) or key(old.settings.user or "") != key(new.settings.user or ""):
+        return
+    how = [f"dataset.user={json.dumps(CARRIED_USER)}", "dataset.decimal=point"]
+    made = add_rows(new, *new.read(cells.rename_axis(CARRIED_USER), how), append=False)
+    print(harmless(f"Made the models of users whom `adapt` had added again: {some(list(made))}"))
 
 
 def _not_yet_stored(rows: pa.Table, fitted: Fitted, users: Collection[str]) -> pa.Table:

@@ -60,13 +60,15 @@ def fit(
     """
     names = [drop] if isinstance(drop, str) else list(drop)
     columns = {"user": user, "label": label, "time": time, "group": group, "drop": names}
-    settings = [
-        *overrides_of({"evaluation.metrics": [metric]} if metric else ()),
-        *overrides_of(settings),
-    ]
+    settings = with_metric(metric, settings)
     folder = train(data, columns, None if out is None else _path(out), settings, update=update)
     show_results(read_results(folder))
     return folder
+
+
+def with_metric(metric: str | None, settings: Changes) -> list[str]:
+    chosen = overrides_of({"evaluation.metrics": [metric]} if metric else ())
+    return [*chosen, *overrides_of(settings)]
 
 
 def train(
@@ -77,7 +79,6 @@ def train(
     report: bool = True,
     update: bool = False,
 ) -> Path:
-    arguments = Arguments(columns=columns, settings=overrides_of(settings))
     if out:
         finish_swap(out)
     if out and is_of_sites(out):
@@ -85,10 +86,7 @@ def train(
             f"{out} is of a run among sites; to train it again, give `fedpersonal host` and every "
             "site's `fedpersonal join` again, with --update"
         )
-    if update:
-        if out is None:
-            raise BadInputError("--update needs the folder of the fit to update, as --out")
-        arguments = Arguments.read(out).changed_by(arguments)
+    arguments = _arguments(columns, settings, out, update)
     as_before = bool(out and not update and _is_of_first_release(out))
     with _planned(data, arguments.columns, arguments.settings, as_before) as experiment:
         fit_into = partial(_fit_into, experiment, arguments, report)
@@ -100,6 +98,18 @@ def train(
             raise BadInputError(why_not + ". To train it again, add --update" * is_fit(out))
         update_fit(out, experiment, fit_into)
         return out
+
+
+def _arguments(
+    columns: dict[str, Any], settings: Changes, out: Path | None, update: bool
+) -> Arguments:
+    given = Arguments(columns=columns, settings=overrides_of(settings))
+    if not update:
+        return given
+    if out is None:
+        raise BadInputError("--update needs the folder of the fit to update, as --out")
+    with whole_run(out) as path:
+        return Arguments.read(path).changed_by(given)
 
 
 def _fit_into(experiment: Experiment, arguments: Arguments, report: bool, out: Path | None) -> Path:
@@ -116,9 +126,16 @@ def _fit_into(experiment: Experiment, arguments: Arguments, report: bool, out: P
     return launch(experiment, out, work=work, is_done=is_fitted)
 
 
-def check(data: Data, columns: dict[str, Any], settings: Changes) -> list[str]:
+def check(
+    data: Data,
+    columns: dict[str, Any],
+    settings: Changes,
+    out: Path | None = None,
+    update: bool = False,
+) -> list[str]:
     """What `fit` would understand of the data."""
-    with _planned(data, columns, settings) as experiment:
+    arguments = _arguments(columns, settings, out, update)
+    with _planned(data, arguments.columns, arguments.settings) as experiment:
         assert isinstance(experiment.dataset, OwnSettings)
         return summary(load(experiment.dataset, experiment.seeds[0]), limits.MAX_COLUMNS)
 

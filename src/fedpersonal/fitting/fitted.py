@@ -1,5 +1,6 @@
 """A finished fit, and new data read in the way that it read its own."""
 
+import math
 import sys
 from collections.abc import Collection, Sequence
 from functools import cached_property
@@ -19,9 +20,10 @@ from fedpersonal.datasets.own.table_source import TableSource
 from fedpersonal.datasets.own.values import likeness
 from fedpersonal.errors import BadInputError
 from fedpersonal.experiments.saved_models import network_of
+from fedpersonal.fitting.blending import blend_file
 from fedpersonal.fitting.checksums import REMEDY, damage, damaged_files
 from fedpersonal.fitting.recipes import SHARED
-from fedpersonal.storage import model_file, open_tensors, read_table
+from fedpersonal.storage import load_tensors, model_file, open_tensors, read_table
 from fedpersonal.terminal_text import harmless
 
 # How a file is written may differ from file to file. All else is as it was fitted.
@@ -42,6 +44,11 @@ class Fitted:
         self.experiment = read_experiment(folder / records.CONFIG)
         with records.reading(path := folder / records.CODEBOOK):
             self.book = Codebook.read(path)
+
+    @property
+    def settings(self) -> OwnSettings:
+        assert isinstance(self.experiment.dataset, OwnSettings)
+        return self.experiment.dataset
 
     @property
     def damaged(self) -> list[Path]:
@@ -105,6 +112,13 @@ class Fitted:
     def has_shared_model(self) -> bool:
         trials = self.manifest.trials.values()
         return not next(trial for trial in trials if trial.method == SHARED).error
+
+    @cached_property
+    def shared_width(self) -> float:
+        """Half of a shared network's interval. It is NaN in a fit of 207e003, which has none."""
+        file = blend_file(self.folder, self.experiment.seeds[0])
+        self.require(file)
+        return float(load_tensors(file, REMEDY)[0]["shared width"]) if file.exists() else math.nan
 
     def model_of(self, user: str | None) -> Path:
         return self.models / model_file(user)

@@ -124,18 +124,18 @@ def _outputs(fitted: Fitted, source: Source) -> Iterator[tuple[np.ndarray, torch
             with using_threads(1):
                 outputs = predict(network, inputs := torch.from_numpy(encode(part)))
                 if target:
-                    outputs = torch.cat([outputs, *_interval(network, inputs, outputs)], 1)
+                    outputs = torch.cat([outputs, *_interval(fitted, network, inputs, outputs)], 1)
             yield part, outputs.double() * target.scale + target.center if target else outputs
 
 
 @torch.no_grad()
 def _interval(
-    model: nn.Module, inputs: torch.Tensor, outputs: torch.Tensor
+    fitted: Fitted, model: nn.Module, inputs: torch.Tensor, outputs: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """NaN where the model has none: in a fit of 207e003, and for a shared network."""
+    """A plain network is the shared model, or of a fit of 207e003."""
     if isinstance(model, BlendedModel):
         return model.interval(inputs, outputs)
-    return torch.full((len(inputs), 1), torch.nan), torch.full((len(inputs), 1), torch.nan)
+    return outputs - fitted.shared_width, outputs + fitted.shared_width
 
 
 def _notes(fitted: Fitted, source: Source, settings: OwnSettings) -> list[str]:

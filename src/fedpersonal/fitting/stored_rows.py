@@ -1,5 +1,6 @@
 """The labelled rows that a fit's folder keeps, so that a model can be made again with more."""
 
+import json
 import math
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
@@ -20,6 +21,7 @@ from fedpersonal.fitting.checksums import REMEDY
 from fedpersonal.storage import FORMAT_VERSION, check_format, replace_file
 
 BYTES_AT_ONCE = 2**24
+CODED = ["user", "batch", "time", "target", "inputs"]
 ADAPT_AGAIN = "restore it, or delete it and run `fedpersonal adapt` on the same files again"
 
 
@@ -56,6 +58,12 @@ def encoded_rows(dataset: OwnDataset, rows: np.ndarray) -> Iterator[pa.Table]:
         yield pa.table(columns)
 
 
+def with_cells(rows: pa.Table, cells: pd.DataFrame) -> pa.Table:
+    """Coded rows suit one codebook. From their cells, an update codes them for its own."""
+    objects = [json.dumps(row, ensure_ascii=False) for row in cells.to_dict("records")]
+    return rows.append_column("cells", pa.array(objects, pa.string()))
+
+
 class StoredRows:
     """The fit's own file never changes. A second one has all the rows that `adapt` added."""
 
@@ -66,7 +74,7 @@ class StoredRows:
         """In the order in which they came. Without `of_fit`, only the added ones."""
         wanted = [("user", "in", list(users))]
         files = [self._of_fit] * of_fit + [self._added] * self._added.exists()
-        return pa.concat_tables(self._read(file, filters=wanted) for file in files)
+        return pa.concat_tables(self._read(file, columns=CODED, filters=wanted) for file in files)
 
     def counts(self, of_fit: bool) -> dict[str, int]:
         """How many rows each user has in one of the files."""
@@ -75,12 +83,21 @@ class StoredRows:
             return {}
         return dict(self._read(file, columns=["user"])["user"].to_pandas().value_counts().items())
 
+    def cells(self) -> pd.DataFrame:
+        """Of the rows that were added to a table, by user."""
+        rows = self._read(self._added).to_pandas() if self._added.exists() else pd.DataFrame()
+        if "cells" not in rows:
+            return pd.DataFrame()
+        rows = rows.dropna(subset="cells")
+        return pd.DataFrame(list(map(json.loads, rows.cells)), rows.user.array)
+
     def add(self, rows: pa.Table, replacing: Collection[str]) -> None:
         """As the next batch, in place of what was added for some users."""
         earlier = self._read(self._added) if self._added.exists() else rows[:0]
         batch = np.full(len(rows), earlier["batch"].to_numpy().max(initial=0) + 1, np.int32)
         kept = earlier.filter(~earlier["user"].to_pandas().isin(list(replacing)).to_numpy())
-        _write(self._added, [pa.concat_tables([kept, rows.set_column(1, "batch", [batch])])])
+        both = [kept, rows.set_column(1, "batch", [batch])]
+        _write(self._added, [pa.concat_tables(both, promote_options="default")])
 
     def _read(self, file: Path, **which: object) -> pa.Table:
         try:

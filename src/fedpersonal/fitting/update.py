@@ -12,10 +12,13 @@ from pydantic import BaseModel
 from fedpersonal import records
 from fedpersonal.config.experiment import Experiment
 from fedpersonal.config.own import OwnSettings
+from fedpersonal.core.devices import using_threads
 from fedpersonal.datasets.own import load
 from fedpersonal.errors import BadInputError
 from fedpersonal.experiments.folder import RunFolder, locked
 from fedpersonal.experiments.swap import STAGING, files_of_run, link_files, swap
+from fedpersonal.fitting.additions import carry_over
+from fedpersonal.fitting.fitted import Fitted
 from fedpersonal.fitting.stored_rows import StoredRows
 from fedpersonal.storage import (
     FORMAT_VERSION,
@@ -116,7 +119,7 @@ def update_fit(folder: Path, experiment: Experiment, fit_into: Callable[[Path], 
         if is_fit(folder):
             print(f"Updating {folder}, whose models can be used until the new ones are whole")
         fit_into(staged)
-        if is_finished_fit(folder) and (reason := _reason_to_keep(folder, staged)):
+        if is_finished_fit(folder) and (reason := _carry_over(folder, staged)):
             earlier = keep_earlier(folder)
             print(harmless(f"{reason} The old fit is kept, with all its models, in {earlier}"))
         swap(folder, staged)
@@ -130,9 +133,20 @@ def keep_earlier(folder: Path) -> Path:
     return earlier
 
 
+def _carry_over(old: Path, new: Path) -> str | None:
+    """Returns why the old fit is still needed, if it is."""
+    if (old / records.ADDED_ROWS).exists():
+        try:
+            with using_threads(1):
+                carry_over(Fitted(old), Fitted(new))
+        except BadInputError as error:
+            print(harmless(f"The new fit could not take over the users of `adapt`: {error}"))
+    return _reason_to_keep(old, new)
+
+
 def _reason_to_keep(old: Path, new: Path) -> str | None:
     """Where `adapt` gave a user more rows than it has in the new fit."""
-    now = StoredRows(new).counts(of_fit=True)
+    now = StoredRows(new).counts(of_fit=False) | StoredRows(new).counts(of_fit=True)
     try:
         added = dict.fromkeys(_adapted_users(old), 1) | StoredRows(old).counts(of_fit=False)
         before = StoredRows(old).counts(of_fit=True) if added else {}

@@ -301,3 +301,13 @@ def test_a_partitioner_of_flwr_datasets_makes_the_users(tmp_path):
     assert [len(set(own)) for own in labels] == [1] * 4 and sum(map(len, labels)) == len(ROWS)
     with pytest.raises(BadInputError, match="did you mean `IidPartitioner`"):
         read(path, label="answer", partitioner={"name": "IdPartitioner"})
+
+
+def test_labels_that_would_decide_a_squared_error_are_named(tmp_path):
+    def told(rows, **keys):
+        path = write(tmp_path / "a.csv", rows)
+        return "".join(summary(read_table(path, label="height", **keys)))
+
+    coded = [[ROWS[0][0], "-999", *ROWS[0][2:]], *ROWS[1:]]
+    assert "1 label(s) lie so far" in told(coded) and "-999 in " in told(coded)
+    assert "so far" not in told(ROWS) + told(coded, missing=["-999"])

@@ -16,6 +16,8 @@ from fedpersonal.schema import Role
 from fedpersonal.terminal_text import harmless, some
 
 MAX_COLUMNS_NAMED = 30
+# An outlier lies so many times the span of the middle 90% of the labels beyond that span.
+OUTLIER_SPANS = 3
 
 # A heading, which may be "", and its text.
 Line = tuple[str, str]
@@ -134,6 +136,8 @@ def _notes(population: OwnDataset) -> list[str]:
     if book.kind != "tokens" and (unused := int((~source.labelled).sum())):
         markers = ", ".join(["empty", *population.settings.missing])
         notes.append(f"{unused:,} row(s) have no label and are not used (missing: {markers})")
+    if book.target:
+        notes += _outliers(population)
     for what, names in (("users", source.users), ("labels", book.labels * (book.kind == "images"))):
         if alike := look_alike(names):
             notes.append(f"these {what} look alike, and are kept apart: {some(alike)}")
@@ -142,6 +146,24 @@ def _notes(population: OwnDataset) -> list[str]:
         for note in own:
             by_note.setdefault(note, []).append(user)
     return notes + [f"{len(u):,} user(s) with {note}: {some(u)}" for note, u in by_note.items()]
+
+
+def _outliers(population: OwnDataset) -> list[str]:
+    """Labels that would decide a squared error, as a typing error or a code such as -999 does."""
+    source = population.source
+    labels = population.targets[rows := source.labelled.nonzero()[0]].astype(float)
+    low, middle, high = np.quantile(labels, [0.05, 0.5, 0.95])
+    far = np.maximum(low - labels, labels - high) > OUTLIER_SPANS * (high - low)
+    squares = (labels - middle) ** 2
+    if low == high or squares[far].sum() <= squares.sum() / 2:
+        return []
+    worst = int(rows[squares.argmax()])
+    return [
+        f"{far.sum():,} label(s) lie so far from the others that they decide the models and the "
+        f"scores, such as {source.label_names[source.label[worst]]} in {source.places.name(worst)}."
+        " If they are mistakes or codes, mend them or list them in dataset.missing; if they are "
+        "real, consider fitting the label's logarithm"
+    ]
 
 
 def user_notes(population: OwnDataset) -> dict[str, list[str]]:

@@ -14,6 +14,7 @@ from fedpersonal.datasets.own.columns import Columns, Times
 from fedpersonal.datasets.own.evidence import TableEvidence
 from fedpersonal.datasets.own.files import user_of
 from fedpersonal.datasets.own.formats import read_table
+from fedpersonal.datasets.own.frames import texts_of
 from fedpersonal.datasets.own.history import History
 from fedpersonal.datasets.own.inference import Inference
 from fedpersonal.datasets.own.labels import label_type
@@ -209,6 +210,24 @@ class TableSource(Source):
                 known &= targets != UNKNOWN_LABEL
             labels[known] = targets[known]
         return History(self.users, self.owner.astype(np.int32), self.time, labels)
+
+    def cells(self, codebook: Codebook, label: str, rows: np.ndarray) -> pd.DataFrame:
+        """The inputs, time and `label` as they were read, with decimal points and ISO dates."""
+        found = {c.name: self._cells(key(c.name), c.unit, rows) for c in codebook.needed}
+        if codebook.time and self.time is not None:
+            times = self.time[rows]
+            dates = codebook.time.are_dates
+            found[codebook.time.name] = texts_of(
+                pd.Series(pd.to_datetime(times, unit="s").round("us") if dates else times)
+            )
+        found[label] = self._cells(self._label, codebook.target_unit, rows)
+        return pd.DataFrame(found)
+
+    def _cells(self, column: str, unit: str | None, rows: np.ndarray) -> pd.Series:
+        if (numbers := self._columns.numbers.get(column)) is None:
+            return self._columns.values(column).take(rows).by_row().reset_index(drop=True)
+        texts = texts_of(pd.Series(numbers.take(rows).map(np.asarray)))
+        return texts.mask(texts != "", texts + "%") if unit == "%" else texts
 
     def row_notes(self, codebook: Codebook) -> dict[str, np.ndarray]:
         filled = self._table.filled
