@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import json
 import os
 import shlex
 import signal
@@ -415,12 +416,30 @@ Words = Annotated[list[str] | None, typer.Argument()]
 
 
 @machine.command("server")
-def machine_server(host: str = LOOPBACK, port: int = DEFAULT_PORT) -> None:
-    """Start the SuperLink."""
+def machine_server(
+    host: str = LOOPBACK,
+    port: int = DEFAULT_PORT,
+    ssl_certfile: str = "server.crt",
+    ssl_keyfile: str = "server.key",
+    log_file: Path | None = None,
+    log_rotation_interval_hours: Annotated[int, typer.Option(min=1)] = 24,
+    log_rotation_backup_count: Annotated[int, typer.Option(min=1)] = 7,
+    # Options of flower-superlink that ask for nothing more than this server does anyway.
+    database: Annotated[str, typer.Option("--database", "--ssl-ca-certfile", hidden=True)] = "",
+    usual: Annotated[
+        bool,
+        typer.Option(
+            "--enable-supernode-auth", "--disable-runtime-dependency-installation", hidden=True
+        ),
+    ] = False,
+) -> None:
+    """Start the SuperLink. The options are those of flower-superlink."""
     with _exit_status(resumes=False):
-        from fedpersonal.deployment.programs import run_server
+        from fedpersonal.deployment.programs import log_to_file, run_server
 
-        run_server(Path.cwd(), host, port)
+        if log_file:
+            log_to_file(log_file, log_rotation_interval_hours, log_rotation_backup_count)
+        run_server(Path.cwd(), host, port, ssl_certfile, ssl_keyfile)
 
 
 @machine.command("register")
@@ -433,14 +452,23 @@ def machine_register(keys: Annotated[list[Path] | None, typer.Argument()] = None
 
 
 @machine.command("run")
-def machine_run(
-    out: Annotated[Path, typer.Argument()] = Path("runs/first"), overrides: Words = None
-) -> None:
+def machine_run(out: Annotated[str, typer.Argument()] = "", overrides: Words = None) -> None:
     """Run or resume app/experiment.yaml, with changes as KEY=VALUE."""
     with _exit_status(resumes=False):
         from fedpersonal.deployment.programs import run_app
+        from fedpersonal.deployment.shards import APP
 
-        run_app(Path.cwd(), out, overrides or ())
+        changes = {"out": out or "runs/first", "set": " ".join(overrides or ())}
+        run_app(Path.cwd(), Path.cwd() / APP, dict(changes))
+
+
+@machine.command("app")
+def machine_app(folder: Path, changes: str) -> None:
+    """Run an app that `flwr run` has sent, with changes to its run config as JSON."""
+    with _exit_status(resumes=False):
+        from fedpersonal.deployment.programs import run_app
+
+        run_app(Path.cwd(), folder, json.loads(changes))
 
 
 @machine.command("node")

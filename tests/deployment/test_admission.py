@@ -8,6 +8,7 @@ import ssl
 import stat
 import subprocess
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import httpx
 import pytest
@@ -18,6 +19,7 @@ from flwr.supercore.protobuf.translation import PROTOBUF_REQUEST_TYPES
 from helpers import snapshot
 
 from fedpersonal.deployment import credentials, flower
+from fedpersonal.deployment.control import controlling
 from fedpersonal.deployment.gate import EXCHANGE, NODES, Gate
 from fedpersonal.deployment.greeting import JOIN
 from fedpersonal.deployment.invitations import Sites, read_invitation
@@ -43,13 +45,22 @@ def deployed_server(folder, host=HOST):
     link = Link(folder, Status(title="test"))
     with listen("0.0.0.0" if host != HOST else host, 0) as listener:
         port = listener.getsockname()[1]
-        with serving(link, listener, folder, "the secret"):
+        with (
+            controlling(link, folder) as control,
+            serving(link, listener, folder, "the secret", control),
+        ):
             yield link, port, ssl.create_default_context(cafile=folder / "ca.crt")
 
 
-def check_that_no_run_starts_and_no_node_registers(link, url, tls, key):
+def showing_the_secret(context, call_next):
+    context.request.headers.update(RIGHTS)
+    return call_next(context)
+
+
+def check_that_no_run_starts_and_no_node_registers(link, url, tls, key, has_secret=False):
     state = link.superlink.app.state.linkstate_factory.state()
-    with ControlHttpClient(url, verify=tls) as control:
+    interceptors = [SimpleNamespace(intercept=showing_the_secret)] * has_secret
+    with ControlHttpClient(url, verify=tls, interceptors=interceptors) as control:
         public = flower.public_bytes(key.public_key())
         with pytest.raises(httpx.HTTPStatusError, match="403"):
             control.RegisterNode(RegisterNodeRequest(public_key=public))
@@ -69,7 +80,9 @@ def test_a_local_caller_without_the_secret_gets_nothing(tmp_path):
             assert answers == {path: 401 if path in flower.FLEET_ROUTES else 403 for path in paths}
             assert client.post(NODES, headers={"authorization": "Bearer no"}).status_code == 403
             assert client.post(NODES, headers=RIGHTS).json() == []
-            assert client.post("/v1/control/start-run", headers=RIGHTS).status_code == 403
+            control = {p for p in paths if p.startswith(flower.CONTROL)}
+            granted = {p for p in control if client.post(p, headers=RIGHTS).status_code != 403}
+            assert granted == flower.CONTROL_ROUTES
             assert client.post(JOIN, content=bytes(100_000)).status_code == 413
             assert client.post(JOIN, json={"key": "nonsense"}).status_code == 409
             own = flower.public_bytes(key.public_key()).decode()
@@ -87,7 +100,7 @@ def test_another_machine_gets_nothing_even_with_the_secret(tmp_path):
         subprocess.run(["ip", "-batch", "-"], input=setup.encode(), check=True)
         with deployed_server(tmp_path, host) as (link, port, tls):
             url, key = f"https://{host}:{port}", new_key(tmp_path / "key")
-            check_that_no_run_starts_and_no_node_registers(link, url, tls, key)
+            check_that_no_run_starts_and_no_node_registers(link, url, tls, key, has_secret=True)
             headers = RIGHTS | {"x-forwarded-for": HOST}
             with httpx.Client(verify=tls, headers=headers, trust_env=False) as client:
                 return [client.post(f"https://{h}:{port}{NODES}").status_code for h in (host, HOST)]
@@ -143,7 +156,7 @@ def test_an_invitation_binds_to_the_first_key_until_it_is_reissued(tmp_path):
         until(lambda: Sites(server).read()["north"].key)
         assert ask(organizer.grid) == organizer.sites
         assert "has replaced it" in str(first.exception())
-    assert second.result() is None
+    assert second.result()
     with organize(server, ["north"], HOST, 0) as organizer:
         assert "another key" in str(join(organizer, "north", tmp_path / "site 0").exception())
     with pytest.raises(BadInputError, match="has invited no site 'nroth'; it has north"):
@@ -166,7 +179,7 @@ def test_a_site_runs_no_other_app_and_says_so(tmp_path, caplog):
             (error,) = ask(organizer.grid, "theirs").values()
             assert "runs only the fedpersonal that is installed" in error.reason
             assert f"Refused the server's app '{app}'" in caplog.text
-    assert (site.result(), calls) == (None, ["ours"])
+    assert (site.result(), calls) == (True, ["ours"])
 
 
 @pytest.mark.parametrize(

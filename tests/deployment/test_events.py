@@ -58,7 +58,7 @@ def test_the_run_waits_for_a_late_site_and_for_one_that_has_left(tmp_path):
         state = organizer.link.superlink.app.state.linkstate_factory.state()
         until(lambda: state.num_message_ins() + state.num_message_res() == 0)
         until(lambda: len(state.object_store) == 0)
-    assert north.result() is south.result() is None
+    assert north.result() and south.result()
     assert shows(folder, ": finished") and shows(tmp_path / "south", "Node south: finished")
     log = [
         json.loads(line) for line in (tmp_path / "south/messages.jsonl").read_text().splitlines()
@@ -77,7 +77,7 @@ def test_without_waiting_for_all_a_lost_or_slow_site_is_an_error(tmp_path):
         assert codes == {"a": ErrorCode.NODE_UNAVAILABLE, "b": ErrorCode.MESSAGE_UNAVAILABLE}
         go_on.set()
         assert list(ask(organizer.grid, "the next").values()) == ["b"]
-    assert slow.result() is None
+    assert slow.result()
 
 
 def test_a_site_outlasts_the_server_and_a_certificate_that_ran_out(tmp_path, monkeypatch, caplog):
@@ -114,7 +114,7 @@ def test_a_wrong_clock_does_no_harm(hours, tmp_path, monkeypatch):
     with organize(tmp_path / "server", ["north"], HOST, 0) as organizer:
         site = join(organizer, "north", tmp_path / "north")
         assert ask(organizer.grid) == organizer.sites
-    assert site.result() is None
+    assert site.result()
 
 
 def test_an_errors_text_stays_at_the_site(tmp_path, caplog):
@@ -122,7 +122,7 @@ def test_an_errors_text_stays_at_the_site(tmp_path, caplog):
         site = join(organizer, "north", tmp_path / "north", echo(lambda text: {}["a rare illness"]))
         (error,) = ask(organizer.grid).values()
         assert error.reason == "KeyError: the site has the details"
-    assert site.result() is None and "a rare illness" in caplog.text
+    assert site.result() and "a rare illness" in caplog.text
 
 
 def test_a_site_that_does_not_fit_is_told_why_and_uses_up_nothing(tmp_path, monkeypatch):
@@ -148,7 +148,7 @@ def test_a_site_that_does_not_fit_is_told_why_and_uses_up_nothing(tmp_path, monk
         site = join(organizer, "north", tmp_path / "site")
         until(lambda: shows(folder, "north  connected"))
         assert "another fedpersonal is running" in refusal()
-    assert site.result() is None
+    assert site.result()
     with organize(folder, ["north", "south"], HOST, 0, {"label": "y"}) as organizer:
         assert "the key of south is another site's" in refusal("south")
 
@@ -179,7 +179,7 @@ def test_systemd_reads_a_units_paths_as_they_are(tmp_path, monkeypatch):
 
 
 def test_a_node_does_not_serve_an_older_server_which_is_open_to_all(tmp_path, monkeypatch):
-    monkeypatch.setattr(server, "Gate", lambda link, secret: link.superlink.app)
+    monkeypatch.setattr(server, "Gate", lambda link, *_: link.superlink.app)
     with organize(tmp_path / "server", ["north"], HOST, 0) as organizer:
         assert "--keep-keys" in str(join(organizer, "north", tmp_path / "north").exception())
 

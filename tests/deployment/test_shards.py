@@ -3,7 +3,7 @@
 import os
 import stat
 import subprocess
-from unittest.mock import patch
+from unittest.mock import ANY, patch
 
 import pytest
 from cryptography import x509
@@ -16,8 +16,10 @@ from fedpersonal.client_app import app
 from fedpersonal.config.files import read_experiment
 from fedpersonal.datasets.loader import load_dataset
 from fedpersonal.datasets.shards import Shard
+from fedpersonal.deployment.credentials import write_node_key
+from fedpersonal.deployment.invitations import Sites
 from fedpersonal.deployment.machines import equip, rewrite_scripts
-from fedpersonal.deployment.programs import node_config
+from fedpersonal.deployment.programs import node_config, register
 from fedpersonal.deployment.shards import SHARD, write_shards
 from fedpersonal.errors import BadInputError, RunFailedError
 from fedpersonal.experiments.evaluation import Evaluation
@@ -260,3 +262,15 @@ def test_older_folders_get_new_scripts_and_keep_their_keys(tmp_path):
     assert rewrite_scripts(nodes[0], "fl.example.org", 9092) == [nodes[0]]
     assert rewrite_scripts(tmp_path, "fl.example.org", 9092) == [tmp_path / "server", *nodes]
     assert snapshot(tmp_path) == current
+
+
+def test_a_key_replaces_its_namesake_only_from_the_folder_of_keys(tmp_path):
+    def registered(name):
+        (path := tmp_path / name).parent.mkdir(exist_ok=True)
+        path.write_bytes(write_node_key(tmp_path / "key"))
+        register(tmp_path, [path, path])
+        return {name: site.key for name, site in Sites(tmp_path).read().items()}
+
+    first, second = registered("nodes/a.pub"), registered("nodes/a.pub")
+    assert first.keys() == second.keys() == {"a"} and first != second
+    assert registered("elsewhere/a.pub") == second | {"a (2)": ANY}

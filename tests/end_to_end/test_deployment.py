@@ -1,7 +1,11 @@
 """The scripts that `deploy` writes, with TLS and node authentication."""
 
+import json
+import os
 import shutil
 import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 from deployment.sites import until
@@ -12,6 +16,7 @@ import fedpersonal
 from fedpersonal.config.files import read_experiment
 from fedpersonal.datasets.shards import Shard
 from fedpersonal.deployment.credentials import write_node_key
+from fedpersonal.deployment.invitations import Sites
 from fedpersonal.deployment.machines import REGISTER, RUN, START
 from fedpersonal.deployment.rehearsal import LOG, Rehearsal
 from fedpersonal.deployment.shards import SHARD
@@ -50,6 +55,12 @@ def log(folder):
     return (folder / LOG).read_text()
 
 
+def flwr(server, *words):
+    home = os.environ | {"FLWR_HOME": str(server / "flower")}
+    command = [Path(sys.executable).with_name("flwr"), *map(str, words)]
+    return subprocess.check_output(command, cwd=server, env=home, text=True)
+
+
 class TestTwoNodes:
     def test_a_method_of_ones_own_agrees_with_the_simulation(self, small_federation, tmp_path):
         server, out = small_federation.server, tmp_path / "real"
@@ -61,6 +72,39 @@ class TestTwoNodes:
         assert list(server.rglob("*.safetensors")) == []
         for node in small_federation.nodes:
             assert all(fedpersonal.load_model(node, own.id) for own in Shard(node / SHARD).users)
+
+    def test_flowers_command_runs_the_app(self, small_federation, tmp_path):
+        server, out = small_federation.server, tmp_path / "by flwr"
+        config = ["--run-config", f"out='{out}'"]
+        assert "Report" in flwr(server, "run", "app", "federation", "--stream", *config)
+        assert [(line["users"], line["failed"]) for line in history(out)] == [(6, {})]
+        (finished,) = json.loads(flwr(server, "list", "--format", "json"))["runs"]
+        assert finished["status"] == "finished:completed"
+
+    @pytest.mark.exhaustive
+    def test_flowers_command_manages_nodes(self, small_federation, tmp_path):
+        server = small_federation.server
+        (tmp_path / "new.pub").write_bytes(write_node_key(tmp_path / "new.key"))
+        added = flwr(server, "supernode", "register", tmp_path / "new.pub", "--format", "json")
+        assert "node" in Sites(server).read()
+        nodes = json.loads(flwr(server, "supernode", "list", "--format", "json"))["nodes"]
+        assert sorted(node["status"] for node in nodes) == ["offline", "online", "online"]
+        flwr(server, "supernode", "unregister", json.loads(added)["node-id"])
+        assert Sites(server).read().keys() == {"node-0", "node-1"}
+
+    @pytest.mark.exhaustive
+    def test_flowers_command_stops_a_run_and_starts_no_other_app(self, small_federation, tmp_path):
+        server, out = small_federation.server, tmp_path / "long"
+        config = ["--run-config", f"out='{out}' set='rounds=100000'", "--format", "json"]
+        started = json.loads(flwr(server, "run", "app", *config))["run-id"]
+        until(lambda: (out / "history.jsonl").exists())
+        flwr(server, "stop", started)
+        until(lambda: manifest(out)["status"] != "running")
+
+        other = shutil.copytree(server / "app", tmp_path / "other")
+        with (other / "flower_app.py").open("a") as module:
+            module.write("client_app = type(client_app)()")
+        assert "is not fedpersonal's" in flwr(server, "run", other, "--stream")
 
     def test_a_node_is_refused_until_it_is_registered(self, small_federation, tmp_path):
         server, stranger = small_federation.server, tmp_path / "stranger"

@@ -1,4 +1,4 @@
-"""All that a deployment uses of Flower's private API, which the version pin protects.
+"""What servers and nodes use of Flower's private API, which the version pin protects.
 
 The SuperLink's app, Fleet API, state and node authentication are Flower's. Two things differ. A
 message carries its content, where Flower would fetch each record by a call of its own. And a
@@ -14,13 +14,15 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from copy import copy
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import Any
 
 import httpx
 from cryptography.hazmat.primitives.asymmetric import ec
-from flwr.app import Message
+from flwr.app import Message, UserConfig
 from flwr.app.message import make_message
 from flwr.common import constant
+from flwr.common.config import get_fused_config_from_dir, get_project_config
 from flwr.common.serde import message_from_proto, message_to_proto
 from flwr.proto import fleet_pb2, heartbeat_pb2, message_pb2, node_pb2, run_pb2
 from flwr.server.superlink.linkstate.in_memory_linkstate import InMemoryLinkState
@@ -31,6 +33,7 @@ from flwr.supercore.protobuf.client import ProtobufCall, ProtobufRequestContext
 from flwr.supernode.fleet_http_client import FleetHttpClient
 
 from fedpersonal.deployment.credentials import PrivateKey
+from fedpersonal.errors import BadInputError, describe
 
 OUR_APP = "fedpersonal/installed"
 PULL, PUSH = "/v1/fleet/pull-messages", "/v1/fleet/push-messages"
@@ -41,6 +44,12 @@ FLEET_ROUTES = {
     "/v1/fleet/send-node-heartbeat",
     "/v1/fleet/deactivate-node",
 }
+CONTROL = "/v1/control/"
+CONTROL_ROUTES = {
+    *(CONTROL + name for name in ("start-run", "list-runs", "stream-logs", "stop-run")),
+    *(CONTROL + name for name in ("register-node", "unregister-node", "list-nodes")),
+}
+FLOWER_HOME = "flower"
 # A node counts as connected for twice this long after a heartbeat.
 HEARTBEAT_SECONDS = constant.HEARTBEAT_MIN_INTERVAL
 # Deadlines are kept apart from Flower's, whose TTL depends on two machines' clocks.
@@ -67,6 +76,15 @@ def with_metadata(message: Message, **changes: Any) -> Message:
     if message.has_error():
         return make_message(metadata, error=message.error)
     return make_message(metadata, message.content)
+
+
+def read_app(folder: Path, changes: UserConfig) -> tuple[str, str, UserConfig]:
+    """The names of its ServerApp and its ClientApp, and its run config."""
+    try:
+        parts = get_project_config(folder)["tool"]["flwr"]["app"]["components"]
+        return parts["serverapp"], parts["clientapp"], get_fused_config_from_dir(folder, changes)
+    except (ValueError, KeyError, OSError) as error:
+        raise BadInputError(f"{folder / 'pyproject.toml'}: {describe(error)}") from None
 
 
 class _State(InMemoryLinkState):
@@ -142,6 +160,9 @@ class SuperLink:
 
     def connected(self) -> set[int]:
         return self._state.get_nodes(self._run)
+
+    def node_info(self, nodes: list[int]) -> list[node_pb2.NodeInfo]:
+        return list(self._state.get_node_info(node_ids=nodes))
 
     def send(self, message: Message) -> str:
         name = secrets.token_hex(32)

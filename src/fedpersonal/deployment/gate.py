@@ -1,7 +1,7 @@
 """What the server's port answers. A route that is not listed here is refused.
 
-Flower's Control and Runtime APIs are not listed, so nobody can start an app or register a node
-through them, from any address.
+Flower's Control API, which starts apps and registers nodes, is for the organizer alone. Its Runtime
+API is refused to everybody.
 """
 
 import asyncio
@@ -23,12 +23,17 @@ from fedpersonal.errors import BadInputError
 NODES, EXCHANGE = "/fedpersonal/organizer/nodes", "/fedpersonal/organizer/exchange"
 # Of a call that carries no message.
 MAX_BYTES = 2**16
+_NOT_THE_OWNER = (
+    "`flwr` works only on the server's own machine, with FLWR_HOME set to the folder "
+    f"`{flower.FLOWER_HOME}` beside its start.sh"
+)
 
 
 class Gate:
     """Without a `secret`, the organizer is this process, and no caller can act as it."""
 
-    def __init__(self, link: Link, secret: str = "") -> None:
+    def __init__(self, link: Link, secret: str = "", control: ASGIApp | None = None) -> None:
+        self._control = control
         self._link, self._secret, self._ours = link, secret, _our_routes(link)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -38,6 +43,10 @@ class Gate:
     async def _choose(self, request: Request, path: str) -> ASGIApp:
         if path in (NODES, EXCHANGE) and self._is_organizer(request):
             return self._ours
+        if self._control and path in flower.CONTROL_ROUTES:
+            if self._is_organizer(request):
+                return self._control
+            return _refusal(HTTPStatus.FORBIDDEN, _NOT_THE_OWNER)
         if request.method != "POST" or path not in (JOIN, *flower.FLEET_ROUTES):
             return _refusal(HTTPStatus.FORBIDDEN, "this port serves only fedpersonal's own nodes")
         node = self._link.superlink.claimed_node(request.headers)

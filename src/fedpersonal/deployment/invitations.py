@@ -6,6 +6,7 @@ import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib import metadata
+from itertools import count
 from pathlib import Path
 
 from filelock import FileLock
@@ -103,10 +104,21 @@ class Sites:
         invitation.model_copy(update={"secret": sites[name].secret}).write(path)
         return path
 
-    def register(self, name: str, key: str) -> None:
+    def register(self, name: str, key: str, replaces: bool = True) -> str:
+        """The name that the key has now. Unless it `replaces` a namesake, it gets a number."""
         with self._changing() as sites:
-            _check_unused(sites, name, key)
+            if replaces:
+                sites.pop(name, None)
+            if known := [other for other, site in sites.items() if site.key == key]:
+                return known[0]
+            if name in sites:
+                name = next(own for n in count(2) if (own := f"{name} ({n})") not in sites)
             sites[name] = Site(key=key)
+        return name
+
+    def remove(self, name: str) -> None:
+        with self._changing() as sites:
+            sites.pop(name, None)
 
     def check(self, name: str, secret: str, key: str) -> None:
         _check(self.read(), name, secret, key)

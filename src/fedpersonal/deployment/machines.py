@@ -10,6 +10,7 @@ from fedpersonal.errors import BadInputError
 from fedpersonal.storage import replace_file
 
 START, REGISTER, RUN = "start.sh", "register.sh", "run.sh"
+PUBLIC_KEYS = "nodes"
 NEW_KEYS = f"delete {SERVER}/{RUN}, run `fedpersonal deploy` again, and copy the new files over"
 
 _SCRIPT = """\
@@ -34,7 +35,7 @@ def equip(federation: Path, host: str, port: int) -> list[Path]:
     for folder in nodes:
         replace_file(folder / AUTHORITY, (server / AUTHORITY).read_bytes())
         public = credentials.write_node_key(folder / NODE_KEY)
-        replace_file(server / "nodes" / f"{folder.name}.pub", public)
+        replace_file(server / PUBLIC_KEYS / f"{folder.name}.pub", public)
         _write_node_script(folder, host, port)
     _write_server_scripts(server, listen, port)
     return nodes

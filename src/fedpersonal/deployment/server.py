@@ -9,6 +9,7 @@ from logging import getLogger
 from pathlib import Path
 
 import uvicorn
+from starlette.types import ASGIApp
 
 from fedpersonal.deployment.credentials import SERVER_CERTIFICATE, SERVER_KEY
 from fedpersonal.deployment.garbage import Garbage
@@ -32,11 +33,19 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 @contextmanager
-def serving(link: Link, listener: socket.socket, keys: Path, secret: str = "") -> Iterator[None]:
+def serving(
+    link: Link,
+    listener: socket.socket,
+    keys: Path,
+    secret: str = "",
+    control: ASGIApp | None = None,
+    files: tuple[str, str] = (SERVER_CERTIFICATE, SERVER_KEY),
+) -> Iterator[None]:
+    """`files` are the certificate and its key, from the folder `keys`."""
     config = uvicorn.Config(
-        Gate(link, secret),
-        ssl_certfile=keys / SERVER_CERTIFICATE,
-        ssl_keyfile=keys / SERVER_KEY,
+        Gate(link, secret, control),
+        ssl_certfile=keys / files[0],
+        ssl_keyfile=keys / files[1],
         proxy_headers=False,  # or a header could say where a call comes from
         lifespan="off",
         ws="none",
