@@ -116,10 +116,19 @@ def test_where_the_new_fit_needs_a_column_that_adapt_did_not_read_the_old_is_kep
     assert Fitted(earlier).knows("dee") and not Fitted(folder).knows("dee")
 
 
+def test_an_update_with_only_the_new_rows_keeps_the_old_fit(fits, folder, grown, capsys):
+    updated(write(folder.parent / "week.csv", GROWN[-12:]), folder)
+    assert "has 12 rows, and the old one had 40" in capsys.readouterr().out
+    (earlier,) = (folder / update.EARLIER).iterdir()
+    assert fedpersonal.predict(earlier, grown) == fedpersonal.predict(fits[0], grown)
+
+
 def test_a_check_of_an_update_has_the_folders_columns_and_changes_nothing(folder, grown):
     before = snapshot(folder)
     assert api.check(grown, {}, [], folder, update=True) == api.check(grown, COLUMNS, [])
     assert snapshot(folder) == before
+    with pytest.raises(BadInputError, match="`mae` cannot score"):
+        api.check(grown, COLUMNS, api.with_metric("mae", []))
 
 
 def test_a_kill_during_the_swap_leaves_one_fit_whole(fits, grown, tmp_path):

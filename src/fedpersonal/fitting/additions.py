@@ -82,7 +82,7 @@ def carry_over(old: Fitted, new: Fitted) -> None:
         return
     how = [f"dataset.user={json.dumps(CARRIED_USER)}", "dataset.decimal=point"]
     made = add_rows(new, *new.read(cells.rename_axis(CARRIED_USER), how), append=False)
-    print(harmless(f"Made the models of users whom `adapt` had added again: {some(list(made))}"))
+    print(harmless(f"Adapted the new fit to the users whom `adapt` had added: {some(list(made))}"))
 
 
 def _not_yet_stored(rows: pa.Table, fitted: Fitted, users: Collection[str]) -> pa.Table:

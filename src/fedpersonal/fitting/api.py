@@ -33,6 +33,7 @@ from fedpersonal.fitting.repair import reopen_if_damaged
 from fedpersonal.fitting.selection import is_fitted, run_and_select
 from fedpersonal.fitting.stored_rows import store_rows_of_fit
 from fedpersonal.fitting.update import Arguments, discard_staged, is_fit, obstacle, update_fit
+from fedpersonal.metrics import metrics_for
 from fedpersonal.report.results import read_results
 
 AnyPath = str | os.PathLike[str]
@@ -137,7 +138,9 @@ def check(
     arguments = _arguments(columns, settings, out, update)
     with _planned(data, arguments.columns, arguments.settings) as experiment:
         assert isinstance(experiment.dataset, OwnSettings)
-        return summary(load(experiment.dataset, experiment.seeds[0]), limits.MAX_COLUMNS)
+        dataset = load(experiment.dataset, experiment.seeds[0])
+        metrics_for(dataset.schema.task, experiment.evaluation.metrics)
+        return summary(dataset, limits.MAX_COLUMNS)
 
 
 @contextmanager

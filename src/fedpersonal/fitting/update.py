@@ -31,6 +31,8 @@ from fedpersonal.storage import (
 from fedpersonal.terminal_text import harmless, some
 
 EARLIER = "earlier"
+# With less than this share of the old fit's rows, the data may be the new rows alone.
+MIN_SHARE = 0.9
 
 
 class Arguments(BaseModel):
@@ -145,13 +147,18 @@ def _carry_over(old: Path, new: Path) -> str | None:
 
 
 def _reason_to_keep(old: Path, new: Path) -> str | None:
-    """Where `adapt` gave a user more rows than it has in the new fit."""
+    """Where the data has shrunk, or `adapt` gave a user more rows than the new fit has."""
     now = StoredRows(new).counts(of_fit=False) | StoredRows(new).counts(of_fit=True)
     try:
         added = dict.fromkeys(_adapted_users(old), 1) | StoredRows(old).counts(of_fit=False)
-        before = StoredRows(old).counts(of_fit=True) if added else {}
+        before = StoredRows(old).counts(of_fit=True)
     except BadInputError:
-        return "A file of the old fit is damaged, so it is unknown what `adapt` had added."
+        return "A file of the old fit is damaged, so it is unknown what rows it had."
+    if (has := sum(now.values())) < MIN_SHARE * (had := sum(before.values())):
+        return (
+            f"The new fit has {has:,} rows, and the old one had {had:,}. An update learns from "
+            "DATA alone, so if DATA holds only new rows, run it again with the old ones too."
+        )
     if left := [u for u, rows in added.items() if now.get(u, 0) < before.get(u, 0) + rows]:
         return (
             f"The data lacks rows that `adapt` added for {some(sorted(left))}. Give them to the "
