@@ -146,11 +146,11 @@ DATASETS = Registry(
     "datasets",
     {
         name: f"datasets.{name}:load"
-        for name in ("digits", "cifar100", "shakespeare", "schonlau", "sinusoid", "own")
+        for name in ("digits", "cifar100", "shakespeare", "schonlau", "sinusoid", "own", "texts")
     },
 )
 NETWORKS = Registry(
     "networks",
     {name: f"models.networks:{name}" for name in ("vgg", "mlp", "lstm", "recurrent", "plain")},
-    {"head": "models.networks:head"},
+    {"head": "models.networks:head", "adapted": "models.adapters:adapted"},
 )

@@ -62,7 +62,8 @@ class Schema:
     A standardized target t is `center + sqrt(unit) * t` in the data's own terms. Where a row has
     several inputs, `fields` says how they are packed into one vector. A table has `columns`, with
     the sparse ones last. Classes that are `ordered` run from the lowest to the highest. With
-    an `encoder`, the inputs are its embeddings or, in a table, some columns are.
+    an `encoder`, the inputs are its embeddings or, in a table, some columns are. With a `base`,
+    they are what that pretrained model reads, in which an adapter is trained.
     """
 
     task: Task
@@ -74,6 +75,7 @@ class Schema:
     columns: tuple[InputColumn, ...] = ()
     ordered: bool = False
     encoder: EncoderInfo | None = None
+    base: EncoderInfo | None = None
 
     def __post_init__(self) -> None:
         fields = (InputField(key, tuple(shape), dtype) for key, shape, dtype in self.fields)
@@ -83,6 +85,7 @@ class Schema:
             fields=tuple(fields),
             columns=tuple(InputColumn(*column) for column in self.columns),
             encoder=self.encoder and EncoderInfo(*self.encoder),
+            base=self.base and EncoderInfo(*self.base),
         )
 
     def as_json(self) -> dict[str, Any]:

@@ -163,6 +163,9 @@ def test_no_setting_is_left_out_above():
     assert keys - {key for _, key, _ in CHANGES} == {
         "dataset.name",
         "model.layers",
+        "model.adapter",
+        "model.rank",
+        "model.target_modules",
         "model.context",
         "evaluation.against",
     }  # tested apart

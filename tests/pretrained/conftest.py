@@ -13,5 +13,10 @@ def images(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def language(tmp_path_factory):
+    return tiny.language_model(tmp_path_factory.mktemp("language"))
+
+
+@pytest.fixture(scope="session")
 def texts(tmp_path_factory):
     return tiny.text_model(tmp_path_factory.mktemp("texts"))

@@ -14,7 +14,7 @@ from fedpersonal.config import datasets
 from fedpersonal.config.datasets import DatasetSettings
 from fedpersonal.config.keys import assign, method_label
 from fedpersonal.config.models import ModelSettings
-from fedpersonal.config.own import OwnSettings
+from fedpersonal.config.own import OwnSettings, TextsSettings
 from fedpersonal.errors import BadInputError
 from fedpersonal.methods.base import AnyMethod, Method
 from fedpersonal.metrics import MetricNames, is_built_in
@@ -40,6 +40,7 @@ DATASET_SETTINGS: dict[str, type[DatasetSettings]] = {
     "schonlau": datasets.SchonlauSettings,
     "sinusoid": datasets.SinusoidSettings,
     "own": OwnSettings,
+    "texts": TextsSettings,
 }
 
 

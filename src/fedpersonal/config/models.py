@@ -8,7 +8,7 @@ from fedpersonal.errors import BadInputError
 from fedpersonal.pretrained.hub import PREFIX, full_name
 from fedpersonal.registry import NETWORKS
 from fedpersonal.schema import Schema
-from fedpersonal.settings import Count, Settings
+from fedpersonal.settings import Count, Settings, Several
 
 WIDTHS: dict[str, dict[str, dict[str, Any]]] = {
     "vgg": {
@@ -29,7 +29,7 @@ DEFAULT_ENCODERS = {
     "images": f"{PREFIX}facebook/dinov2-small",
     "text": f"{PREFIX}sentence-transformers/all-MiniLM-L6-v2",
 }
-OF_A_PRETRAINED_MODEL = "revision", "image_size"
+OF_A_PRETRAINED_MODEL = "revision", "image_size", "adapter", "rank", "target_modules"
 
 ImageSize = Annotated[int, Field(ge=8, le=2048)]
 
@@ -90,6 +90,13 @@ class ModelSettings(Settings):
     image_size: ImageSize | None = None
     """For a pretrained model, the pixels on a side at which it sees images. Fewer are quicker and
     less accurate. By default it is the model's own size."""
+    adapter: Literal["lora"] | None = None
+    """For a pretrained model, `lora` trains a low-rank adapter in it. By default it is frozen."""
+    rank: Count | None = None
+    """The adapter's rank; 8 by default."""
+    target_modules: Several[str] | None = None
+    """The layers that get an adapter, by the ends of their names, such as `[query, value]`. By
+    default all dense layers do or, in a model without any, all convolutions."""
 
     @field_validator("name")
     @classmethod
@@ -100,6 +107,7 @@ class ModelSettings(Settings):
     def _resolve(self) -> Self:
         if self.is_pretrained:
             self._refuse_all_but(OF_A_PRETRAINED_MODEL, "a pretrained model")
+            self._only_when(bool(self.adapter), "`adapter: lora`", rank=8, target_modules=None)
             return self
         self._only_when(False, f"`name: {PREFIX}...`", **dict.fromkeys(OF_A_PRETRAINED_MODEL))
         if self.name == "auto":
@@ -137,7 +145,7 @@ class ModelSettings(Settings):
     @property
     def encoder(self) -> EncoderSettings | None:
         """The frozen encoder, on whose embeddings the methods run."""
-        if not self.is_pretrained:
+        if not self.is_pretrained or self.adapter:
             return None
         return EncoderSettings(name=self.name, revision=self.revision, image_size=self.image_size)
 
@@ -146,6 +154,12 @@ class ModelSettings(Settings):
         fitting = FITTING.get(0 if schema.task.reads_tokens else len(schema.input_shape), "mlp")
         if schema.fields and not self.is_imported:
             raise BadInputError("model.name: rows with several inputs need a network of your own")
+        if self.adapter:
+            return {
+                "name": "adapted",
+                "rank": self.rank,
+                "target_modules": self.target_modules or [],
+            }
         if self.encoder or self.name == "auto":
             if schema.encoder and not schema.columns:
                 return {"name": "head"}

@@ -3,7 +3,7 @@
 import codecs
 from numbers import Real
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
@@ -129,3 +129,23 @@ class OwnSettings(SplitSettings):
         if self.user and self.partitioner:
             raise ValueError("`partitioner` makes up users; remove it, or `user`")
         return self
+
+
+class TextsSettings(SplitSettings):
+    """Your own texts, for a language model that predicts every next token of a window."""
+
+    networks: ClassVar[tuple[str, ...]] = ("lstm", "recurrent")
+    has_tokens: ClassVar[bool | None] = True
+
+    name: Literal["texts"] = "texts"
+    path: Annotated[str, Field(min_length=1), AfterValidator(_absolute)]
+    """A folder with a text file, or a folder of them, for each user."""
+    encoding: Annotated[str, AfterValidator(_codec)] | None = None
+    """The files' encoding, such as `cp1251`. By default it is Unicode or Windows-1252."""
+    window: Count = 64
+    """How many input tokens a row has. They are a pretrained model's own, or else bytes."""
+    test_share: Annotated[float, Field(gt=0, lt=1)] = 0.2
+    """This share of each user's text, at its end, is kept for testing."""
+    validation_share: Annotated[float, Field(ge=0, lt=1)] = 0.15
+    validation_users: Natural = 0
+    unseen_users: Natural = 0

@@ -12,7 +12,9 @@ from fedpersonal.config.experiment import Job
 from fedpersonal.core.devices import choose_device
 from fedpersonal.core.examples import Examples
 from fedpersonal.core.inputs import blank_row
+from fedpersonal.datasets.adapted import for_an_adapter
 from fedpersonal.datasets.embeddings import Row, embed, encoder_info
+from fedpersonal.datasets.pixels import as_bytes, has_images
 from fedpersonal.datasets.users import FederatedDataset, User
 from fedpersonal.errors import BadInputError
 from fedpersonal.registry import DATASETS
@@ -21,6 +23,8 @@ from fedpersonal.storage import digest
 
 def as_model_reads(dataset: FederatedDataset, job: Job) -> FederatedDataset:
     """With embeddings for rows if the model is a frozen encoder. Own data comes with them."""
+    if job.model.adapter:
+        return for_an_adapter(dataset, job)
     if not job.model.encoder or dataset.schema.encoder:
         return dataset
     return EmbeddedImages(dataset, job)
@@ -30,9 +34,9 @@ class EmbeddedImages(FederatedDataset):
     """A user's rows are embedded when they are first loaded, so on the node that has them."""
 
     def __init__(self, images: FederatedDataset, job: Job) -> None:
-        schema, shape, settings = images.schema, images.schema.input_shape, job.model.encoder
+        schema, settings = images.schema, job.model.encoder
         assert settings
-        if schema.fields or schema.task.reads_tokens or len(shape) != 3 or shape[0] not in (1, 3):
+        if not has_images(schema):
             raise BadInputError(
                 f"model.name: a frozen encoder reads images of 1 or 3 channels, or the text in a "
                 f"table of your own, and the rows of {job.dataset.name} are neither"
@@ -61,18 +65,6 @@ class EmbeddedImages(FederatedDataset):
             for part, own in zip(parts, vectors.split(list(map(len, parts))), strict=True)
         )
         return User(replace(user.train, all=train), held_out, validation or None)
-
-
-def as_bytes(images: Tensor, is_built_in: bool) -> np.ndarray:
-    """Our data sets' pixels run from -2 to 2. Others' are bytes, or run from 0 to 1."""
-    if images.dtype == torch.uint8:
-        return images.cpu().numpy()
-    shares = images / 4 + 0.5 if is_built_in else images
-    if not ((shares >= -1e-3) & (shares <= 1 + 1e-3)).all():
-        raise BadInputError(
-            "a pretrained encoder normalizes images by itself; give pixels as uint8 or from 0 to 1"
-        )
-    return (shares * 255).round().to("cpu", torch.uint8).numpy()
 
 
 def _picture(channels: np.ndarray) -> Image.Image:

@@ -1,6 +1,10 @@
 """Users who each have one stream of tokens, cut into windows."""
 
+import copy
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from logging import getLogger
+from typing import Self
 
 import numpy as np
 import torch
@@ -15,7 +19,9 @@ from fedpersonal.datasets.users import (
     random_for,
     support_size,
 )
+from fedpersonal.errors import BadInputError
 from fedpersonal.schema import Role, Schema, Task, UserInfo
+from fedpersonal.terminal_text import harmless, some
 
 
 def fewest_tokens(settings: SequenceSettings) -> int:
@@ -24,8 +30,25 @@ def fewest_tokens(settings: SequenceSettings) -> int:
     return settings.window + 1 + (rows - 1) * settings.step
 
 
+def long_enough(
+    streams: Mapping[str, np.ndarray], settings: SequenceSettings
+) -> dict[str, np.ndarray]:
+    """The others are left out, with a warning."""
+    needed, remedy = fewest_tokens(settings), "a shorter dataset.window needs fewer"
+    kept = {name: stream for name, stream in streams.items() if len(stream) >= needed}
+    if not kept:
+        raise BadInputError(f"dataset: no user has the {needed} tokens that it needs; {remedy}")
+    if short := [name for name in streams if name not in kept]:
+        note = f"Left out, because they have under {needed} tokens ({remedy}): {some(short)}"
+        getLogger("fedpersonal").warning(harmless(note))
+    return kept
+
+
 class SequenceDataset(FederatedDataset):
-    """`streams` holds as many users as the settings ask for, each with enough tokens."""
+    """`streams` holds as many users as the settings ask for, each with enough tokens.
+
+    `texts` are what they spell, where a pretrained model could read that in tokens of its own.
+    """
 
     def __init__(
         self,
@@ -34,7 +57,9 @@ class SequenceDataset(FederatedDataset):
         data_hash: str,
         settings: SequenceSettings,
         seed: int,
+        texts: Mapping[str, str] | None = None,
     ) -> None:
+        self.texts = texts or {}
         self._streams, self._settings, self._seed = streams, settings, seed
         task = Task.NEXT_TOKEN if settings.labels == "every" else Task.LAST_TOKEN
         self.schema, self.data_hash = Schema(task, (settings.window,), len(vocabulary)), data_hash
@@ -43,16 +68,27 @@ class SequenceDataset(FederatedDataset):
         # The same for every seed, so that tuning on one never sees another's unseen users.
         order = random_for(0, "roles").permutation(len(names))
         roles = [role for role, count in counts.items() for _ in range(count)]
-        self.users = []
-        for at, role in zip(order, roles, strict=True):
-            train, validation, _ = self.rows(names[at], role)
-            self.users.append(UserInfo(names[at], role, len(train), len(validation)))
+        self.users = [self._info(names[at], role) for at, role in zip(order, roles, strict=True)]
         self._exclusive = np.concatenate(
             [
                 choose_exclusive(count, settings.zeta, random_for(seed, "exclusive", role))
                 for role, count in counts.items()
             ]
         )
+
+    def _info(self, name: str, role: Role) -> UserInfo:
+        train, validation, _ = self.rows(name, role)
+        return UserInfo(name, role, len(train), len(validation))
+
+    def recoded(self, streams: Mapping[str, np.ndarray], vocabulary: Sequence[str]) -> Self:
+        """The same users in the same roles, with other tokens."""
+        other = copy.copy(self)
+        other._streams = kept = long_enough(streams, self._settings)
+        other.schema = replace(self.schema, outputs=len(vocabulary))
+        other.codebook = {"labels": list(vocabulary)}
+        other.users = [other._info(user.id, user.role) for user in self.users if user.id in kept]
+        other._exclusive = self._exclusive[[user.id in kept for user in self.users]]
+        return other
 
     def _windows(self, name: str) -> np.ndarray:
         settings = self._settings

@@ -37,7 +37,7 @@ def load(settings: ShakespeareSettings, seed: int) -> SequenceDataset:
     streams = {
         name: _TOKENS[np.frombuffer(texts[name].encode(), np.uint8)] for name in usable[:wanted]
     }
-    return SequenceDataset(streams, ALPHABET, data_hash, settings, seed)
+    return SequenceDataset(streams, ALPHABET, data_hash, settings, seed, texts)
 
 
 @lru_cache(maxsize=1)

@@ -5,6 +5,7 @@ from pathlib import Path
 import yaml
 
 from fedpersonal.config.experiment import Experiment
+from fedpersonal.datasets.adapted import for_an_adapter
 from fedpersonal.datasets.loader import load_dataset
 from fedpersonal.datasets.shards import write_shard
 from fedpersonal.deployment.apps import check_empty, write_app
@@ -32,6 +33,8 @@ def write_shards(experiment: Experiment, nodes: int, federation: Path) -> list[P
     if swept := [key for key in experiment.sweep if key.startswith("dataset.")]:
         raise BadInputError(f"sweep: shards hold one data set; give `{swept[0]}` one value")
     dataset = load_dataset(experiment.dataset, experiment.seeds[0])
+    if experiment.model.adapter and dataset.schema.task.reads_tokens:
+        dataset = for_an_adapter(dataset, experiment.trials[0].job)
     if nodes > len(dataset.users):
         raise BadInputError(f"--nodes {nodes}: the data has only {len(dataset.users)} users")
     for partition in range(nodes):

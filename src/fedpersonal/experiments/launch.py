@@ -52,7 +52,7 @@ def launch(
         old := RunFolder(out := out.expanduser().absolute(), experiment)
     ):
         # Someone's files change, and the old results would pass for the new.
-        if own or experiment.dataset.name not in DATASETS.built_in:
+        if own or experiment.dataset.name not in DATASETS.built_in.keys() - {"texts"}:
             old.check_data(_check_data(experiment))
         return out
     cohort = max(trial.settings.users_per_round for trial in experiment.trials)

@@ -110,7 +110,7 @@ def _run_trial(evaluation: Evaluation, folder: RunFolder, advance: Advance) -> N
         **identity(trial),
         metric=federation.metrics[0].name,
         metrics=federation.metrics,
-        encoder=federation.schema.encoder,
+        encoder=federation.schema.encoder or federation.schema.base,
         after=rounds.predecessor.number if rounds.predecessor else None,
         chosen_round=rounds.chosen_round,
         judged_epochs=evaluation.epochs,

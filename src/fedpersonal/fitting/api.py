@@ -25,6 +25,7 @@ from fedpersonal.experiments.folder import RunFolder, locked
 from fedpersonal.experiments.launch import launch
 from fedpersonal.experiments.swap import finish_swap, whole_run
 from fedpersonal.experiments.terminal import show_results
+from fedpersonal.fitting import texts
 from fedpersonal.fitting.additions import add_rows, make_models
 from fedpersonal.fitting.fitted import Fitted
 from fedpersonal.fitting.predictions import as_frame, predictions
@@ -87,7 +88,11 @@ def train(
             f"{out} is of a run among sites; to train it again, give `fedpersonal host` and every "
             "site's `fedpersonal join` again, with --update"
         )
+    if update and out and texts.is_of_texts(out):
+        raise BadInputError(f"--update: {texts.NO_MORE_ROWS}")
     arguments = _arguments(columns, settings, out, update)
+    if not update and texts.wants_language_model(arguments.columns, arguments.settings):
+        return texts.fit_texts(_data(data), arguments.columns, out, arguments.settings)
     as_before = bool(out and not update and _is_of_first_release(out))
     with _planned(data, arguments.columns, arguments.settings, as_before) as experiment:
         fit_into = partial(_fit_into, experiment, arguments, report)
@@ -136,6 +141,9 @@ def check(
 ) -> list[str]:
     """What `fit` would understand of the data."""
     arguments = _arguments(columns, settings, out, update)
+    if texts.wants_language_model(arguments.columns, arguments.settings):
+        _, tokens = texts.plan_texts(_data(data), arguments.columns, arguments.settings)
+        return texts.summary_of_texts(tokens)
     with _planned(data, arguments.columns, arguments.settings) as experiment:
         assert isinstance(experiment.dataset, OwnSettings)
         dataset = load(experiment.dataset, experiment.seeds[0])
@@ -185,6 +193,10 @@ def predict(
     Of a DataFrame they are one too, with its index and with labels of their own type. With
     `learn`, a model of tokens learns from each after predicting it. No stored model changes.
     """
+    if texts.is_of_texts(_path(folder)):
+        if learn:
+            raise BadInputError("--learn: only counts learn from each token, and this fit has none")
+        return texts.predict_texts(_path(folder), _data(data), overrides_of(settings))
     with _reading(folder) as fitted:
         columns = predictions(fitted, *fitted.read(_data(data), overrides_of(settings)), learn)
     return as_frame(columns, fitted.book, data.index) if isinstance(data, pd.DataFrame) else columns
@@ -199,6 +211,8 @@ def adapt(
     """
     finish_swap(path := _path(folder))
     records.read_manifest(path)  # refuse before a lock file lands in someone's folder
+    if texts.is_of_texts(path):
+        raise BadInputError(texts.NO_MORE_ROWS)
     with locked(path), using_threads(1):
         fitted = Fitted(path)
         return add_rows(fitted, *fitted.read(_data(data), overrides_of(settings)), append)

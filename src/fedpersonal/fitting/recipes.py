@@ -10,6 +10,7 @@ from fedpersonal.config.keys import method_label
 from fedpersonal.config.own import OwnSettings
 from fedpersonal.datasets.own import load
 from fedpersonal.errors import BadInputError
+from fedpersonal.fitting.adapters import adapted_model, inputs_for_adapter, with_adapters
 from fedpersonal.methods.base import Method, SGDMethod
 from fedpersonal.records import SELECTED
 from fedpersonal.schema import Role, Schema, Task, UserInfo
@@ -29,7 +30,7 @@ MAX_GP_USERS, MIN_GP_ROWS = 1000, 20
 MAX_BOOSTED_CLASSES, MAX_MIXED_CLASSES = 30, 100
 # What `fit` asks of the data beyond what an experiment does.
 INPUTS = {"ngrams": True, "calendar": True, "lags": 3}
-COUNTED_WINDOW = 64
+COUNTED_WINDOW, ADAPTERS_BATCH = 64, 16
 
 Keys = dict[str, Any]
 
@@ -64,6 +65,7 @@ def dataset_keys(
 ) -> Keys:
     counted = kind == "tokens" and not networks
     usual = INPUTS | ({"window": COUNTED_WINDOW} if counted else {"sparse": not networks})
+    usual |= inputs_for_adapter(overrides, kind)
     given = {"dataset": {"name": "own", **({} if first_release else usual), **dataset}}
     return dict(overridden(given, _starting("dataset", overrides))["dataset"])
 
@@ -104,9 +106,13 @@ def experiment_for(
     usual = _with_networks(outline) if networks else _with_sums(outline.kind)
     if networks and not (first_release or needs_networks(outline)) and outline.kind == "table":
         usual += _with_sums("table")[2:-1]
+    settings = _settings(outline, networks, first_release)
+    if adapted_model(overrides):
+        own = with_adapters(outline.users, ADAPTERS_BATCH)
+        settings |= own | {"evaluation": settings["evaluation"] | own["evaluation"]}
+        usual = own["methods"]
     labels = {method_label(each.partition("=")[0].strip()) for each in overrides}
     methods = [m for m in usual if m["label"] in labels or first_release or _suits(m, outline)]
-    settings = _settings(outline, networks, first_release)
     keys = overridden({**settings, "dataset": dataset, "methods": methods}, overrides)
     keys["methods"] = listed(keys["methods"])
     named = [m.get("label") or m.get("name") if isinstance(m, dict) else m for m in keys["methods"]]
