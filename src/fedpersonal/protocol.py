@@ -18,6 +18,7 @@ from fedpersonal.core.tensors import Tensors
 from fedpersonal.errors import BadInputError, BadMessageError, describe, one_line
 from fedpersonal.methods.base import AnyMethod
 from fedpersonal.methods.exchange import Reason, Result
+from fedpersonal.privacy.settings import PrivacySettings
 from fedpersonal.schema import NetworkInfo, Schema, UserInfo
 from fedpersonal.storage import storable
 
@@ -37,6 +38,8 @@ CONFIG = "config"
 JOB, _BODY = "job", "fedpersonal."
 # Tells a node, before it opens its data, that the server runs in one of Flower's privacy wrappers.
 WRAPPED = _BODY + "wrapped"
+# In the config of REGISTER, where the run has an epsilon.
+HAS_EPSILON = "fedpersonal.has-epsilon"
 # Of a request's tensors that are not for all of its users, with the payload's number after it.
 PAYLOAD = "payload "
 _BLOB = "safetensors"
@@ -62,6 +65,7 @@ class Registration(Body):
     shares_samples: bool = False
     keeps_models: bool = False
     has_privacy_mods: bool = False
+    simulated: bool = False
     stacking: Reason = ""
 
 
@@ -83,6 +87,7 @@ class Request(Body):
     # By user, how many deliveries of samples wait for this task.
     parts: dict[str, int] = {}
     aggregator: AnyAggregator = Aggregator()
+    privacy: PrivacySettings = PrivacySettings()
     # The rounds after which users' state must stay readable, since the run may go back to them.
     needed_rounds: list[int] = []
     # The personalization epochs to score or export, and that after which a node keeps the model.

@@ -14,6 +14,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field, ValidationError, field_validator
 
 from fedpersonal.errors import BadInputError
+from fedpersonal.privacy.budget import PrivacyRecord
 from fedpersonal.schema import EncoderInfo, MetricInfo
 from fedpersonal.storage import FORMAT_VERSION, check_format, read_table
 
@@ -147,6 +148,7 @@ class Manifest(BaseModel):
     data_hash: str | None = None
     seeds_redraw_users: bool = False
     planned_cells: int
+    privacy: PrivacyRecord | None = None
     baselines: list[str] = []
     # The methods of which the best on validation data became the baseline.
     floors: list[str] = []

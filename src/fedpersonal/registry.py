@@ -127,7 +127,11 @@ METHODS = Registry(
     },
     {"blend": "methods.blend.method:Blend"},
 )
-AGGREGATORS = Registry("aggregators", {"mean": "aggregator:Aggregator"})
+AGGREGATORS = Registry(
+    "aggregators",
+    {"mean": "aggregator:Aggregator"},
+    {"gaussian": "privacy.aggregators:Gaussian", "dp-sgd": "privacy.aggregators:RowGaussian"},
+)
 METRICS = Registry(
     "metrics",
     {

@@ -9,8 +9,9 @@ from flwr.clientapp.typing import Mod
 
 from fedpersonal import protocol
 from fedpersonal.clients import wrappers
-from fedpersonal.clients.consent import Consent, allowed_imports, state_folder
+from fedpersonal.clients.consent import Consent, allowed_imports, is_simulated, state_folder
 from fedpersonal.clients.node import Node
+from fedpersonal.clients.privacy import check_counted, withheld
 from fedpersonal.clients.tasks import Tasks
 from fedpersonal.errors import BadInputError
 from fedpersonal.frozen import Frozen
@@ -34,7 +35,9 @@ def add_handlers(
         try:
             with importing_only(allowed_imports(config, imports)):
                 given = message.content.config_records[protocol.CONFIG]
-                with wrappers.withholding_errors(bool(privacy_mods) or protocol.WRAPPED in given):
+                hides = protocol.WRAPPED in given or bool(privacy_mods)
+                hides |= protocol.HAS_EPSILON in given and not is_simulated(config)
+                with wrappers.withholding_errors(hides):
                     node = open_node(context, given)
                 folder = state_folder(config) or node.folder
                 node = replace(
@@ -43,9 +46,12 @@ def add_handlers(
                     folder=folder,
                     state=context.state,
                     has_privacy_mods=bool(privacy_mods),
+                    simulated=is_simulated(config),
                 )
-                registering = kind == protocol.REGISTER
-                content = register(node) if registering else reply(node, kind, message.content)
+                if kind == protocol.REGISTER:
+                    content = register(node, protocol.HAS_EPSILON in given)
+                else:
+                    content = reply(node, kind, message.content)
         except BadInputError as error:
             # Flower would wrap a raised error in tracebacks, and this one is for the user.
             content = protocol.write(Refusal(reason=str(error)))
@@ -57,8 +63,10 @@ def add_handlers(
         getattr(app, category)(action, mods=mods)(answer)
 
 
-def register(node: Node) -> RecordDict:
+def register(node: Node, has_epsilon: bool = False) -> RecordDict:
     users = list(node.users())
+    if has_epsilon and not node.simulated:
+        users = [replace(user, train_rows=1, validation_rows=0) for user in users]
     if node.has_privacy_mods:  # whether a user can train is all that the server needs
         users = [replace(u, train_rows=min(u.train_rows, 2), validation_rows=0) for u in users]
     return protocol.write(
@@ -74,6 +82,7 @@ def register(node: Node) -> RecordDict:
             shares_samples=node.consent.given,
             keeps_models=node.folder is not None,
             has_privacy_mods=node.has_privacy_mods,
+            simulated=node.simulated,
             stacking=node.stacking.rule,
         )
     )
@@ -85,11 +94,16 @@ def reply(node: Node, message_type: str, content: RecordDict) -> RecordDict:
         raise BadInputError(wrappers.NOT_PRIVATE)
     for name in request.metrics:  # so that one that may not be imported is refused as a whole
         load_metric(name)
+    if request.privacy.epsilon:
+        check_counted(request, node.simulated)
     tasks = Tasks(node, request, received)
-    with wrappers.withholding_errors(request.private):
+    withholds = bool(request.privacy.epsilon) and not node.simulated
+    with wrappers.withholding_errors(request.private or withholds):
         results = tasks.run()
     if request.private:
         return wrappers.private_reply(node, request, results, tasks.update, received)
+    if withholds:
+        results, tasks.stack_error = withheld(request, results), ""
     tensors = tasks.update | {
         f"{at}/{name}": tensor
         for at, result in enumerate(results)

@@ -35,6 +35,7 @@ class Node:
     serves_anyone: bool = False
     failure_rate: float = 0.0
     has_privacy_mods: bool = False
+    simulated: bool = False
     consent: Consent = field(default_factory=Consent)
     folder: Path | None = None
     state: RecordDict = field(default_factory=RecordDict)

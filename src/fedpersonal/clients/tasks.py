@@ -40,6 +40,7 @@ from fedpersonal.methods.exchange import (
     Result,
     Skip,
 )
+from fedpersonal.privacy.aggregators import Gaussian, PrivateAggregator, RowGaussian
 from fedpersonal.schema import Role
 
 NO_CONSENT = "its node does not allow sharing"
@@ -129,7 +130,8 @@ class Tasks:
             if isinstance(group, Stack):
                 self.stack_error = self.stack_error or describe(error)
 
-        stacking = self.node.stacking if self.method.can_stack else Stacking.one_by_one("")
+        stacks = self.method.can_stack and not isinstance(self.request.aggregator, RowGaussian)
+        stacking = self.node.stacking if stacks else Stacking.one_by_one("")
         for_each_user(loaded(), step, self.learner, stacking, on_error)
 
     def _client(
@@ -151,9 +153,11 @@ class Tasks:
     def _train(self) -> None:
         node, request, method, mean = self.node, self.request, self.method, WeightedMean()
         personal = checks.personal_names(method, node.network.info)
-        uploaded = {name: tensor for name, tensor in self.shared.items() if name not in personal}
+        uploaded = checks.uploaded(self.shared, personal, node.network.info, request.privacy)
         origin = floating(method.origin(uploaded, node.network.buffers))
-        per_user = partial(request.aggregator.per_user, origin=origin)
+        if isinstance(aggregator := request.aggregator, PrivateAggregator):
+            aggregator = aggregator.on_node(request.users, node.simulated)
+        per_user = partial(aggregator.per_user, origin=origin)
         for name in request.users if node.failure_rate else ():
             if chance(request.seed, "failure", request.round, name) < node.failure_rate:
                 self._by_user[name] = Result(error=DROPPED)
@@ -163,6 +167,9 @@ class Tasks:
 
         flops = UpdateCost(method, node.network.module, request.round, probe, lambda: self.store)
 
+        def cost(rows: TrainRows) -> int:
+            return 0 if request.privacy.epsilon else flops(rows)  # it would tell how many they are
+
         def too_few_rows(user: User) -> str:
             count, support = len(user.train.all), user.train.support_size
             enough = 0 < support < count if method.needs_query else count > 0
@@ -171,15 +178,20 @@ class Tasks:
         def step(group: Group) -> None:
             generator = group.generator(request.seed, "train", request.round)
             client = self._client_of(group, generator, request.round - 1)
+            if isinstance(aggregator, RowGaussian):
+                client = replace(client, dp_sgd=aggregator.dp_sgd(*group.users))
             tensors, loss, weight = checks.client_update(method, client, personal)
+            if isinstance(aggregator, PrivateAggregator):  # a user's number of rows is a secret
+                weight = client.dp_sgd.rows if client.dp_sgd else 1
             check_finite(tensors | {"the loss": loss}, "update")
             shares = [weight] * len(group.users) if isinstance(weight, int | float) else weight
             each = zip(group.users.items(), shares, loss.view(-1).tolist(), strict=True)
             results = {
-                name: Result(weight=w, loss=own, flops=flops(user.train), stacked=len(shares) > 1)
+                name: Result(weight=w, loss=own, flops=cost(user.train), stacked=len(shares) > 1)
                 for (name, user), w, own in each
             }
             update = {name: tensor.detach() for name, tensor in tensors.items() if name in uploaded}
+            update |= client.dp_sgd.figures(node.device) if client.dp_sgd else {}
             update = group.by_user(update | group.learner.per_user(per_user)(floating(update)))
             if method.keeps_state:
                 (name,) = group.users
@@ -188,9 +200,10 @@ class Tasks:
             self._by_user |= results
 
         self._for_each_user(step, too_few_rows)
-        if mean.weight:
+        # A node that adds noise does so even if none of its users has trained.
+        if mean.weight or isinstance(aggregator, Gaussian):
             self.update = mean.result()
-            self.update |= request.aggregator.per_node(floating(self.update), mean.weight, origin)
+            self.update |= aggregator.per_node(floating(self.update), mean.weight, origin)
 
     def _personalized(self, group: Group, epochs: Collection[int]) -> Iterator[tuple[int, Tensors]]:
         """The users' models after each of these numbers of epochs. It sees train rows alone."""

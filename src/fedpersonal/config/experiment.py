@@ -18,6 +18,8 @@ from fedpersonal.config.own import OwnSettings, TextsSettings
 from fedpersonal.errors import BadInputError
 from fedpersonal.methods.base import AnyMethod, Method
 from fedpersonal.metrics import MetricNames, is_built_in
+from fedpersonal.privacy.aggregators import check_aggregator
+from fedpersonal.privacy.settings import PrivacySettings
 from fedpersonal.registry import AGGREGATORS, DATASETS, METHODS
 from fedpersonal.schema import Role
 from fedpersonal.settings import (
@@ -173,6 +175,8 @@ class Experiment(Settings):
     """How many training users are sampled in each round."""
     aggregator: AnyAggregator = Aggregator()
     """How a round's updates become one: their weighted `mean`, or an aggregator of your own."""
+    privacy: PrivacySettings = PrivacySettings()
+    """Differential privacy and secure sums."""
     quorum: Share = 0.5
     """The share of a round's users who must succeed, or else the shared model stays as it was."""
     max_weight_ratio: Annotated[float, Field(ge=1)] | None = 1000.0
@@ -230,6 +234,7 @@ class Experiment(Settings):
                 f"users_per_round: {self.users_per_round} is more than "
                 f"dataset.training_users, which is {training_users}"
             )
+        check_aggregator(self.aggregator, self.privacy)
         labels = [method.label for method in self.methods]
         for label in self.evaluation.against or ():
             if label not in labels:
@@ -251,6 +256,8 @@ class Experiment(Settings):
             try:
                 method.check_rounds(self.rounds)
                 _check_data(method, dataset)
+                if self.privacy.epsilon and (cause := method.why_no_epsilon(self.privacy)):
+                    raise ValueError(f"it cannot run with `privacy.epsilon`: {cause}")
             except ValueError as error:
                 raise ValueError(f"methods.{method.label}: {error}") from None
         return self
@@ -277,6 +284,11 @@ class Experiment(Settings):
             model = trial.settings.model
             names |= {model.name} if model.is_imported or model.is_pretrained else set()
         return sorted(names | {self.aggregator.name} - AGGREGATORS.built_in.keys())
+
+    def privacy_share(self, trial: Trial) -> float:
+        """Of the run's budget. All trials learn from the same people, so they divide it."""
+        weights = sum(each.method.privacy_weight for each in self.trials)
+        return trial.method.privacy_weight / (weights or 1)
 
     def has_first_data(self, trial: Trial) -> bool:
         """Whether its data has the first trial's hash. Someone's own loader may draw other rows."""

@@ -245,6 +245,7 @@ class Evaluation:
         # A validation user's held-out rows are its validation rows.
         scored = population in self._settings.evaluation.populations
         scored |= validates and role is Role.VALIDATION
+        scored &= self._strategy.sees_scores
         keep = max(self.epochs, default=None)
         if scored or (keep is not None and (federation.directory.keeps_models or self._candidate)):
             self._score(role, users, self._scored_epochs if scored else [], keep)

@@ -18,6 +18,7 @@ from fedpersonal.config.experiment import Experiment, Trial
 from fedpersonal.config.files import read_experiment
 from fedpersonal.config.keys import first_difference
 from fedpersonal.errors import BadInputError, RunFailedError
+from fedpersonal.privacy.budget import Budget, PrivacyRecord
 from fedpersonal.records import Manifest, RoundRecord, Status, TrialRecord
 from fedpersonal.storage import PARTIAL, replace_file, write_table, writing
 
@@ -49,6 +50,7 @@ class RunFolder:
                 seeds_redraw_users=experiment.dataset.seeds_redraw_users,
                 planned_cells=len(experiment.trials),
                 baselines=experiment.baselines,
+                privacy=PrivacyRecord.of(experiment.privacy),
             )
             return
         if not (path / records.MANIFEST).exists():
@@ -73,6 +75,11 @@ class RunFolder:
     @property
     def finished(self) -> bool:
         return self.manifest.status == "finished"
+
+    @property
+    def budget(self) -> Budget | None:
+        record = self.manifest.privacy
+        return record and Budget(self._experiment.privacy, record, self.save_manifest)
 
     def check_data(self, data_hash: str) -> None:
         if self.manifest.data_hash not in (None, data_hash):

@@ -18,6 +18,8 @@ from fedpersonal.experiments.backups import Backups
 from fedpersonal.experiments.folder import RunFolder
 from fedpersonal.frozen import Frozen
 from fedpersonal.models.factory import initial_network
+from fedpersonal.privacy.budget import Budget, PrivacyRecord
+from fedpersonal.privacy.settings import PrivacySettings
 from fedpersonal.records import CHECKPOINTS, MODELS, RoundRecord
 from fedpersonal.storage import load_tensors
 from fedpersonal.strategies.strategy import PersonalizedStrategy
@@ -34,7 +36,13 @@ class Rounds:
     """
 
     def __init__(
-        self, trial: Trial, grid: Grid, folder: Path, run_id: str, predecessor: Trial | None = None
+        self,
+        trial: Trial,
+        grid: Grid,
+        folder: Path,
+        run_id: str,
+        predecessor: Trial | None = None,
+        budget: Budget | None = None,
     ) -> None:
         self.trial, self.predecessor, self._grid, self._folder = trial, predecessor, grid, folder
         settings, method = trial.settings, trial.method
@@ -45,11 +53,12 @@ class Rounds:
             **settings.runtime.model_dump(include={"wait", "min_nodes"}),
             **settings.evaluation.model_dump(include={"refit", "metrics"}),
             aggregator=settings.aggregator,
+            privacy=settings.privacy,
             evaluate_epochs=self.epochs or [0],
             seed=trial.seed,
             run_id=f"{run_id}/{trial.number}",
         )
-        self.strategy.reset(trial.rounds)
+        self.strategy.reset(trial.rounds, budget or _spent(settings.privacy))
         self._config = ConfigRecord({protocol.JOB: trial.job.model_dump_json()})
         federation = self.federation = self.strategy.connect(grid, self._config)
         federation.timeout = settings.runtime.timeout
@@ -103,6 +112,8 @@ class Rounds:
             record = self._round(server_round, validate)
             self.done += 1
             save = validate or time.monotonic() - saved_at > CHECKPOINT_SECONDS
+            # Noise that no seed gives cannot be drawn again, so its round must not be lost.
+            save |= bool((budget := self.federation.budget) and not budget.seeded)
             folder.log_round(record, durably=save)
             if save:
                 self._save()
@@ -114,6 +125,8 @@ class Rounds:
         found: dict[str, Any] = {"failed": {}, "skipped": {}}
 
         def note_users() -> None:
+            if federation.budget:  # their names would tell who was sampled
+                return
             found["failed"] |= failures(strategy.results)
             found["skipped"] |= skipped(strategy.results)
 
@@ -125,7 +138,9 @@ class Rounds:
             found |= metrics
             self._backups.changed.update(strategy.results.keys() - skipped(strategy.results).keys())
             note_users()
-        if validate:
+        if validate and not strategy.is_due(server_round):
+            self._consider(server_round, None)
+        elif validate:
             messages = strategy.configure_evaluate(server_round, self._arrays, self._config, grid)
             replies = federation.nodes.send(messages, federation.timeout)
             counts = strategy.aggregate_evaluate(server_round, replies) is not None
@@ -206,3 +221,9 @@ class Rounds:
 
     def _checkpoint(self, trial: Trial) -> Path:
         return self._folder / CHECKPOINTS / f"{trial.name}.safetensors"
+
+
+def _spent(privacy: PrivacySettings) -> Budget | None:
+    """For a trial that is opened again after its run: nothing is left for a new release."""
+    record = PrivacyRecord.of(privacy)
+    return record and Budget(privacy, record, share=0)

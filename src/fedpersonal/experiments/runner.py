@@ -19,6 +19,7 @@ from fedpersonal.experiments.folder import RunFolder
 from fedpersonal.experiments.rounds import Rounds
 from fedpersonal.experiments.terminal import Advance, progress
 from fedpersonal.methods.exchange import ExchangeMethod
+from fedpersonal.privacy.budget import Budget
 from fedpersonal.records import MODELS, NOT_RUN, VALIDATION, TrialRecord
 from fedpersonal.report import write_report
 from fedpersonal.report.results import read_results, row_name
@@ -57,8 +58,10 @@ def run_trials(
             if before and (failed := folder.manifest.trials[before.number]).error:
                 folder.finish_trial(_without_predecessor(trial, failed), [])
                 continue
+            budget = folder.budget
+            budget = budget and budget.part(_title(trial), experiment.privacy_share(trial))
             evaluation = open_trial(
-                experiment, trial, folder.path, folder.manifest.id, grid, candidates
+                experiment, trial, folder.path, folder.manifest.id, grid, candidates, budget
             )
             if experiment.has_first_data(trial):
                 folder.check_data(evaluation.rounds.federation.directory.data_hash)
@@ -75,9 +78,10 @@ def open_trial(
     run_id: str,
     grid: Grid,
     candidate: bool = False,
+    budget: Budget | None = None,
 ) -> Evaluation:
     """As far as its checkpoints go."""
-    rounds = Rounds(trial, grid, folder, run_id, experiment.predecessor(trial))
+    rounds = Rounds(trial, grid, folder, run_id, experiment.predecessor(trial), budget)
     return Evaluation(rounds, folder, candidate)
 
 

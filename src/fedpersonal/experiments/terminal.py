@@ -19,6 +19,7 @@ from fedpersonal.config.experiment import Experiment
 from fedpersonal.experiments.folder import RunFolder
 from fedpersonal.report.fit.answer import answer
 from fedpersonal.report.fit.results import is_fit
+from fedpersonal.report.privacy import privacy_notes
 from fedpersonal.report.problems import problems
 from fedpersonal.report.results import Results
 from fedpersonal.report.table import Table
@@ -115,7 +116,7 @@ def show_results(results: Results, target: float | None = None) -> None:
         for table in all_tables(results, results.populations[:1], target):
             show_table(table)
     print()
-    for note in problems(results):
+    for note in [*privacy_notes(results.manifest.privacy), *problems(results)]:
         print(harmless(with_quotes(note)))
     print(f"Report: {results.folder / records.REPORT}")
     print(f"Files:  {results.folder}", flush=True)

@@ -17,6 +17,8 @@ from fedpersonal.core.learner import Learner
 from fedpersonal.core.network import NO_HEAD
 from fedpersonal.core.tensors import Tensors
 from fedpersonal.errors import BadInputError
+from fedpersonal.privacy.dp_sgd import DPSGD
+from fedpersonal.privacy.settings import PrivacySettings
 from fedpersonal.registry import METHODS, Registry
 from fedpersonal.schema import NetworkInfo, Role, Schema
 from fedpersonal.settings import Count, Natural
@@ -32,7 +34,8 @@ class Client:
     `learner.loss(weights, batch)` runs the network on any such tensors. Where users are stacked,
     every tensor has a first axis with a place for each of them.
 
-    The last three are given to an `ExchangeMethod` alone. `borrowed` are rows of other users.
+    `role`, `validation` and `borrowed`, which are rows of other users, are given to an
+    `ExchangeMethod` alone. `dp_sgd` is given in the rounds to one that has `dp_sgd_epochs`.
     """
 
     learner: Learner
@@ -44,6 +47,7 @@ class Client:
     role: Role = Role.TRAINING
     validation: Examples | None = None
     borrowed: Examples | None = None
+    dp_sgd: DPSGD | None = None
 
 
 class ClientUpdate(NamedTuple):
@@ -90,6 +94,8 @@ class Method(Component):
     stacks: ClassVar[bool] = False
     # Whether the server's step is the plain mean, for which Flower's privacy wrappers size noise.
     only_averages: ClassVar[bool] = True
+    # Whether, given `client.dp_sgd`, what it sends has learned from rows in no other way.
+    uses_dp_sgd: ClassVar[bool] = False
     # Whether `personalize` goes on epoch by epoch. An ExchangeMethod's gives one model.
     by_epochs: ClassVar[bool] = True
     # True for a method of tokens alone, and False for one that cannot read them.
@@ -111,6 +117,8 @@ class Method(Component):
             cls.stacks = False
         if "server_update" in cls._replaced_since("only_averages"):
             cls.only_averages = False
+        if cls._replaced_since("uses_dp_sgd") & {"client_update", "train"}:
+            cls.uses_dp_sgd = False
         if "personal" in cls._replaced_since("keeps_state"):
             cls.keeps_state = True
 
@@ -214,6 +222,31 @@ class Method(Component):
 
     def check_users(self, training_users: Sequence[str]) -> None:
         """Raise BadInputError if these settings name a user who is not there."""
+
+    @property
+    def privacy_weight(self) -> float:
+        """Its claim on a run's privacy budget, beside other methods'. 0 if it sends nothing."""
+        return float(self.round_method is not None)
+
+    @property
+    def rounds_share(self) -> float:
+        """How much of its own budget the rounds get."""
+        return 1.0
+
+    @property
+    def first_clip_norm(self) -> float:
+        """Where the clipping norm starts. Too small a guess costs a few rounds, and too large a
+        one leaves its noise in the model. A run of one round keeps it."""
+        return 0.1
+
+    @property
+    def dp_sgd_epochs(self) -> int | None:
+        """With `uses_dp_sgd`, how often a round goes over a user's rows."""
+        return None
+
+    def why_no_epsilon(self, privacy: PrivacySettings) -> str | None:
+        """Why it cannot run with `privacy.epsilon`. Rounds always can, whatever they send."""
+        return None
 
     def why_not_private(self) -> str | None:
         """Flower's wrappers clip `reply - weights`, and size their noise for the plain mean."""

@@ -5,9 +5,10 @@ from itertools import repeat
 
 import torch
 
-from fedpersonal.core.tensors import Tensors
+from fedpersonal.core.tensors import Tensors, floating
 from fedpersonal.methods.base import Client, ClientUpdate, Method, Server
-from fedpersonal.schema import NetworkInfo
+from fedpersonal.privacy.settings import PrivacySettings, refusal
+from fedpersonal.schema import NetworkInfo, Schema
 
 
 def personal_names(method: Method, network: NetworkInfo) -> set[str]:
@@ -16,10 +17,33 @@ def personal_names(method: Method, network: NetworkInfo) -> set[str]:
     return {network.aliases.get(name, name) for name in names} - set(network.frozen)
 
 
+def uploaded(
+    shared: Tensors, personal: set[str], network: NetworkInfo, privacy: PrivacySettings
+) -> Tensors:
+    """With an epsilon, buffers stay as they are: they hold constants or counts, not weights."""
+    sent = {name: tensor for name, tensor in shared.items() if name not in personal}
+    if not privacy.epsilon:
+        return sent
+    if name := next((name for name in sent if name.endswith("running_var")), None):
+        raise refusal(
+            f"noise would make the variances in `{name}` negative; "
+            "use GroupNorm or LayerNorm in place of BatchNorm"
+        )
+    return {name: t for name, t in floating(sent).items() if name not in network.buffers}
+
+
+def dp_sgd_epochs(method: Method, schema: Schema) -> int | None:
+    """None also where one row is in others' inputs, as a lag or as a token of their context."""
+    apart = not (schema.lag_inputs or schema.task.reads_tokens)
+    return method.dp_sgd_epochs if method.uses_dp_sgd and apart else None
+
+
 def client_update(method: Method, client: Client, personal: set[str]) -> ClientUpdate:
     update = method.client_update(client)
     if not isinstance(update, ClientUpdate):
         raise TypeError(f"`client_update` must return a ClientUpdate, not {type(update).__name__}")
+    if client.dp_sgd and client.dp_sgd.taken < client.dp_sgd.steps:
+        raise refusal(f"`{method.name}` says that it uses DP-SGD, and it did not")
     # Running the network has changed its buffers in place.
     buffers = client.weights.keys() & client.learner.network.buffers
     tensors = update.tensors | {name: client.weights[name] for name in sorted(buffers)}

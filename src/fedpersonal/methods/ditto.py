@@ -19,6 +19,7 @@ class Ditto(Averaging):
     """FedAvg, and for each user a personal model that is pulled towards the shared one."""
 
     keeps_state: ClassVar[bool] = True
+    uses_dp_sgd: ClassVar[bool] = True
     tuned: ClassVar[tuple[str, ...]] = ("local_rate", "finetune_rate", "pull")
 
     pull: NonNegative = 0.1

@@ -15,6 +15,8 @@ from fedpersonal.core.tensors import Tensors
 from fedpersonal.errors import one_line
 from fedpersonal.methods.base import Client, Method
 from fedpersonal.metrics import MAX_SCORE
+from fedpersonal.privacy.budget import Budget
+from fedpersonal.privacy.settings import PrivacySettings
 from fedpersonal.schema import Schema, UserInfo
 
 MIN_MESSAGE_BYTES = 2**12
@@ -109,6 +111,10 @@ class Federation(Protocol):
     def refits(self) -> bool:
         """Whether the final models may learn from validation rows too."""
 
+    @property
+    def budget(self) -> Budget | None:
+        """The method's part of the privacy budget, in a run with an epsilon."""
+
     def info(self, user: str) -> UserInfo: ...
 
     def consents(self, user: str) -> bool:
@@ -138,14 +144,15 @@ class Federation(Protocol):
         """
 
 
-def task(name: str) -> Callable[[F], F]:
+def task(name: str, noised: bool = False) -> Callable[[F], F]:
     """Marks `function(self, client, payload) -> tensors` as one that a Federation may call.
 
-    Torch's global generator is seeded for it from the run's seed, `name` and the user.
+    Torch's global generator is seeded for it from the run's seed, `name` and the user. A run with
+    an epsilon calls only those that are `noised`: the budget has paid for all that they return.
     """
 
     def mark(function: F) -> F:
-        function.__dict__["task"] = name
+        function.__dict__.update(task=name, noised=noised)
         return function
 
     return mark
@@ -202,6 +209,13 @@ class ExchangeMethod(Method):
     def validation_epochs(self, asked: list[int]) -> list[int]:
         return []
 
+    def why_no_epsilon(self, privacy: PrivacySettings) -> str | None:
+        if self.shares_samples:
+            return "it moves raw samples, which no noise on a sum hides"
+        if type(self).prepare is not ExchangeMethod.prepare and not self.privacy_weight:
+            return "what it gathers from the users has no bound, so no noise can hide it"
+        return None
+
     def why_not_private(self) -> str | None:
         if self.shares_samples:
             return f"{type(self).__name__} moves raw samples, which no noise hides; use FedAvgFT"
@@ -220,6 +234,10 @@ class CohortMethod(ExchangeMethod):
     def personalize_all(self, cohort: Cohort) -> list[Tensors]:
         """For each user, the tensors in which its model differs from the shared one."""
         raise NotImplementedError
+
+
+def is_noised(method: ExchangeMethod, name: str) -> bool:
+    return bool(getattr(method.find_task(name), "noised", False))
 
 
 def some_users(federation: Federation, rows: int) -> list[str]:

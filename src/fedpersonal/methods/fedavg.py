@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import ClassVar, Literal, Self
 
+import torch
 from pydantic import model_validator
 from torch import Tensor
 
@@ -18,6 +19,7 @@ class Averaging(SGDMethod):
     """Users take epochs of SGD, the server averages their weights, and each user fine-tunes."""
 
     stacks: ClassVar[bool] = True
+    uses_dp_sgd: ClassVar[bool] = True
     tuned: ClassVar[tuple[str, ...]] = ("local_rate", "finetune_rate")
 
     local_epochs: Count = 3
@@ -55,7 +57,15 @@ class Averaging(SGDMethod):
 
         regularized = type(self).regularizer is not Averaging.regularizer
         sgd = SGD(self.local_rate, self.batch_size, penalty=penalty if regularized else None)
+        if client.dp_sgd:
+            rows = client.rows.all
+            weights = client.dp_sgd.train(learner, client.weights, rows, sgd.rate, sgd.penalty)
+            return ClientUpdate(weights, torch.zeros(()))
         return ClientUpdate(*sgd.steps(learner, client.weights, batches), client.rows.all.counts)
+
+    @property
+    def dp_sgd_epochs(self) -> int | None:
+        return self.local_epochs
 
     def rows_per_pass(self, rows: TrainRows, server_round: int) -> tuple[int, int]:
         return len(rows.all), 0
@@ -69,6 +79,7 @@ class FedAvgFT(Averaging):
     """
 
     stacks: ClassVar[bool] = True
+    uses_dp_sgd: ClassVar[bool] = True
     only_averages: ClassVar[bool] = True  # unless `why_not_private` says otherwise
 
     server_rate: Positive = 1.0

@@ -41,6 +41,10 @@ class MetaGradient(SGDMethod):
     """The largest norm of one user's gradient, or `null` for no limit. Without one, the few largest
     gradients decide every round."""
 
+    @property
+    def first_clip_norm(self) -> float:
+        return self.clip_norm or super().first_clip_norm
+
     def server_update(self, weights: Tensors, mean: Tensors, server: Server) -> Tensors:
         rate = self.server_rate
         if self.server_decay and server.rounds:

@@ -56,6 +56,7 @@ class FedBABU(FedPer):
     """Oh et al. 2022: the encoder trains under one random head, which stays as it is."""
 
     keeps_state: ClassVar[bool] = False
+    uses_dp_sgd: ClassVar[bool] = True
 
     adapt: Literal["all", "head"] = "all"
 

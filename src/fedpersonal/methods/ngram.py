@@ -12,6 +12,7 @@ from fedpersonal.methods.exchange import ExchangeMethod, Federation
 from fedpersonal.methods.knn_per import Interpolating
 from fedpersonal.methods.pooling import Pooling
 from fedpersonal.models.ngram import NGramModel
+from fedpersonal.privacy.settings import PrivacySettings
 from fedpersonal.settings import NonNegative, Positive, Share
 
 Order = Annotated[int, Field(ge=1, le=32)]
@@ -41,6 +42,9 @@ class NGram(Pooling):
 
     def prepare(self, federation: Federation, shared: Tensors) -> Tensors:
         return super().prepare(federation, shared) if self.shares_samples else shared
+
+    def why_no_epsilon(self, privacy: PrivacySettings) -> str | None:
+        return super().why_no_epsilon(privacy) if self.shares_samples else None
 
     def train_pooled(self, client: Client, rows: Examples) -> Tensors:
         return _counts(client, self.order, rows, self.pooled_weight).state_dict()

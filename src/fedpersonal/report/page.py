@@ -50,6 +50,8 @@ fedpersonal on {{ manifest.started | replace("T", " at ") }}. The models are
 begun {{ manifest.started | replace("T", " ") }}. Seen users took part in training; unseen users
 did not. users.csv holds every user's score.</p>
 {% endif %}
+{% if privacy %}<div class="answer">{% for paragraph in privacy %}<p>{{ paragraph }}</p>
+{% endfor %}</div>{% endif %}
 {% for problem in problems %}<p class="problem">{{ problem }}</p>{% endfor %}
 
 {% for part in parts %}

@@ -17,6 +17,7 @@ from fedpersonal.report.fit.page import fit_parts
 from fedpersonal.report.fit.results import is_fit, is_hosted
 from fedpersonal.report.layout import Plot, plots
 from fedpersonal.report.page import PAGE
+from fedpersonal.report.privacy import privacy_notes
 from fedpersonal.report.problems import problems
 from fedpersonal.report.results import Results
 from fedpersonal.report.table import Table
@@ -56,6 +57,7 @@ def write_files(results: Results, target: float | None, pdfs: bool) -> Path:
         answer=answer(results) if fit else [],
         hosted=is_hosted(results),
         problems=list(map(with_quotes, problems(results))),
+        privacy=list(map(with_quotes, privacy_notes(results.manifest.privacy))),
         parts=shown,
         data=with_quotes(_text(folder / records.UNDERSTOOD)),
         settings=_text(folder / records.CONFIG),

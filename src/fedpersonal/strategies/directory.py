@@ -36,6 +36,7 @@ class UserDirectory:
         }
         self.keeps_models = any(registration.keeps_models for registration in everyone)
         self.has_privacy_mods = any(registration.has_privacy_mods for registration in everyone)
+        self.simulated = all(registration.simulated for registration in everyone)
         self.interchangeable = all(registration.serves_anyone for registration in everyone)
         self.away, self.gone = set[int](), set[int]()
         self.users: dict[Role, list[str]] = {role: [] for role in Role}

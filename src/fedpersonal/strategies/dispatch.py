@@ -119,7 +119,9 @@ class Dispatch:
             raise BadMessageError("its reply leaves out some of its users")
         if result.weight and (result.error or request.task != protocol.TRAIN):
             raise BadMessageError("its reply speaks of work that it was not asked for")
-        if result.weight and result.weight > max(rows := self._directory.info(user).train_rows, 1):
+        rows = self._directory.info(user).train_rows
+        # DP-SGD weighs a user by a noisy count.
+        if result.weight and result.weight > max(rows, 1) and request.privacy.unit != "row":
             raise BadMessageError(f"{user} claims a weight of {result.weight:g} for {rows} rows")
         if result.scores and (
             sorted(result.scores) != request.epochs

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import zip_longest
 from logging import getLogger
 from typing import Any
@@ -17,6 +17,7 @@ from fedpersonal.frozen import Frozen
 from fedpersonal.methods.base import Method
 from fedpersonal.methods.exchange import COHORT, Call, Result, UserRecord
 from fedpersonal.metrics import metrics_for
+from fedpersonal.privacy.budget import Budget
 from fedpersonal.schema import Role, Schema, UserInfo
 from fedpersonal.strategies.directory import UserDirectory
 from fedpersonal.strategies.dispatch import Dispatch
@@ -61,6 +62,15 @@ class GridFederation:
         self.on_fetch: Callable[[Counter[tuple[str, str]]], None] = lambda moved: None
         self.stacked, self.stack_error = False, ""
         self._left_out = set[str]()
+        self._budget: Budget | None = None
+
+    @property
+    def budget(self) -> Budget | None:
+        return self._budget and replace(self._budget, simulated=self.directory.simulated)
+
+    @budget.setter
+    def budget(self, budget: Budget | None) -> None:
+        self._budget = budget
 
     @property
     def directory(self) -> UserDirectory:
@@ -173,6 +183,7 @@ class GridFederation:
             "method": self.method,
             "seed": schedule.seed,
             "aggregator": schedule.aggregator,
+            "privacy": schedule.privacy,
             "metrics": [metric.name for metric in self.metrics],
             "refit": schedule.refit and task != protocol.TRAIN and not options.get("validating"),
         }

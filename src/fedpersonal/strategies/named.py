@@ -8,6 +8,7 @@ from flwr.serverapp import Grid
 
 from fedpersonal.core.seeding import sample_cohort
 from fedpersonal.errors import BadInputError
+from fedpersonal.privacy.settings import refusal
 from fedpersonal.strategies.ordinary import OrdinaryDispatch, connected
 from fedpersonal.strategies.schedule import Schedule
 from fedpersonal.strategies.strategy import PersonalizedStrategy
@@ -62,6 +63,8 @@ class FedAvgFT(_Named):
     def __init__(self, *, ordinary_clients: bool = False, **settings: Any) -> None:
         super().__init__(**settings)
         self._ordinary = ordinary_clients
+        if ordinary_clients and self.schedule.privacy.epsilon:
+            raise refusal("ordinary clients neither clip nor withhold; call `serve` on their app")
         # The server cannot tell an ordinary client's buffers from its weights, so it only averages.
         unused = self.method.model_fields_set - {"name", "label", "finetune_rate", "batch_size"}
         if ordinary_clients and unused:

@@ -1,13 +1,9 @@
 """Running inside Flower's differential-privacy wrappers, or refusing to."""
 
 from fedpersonal.core.tensors import Tensors
-from fedpersonal.errors import BadInputError
+from fedpersonal.privacy.settings import refusal
 from fedpersonal.strategies.schedule import Schedule
 from fedpersonal.strategies.wrappers import Clipping
-
-
-def refusal(cause: str) -> BadInputError:
-    return BadInputError(f"this would not be differentially private: {cause}")
 
 
 def check_private(schedule: Schedule, weights: Tensors, clipping: Clipping | None) -> None:
@@ -17,6 +13,8 @@ def check_private(schedule: Schedule, weights: Tensors, clipping: Clipping | Non
             f"`users_per_round` is {schedule.users_per_round}, and the noise is for "
             f"{clipping.users}; remove it, and the wrapper's `num_sampled_clients` decides"
         )
+    if schedule.privacy.epsilon:
+        raise refusal("`privacy` adds its own noise; use it without Flower's wrappers and mods")
     if schedule.aggregator.name != "mean":
         raise refusal("the noise is sized for the plain mean; remove `aggregator`")
     if "evaluate_every" in given and schedule.evaluate_every:

@@ -81,7 +81,8 @@ class Nodes:
     def _register(
         self, nodes: list[int], timeout: float
     ) -> dict[int, Registration | BadMessageError]:
-        content = RecordDict({protocol.CONFIG: self.config})
+        private = {protocol.HAS_EPSILON: True} if self._schedule.privacy.epsilon else {}
+        content = RecordDict({protocol.CONFIG: ConfigRecord({**self.config, **private})})
         sent = {node: Message(content, node, protocol.REGISTER) for node in sorted(nodes)}
         answers = Answers(sent, self.send(list(sent.values()), timeout))
         found: dict[int, Registration | BadMessageError] = {}

@@ -26,9 +26,12 @@ from fedpersonal.frozen import Frozen
 from fedpersonal.methods import checks
 from fedpersonal.methods.base import Method, Server
 from fedpersonal.methods.exchange import Result
+from fedpersonal.privacy.budget import Budget, PrivacyRecord
+from fedpersonal.privacy.settings import refusal
 from fedpersonal.strategies.directory import UserDirectory
 from fedpersonal.strategies.federation import GridFederation
-from fedpersonal.strategies.privacy import check_private, refusal
+from fedpersonal.strategies.privacy import check_private
+from fedpersonal.strategies.private_rounds import PrivateRounds
 from fedpersonal.strategies.schedule import Schedule
 from fedpersonal.strategies.validation import (
     MIN_CONCLUSIVE_FAULTS,
@@ -41,7 +44,7 @@ from fedpersonal.strategies.wrappers import Clipping
 logger = getLogger("fedpersonal")
 
 # Checkpoints hold these prefixes.
-_EXTRA, _STATE = "extra:", "optimizer:"
+_EXTRA, _STATE, _PRIVACY = "extra:", "optimizer:", "privacy:"
 
 
 class RoundStrategy(Strategy):
@@ -52,10 +55,17 @@ class RoundStrategy(Strategy):
         # An ExchangeMethod's rounds are those of its `start`.
         self.round_method = self.method.round_method or self.method
         self.clipping: Clipping | None = None
+        privacy = self.schedule.privacy
+        if privacy.epsilon and (cause := self.method.why_no_epsilon(privacy)):
+            raise refusal(f"{self.method.label}: {cause}")
         self.reset(None)
 
-    def reset(self, total_rounds: int | None) -> None:
-        """Forget any earlier run."""
+    def reset(self, total_rounds: int | None, budget: Budget | None = None) -> None:
+        """Forget any earlier run. With an epsilon, the next spends `budget` or one of its own."""
+        record = PrivacyRecord.of(self.schedule.privacy)
+        self._budget = budget or (record and Budget(self.schedule.privacy, record))
+        self._private_rounds: PrivateRounds | None = None
+        self._privacy_state: Tensors = {}
         self.validator = RoundValidator(self.schedule, self.method.label)
         self.results: dict[str, Result] = {}
         self.last_round, self._total_rounds = 0, total_rounds
@@ -66,7 +76,29 @@ class RoundStrategy(Strategy):
     def connect(self, grid: Grid, config: ConfigRecord) -> GridFederation:
         if not hasattr(self, "federation") or self.federation.nodes.grid is not grid:
             self.federation = GridFederation(grid, config, self.method, self.schedule)
+        self.federation.budget = self._budget
         return self.federation
+
+    @property
+    def privacy(self) -> dict[str, Any] | None:
+        """What the latest run has spent, in the form of `privacy` in run.json."""
+        return self._budget and self._budget.record.model_dump()
+
+    def plan_privacy(self) -> PrivateRounds | None:
+        """Charges the rounds to the budget, once."""
+        if (budget := self.federation.budget) and not self._private_rounds:
+            if not self._total_rounds:
+                raise refusal("the noise depends on the number of rounds; call `start`")
+            self._private_rounds = PrivateRounds(
+                budget,
+                self.round_method,
+                self.schedule,
+                self.directory,
+                self._total_rounds,
+                self.method.rounds_share,
+                self._privacy_state,
+            )
+        return self._private_rounds
 
     @property
     def directory(self) -> UserDirectory:
@@ -135,7 +167,7 @@ class RoundStrategy(Strategy):
         if self.clipping:
             config = ConfigRecord({**config, protocol.WRAPPED: True})
         federation, schedule, method = self.connect(grid, config), self.schedule, self.round_method
-        directory = federation.nodes.refresh()
+        directory, options = federation.nodes.refresh(), dict[str, Any]()
         if self.private:
             self.check_privacy(self._arrays)
             if any(len(each.users) > 1 for each in directory.registrations.values()):
@@ -143,6 +175,9 @@ class RoundStrategy(Strategy):
             # Flower's clipping divides by the length of an update, so nobody idle may be asked.
             able = [u for u in federation.training_users if directory.info(u).train_rows > 1]
             cohort = self.private_cohort(able, server_round)
+        elif method.federated and (private := self.plan_privacy()):
+            cohort = private.begin(server_round, federation.training_users)
+            options["aggregator"] = private.aggregator
         else:
             cohort = directory.cohort(schedule.users_per_round, schedule.seed, server_round)
         if not method.federated:
@@ -152,7 +187,9 @@ class RoundStrategy(Strategy):
         self._shared, self.last_round = self.shared_tensors(self._arrays), server_round
         with self._method_errors("personal"):
             personal = checks.personal_names(method, directory.network)
-        self._uploaded = {name: t for name, t in self._shared.items() if name not in personal}
+        self._uploaded = checks.uploaded(
+            self._shared, personal, directory.network, schedule.privacy
+        )
         self._moving = set(self._uploaded)
         if self.clipping:
             self.clipping.noise_only(self._moving, directory.network.aliases)
@@ -160,7 +197,7 @@ class RoundStrategy(Strategy):
             if self._shared.keys() - self._arrays.keys():
                 raise refusal(f"`{method.name}` shares tensors that are not in the arrays")
             self._uploaded = self._shared = self._arrays | (self._extras or {})
-        options = {"method": method, "round": server_round, "private": self.private}
+        options |= {"method": method, "round": server_round, "private": self.private}
         self._sent = federation.dispatch(protocol.TRAIN, cohort, self._shared, config, **options)
         return self._sent.messages
 
@@ -175,10 +212,16 @@ class RoundStrategy(Strategy):
             Update(users, tensors)
             for node, tensors in sent.updates.items()
             if (users := [call.user for call in sent.calls[node] if results[call.user].weight])
+            or self._private_rounds
         ]
         everyone = len(results) == len(self.federation.training_users)
         conclusive = everyone or sent.faults >= MIN_CONCLUSIVE_FAULTS
         origin = self.round_method.origin(self._uploaded, buffers)
+        if private := self._private_rounds:
+            mean = private.finish(updates, results, origin)
+            self.validator.check_failures(server_round, results, conclusive)
+            arrays = ArrayRecord(self._step(server_round, mean)) if mean else None
+            return arrays, private.metrics(bool(mean or not origin), tensor_bytes(origin))
         with self._method_errors("finish"):
             mean = self.validator.aggregate(
                 server_round, updates, results, self._uploaded, origin, self.clipping, conclusive
@@ -246,6 +289,9 @@ class RoundStrategy(Strategy):
 
     def is_due(self, server_round: int) -> bool:
         every = self.schedule.evaluate_every
+        if self._budget:  # scores get no noise, so they are a simulation's and choose nothing
+            simulated = hasattr(self, "federation") and self.directory.simulated
+            return every > 0 and simulated and server_round == (self._total_rounds or 0)
         return every > 0 and server_round % every == 0 and self.clipping is None
 
     def configure_evaluate(
@@ -303,7 +349,9 @@ class RoundStrategy(Strategy):
 
     def state(self) -> Tensors:
         """All that the server remembers between rounds, apart from the model."""
-        return with_prefix(_EXTRA, self._extras or {}) | with_prefix(_STATE, self._state)
+        state = with_prefix(_EXTRA, self._extras or {}) | with_prefix(_STATE, self._state)
+        return state | with_prefix(_PRIVACY, self._privacy_state)
 
     def load_state(self, state: Tensors) -> None:
         self._extras, self._state = under_prefix(_EXTRA, state), under_prefix(_STATE, state)
+        self._privacy_state.update(under_prefix(_PRIVACY, state))

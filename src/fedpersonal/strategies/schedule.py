@@ -4,12 +4,14 @@ import math
 import uuid
 from collections.abc import Iterable
 from statistics import median_low
-from typing import Annotated
+from typing import Annotated, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from fedpersonal.aggregator import Aggregator, AnyAggregator
 from fedpersonal.metrics import MetricNames
+from fedpersonal.privacy.aggregators import check_aggregator
+from fedpersonal.privacy.settings import PrivacySettings
 from fedpersonal.settings import Count, Natural, Positive, Settings, Several, Share
 
 # Among smaller weights than this, no ratio is suspect.
@@ -41,8 +43,15 @@ class Schedule(Settings):
     """The metrics to compute; by default `accuracy` or `mse`. `personalize` returns the first."""
     aggregator: AnyAggregator = Aggregator()
     """How a round's updates become one: their weighted `mean`, or an aggregator of your own."""
+    privacy: PrivacySettings = PrivacySettings()
+    """The keys of an experiment's `privacy`, such as `{"epsilon": 4}`."""
     run_id: str = Field(default_factory=lambda: uuid.uuid4().hex)
     """What the nodes tag their models with. By default it is random."""
+
+    @model_validator(mode="after")
+    def _check_aggregator(self) -> Self:
+        check_aggregator(self.aggregator, self.privacy)
+        return self
 
     def heaviest(self, weights: Iterable[float]) -> float:
         """The most that one of these users may weigh."""

@@ -38,6 +38,11 @@ class PersonalizedStrategy(RoundStrategy):
         with self._method_errors("prepare"):
             return self.method.prepare(self.federation, shared if self.method.uses_network else {})
 
+    @property
+    def sees_scores(self) -> bool:
+        """With an epsilon, only a simulation's experimenter does."""
+        return not self.private and (self.directory.simulated or not self.schedule.privacy.epsilon)
+
     def batches(self, users: Sequence[str]) -> list[list[str]]:
         size = (
             self.method if isinstance(self.method, ExchangeMethod) else ExchangeMethod
@@ -140,7 +145,7 @@ class PersonalizedStrategy(RoundStrategy):
         for batch in self.batches([u for u in users if u not in records or records[u].error]):
             self.make_models(batch, shared)
         ready = [user for user in users if not records.get(user, UserRecord()).error]
-        results = self.evaluate(ready, shared, [] if self.private else [last], keep)
+        results = self.evaluate(ready, shared, [last] if self.sees_scores else [], keep)
         for user, reason in (failed := failures(results)).items():
             logger.warning("No model for %s: %s", user, reason)
         if failed and len(failed) == len(users):

@@ -86,6 +86,26 @@ class RoundValidator:
         mean = self._schedule.aggregator.finish(values, weights, floating(origin))
         return Aggregator().finish(counters, weights, origin) | mean
 
+    def check_failures(
+        self, server_round: int, results: dict[str, Result], conclusive: bool
+    ) -> None:
+        """A round with an epsilon has no quorum, since one user could decide it."""
+        failed = failures(results)
+        for user, reason in failed.items():
+            logger.warning("Round %s: left out %s: %s", server_round, user, reason)
+        if any(result.weight for result in results.values()):
+            self._missed = 0
+        elif failed:
+            self._nobody_trained(server_round, failed, conclusive)
+            self._missed += 1
+            if self._missed >= MAX_MISSED_ROUNDS:
+                raise all_failed(f"{self._label}, round {server_round}", failed)
+
+    def _nobody_trained(self, server_round: int, failed: dict[str, str], conclusive: bool) -> None:
+        """A few users can all fail by chance. Many, the first ever or all there are hardly can."""
+        if not _by_chance(failed) and (server_round == 1 or conclusive or diverged(failed)):
+            raise all_failed(f"{self._label}, round {server_round}", failed)
+
     def _valid(
         self,
         updates: list[Update],
@@ -133,10 +153,9 @@ class RoundValidator:
         if self._schedule.has_quorum(trained, len(failed)):
             self._missed = 0
             return True
-        # A few users can all fail by chance. Many, the first ever or all there are hardly can.
-        by_chance = any(reason in (*ABSENCES, DROPPED) for reason in failed.values())
-        if not trained and not by_chance and (server_round == 1 or conclusive or diverged(failed)):
-            raise all_failed(f"{self._label}, round {server_round}", failed)
+        if not trained:
+            self._nobody_trained(server_round, failed, conclusive)
+        by_chance = _by_chance(failed)
         example, able = f"{min(failed)}: {failed[min(failed)]}", trained + len(failed)
         self._miss(server_round, f"{trained} of {able} users are no quorum. {example}", by_chance)
         return False
@@ -149,6 +168,10 @@ class RoundValidator:
                 f"quorum. In the last, {cause}"
             )
         logger.warning("Round %s changes nothing: %s", server_round, cause)
+
+
+def _by_chance(failed: dict[str, str]) -> bool:
+    return any(reason in (*ABSENCES, DROPPED) for reason in failed.values())
 
 
 def _norm(tensors: Tensors) -> float:

@@ -1,0 +1,1 @@
+"""Differential privacy: its settings, the budget, the noise and what is clipped."""

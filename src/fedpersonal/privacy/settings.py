@@ -1,0 +1,48 @@
+"""The `privacy` section of an experiment."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from fedpersonal.errors import BadInputError
+from fedpersonal.settings import Positive, Settings
+
+Unit = Literal["user", "row"]
+
+
+class PrivacySettings(Settings):
+    """Differential privacy for all that a run publishes. See docs/privacy.md."""
+
+    epsilon: Annotated[float, Field(ge=0.01, le=100)] | None = None
+    """The budget of the whole run, all its methods and seeds together. By default there is no
+    noise and no guarantee."""
+    delta: Annotated[float, Field(ge=1e-10, le=0.01)] | None = None
+    """The chance that the bound of `epsilon` fails; 1e-5 by default."""
+    unit: Unit | None = None
+    """What is protected: all that a `user` has, which is the default, or any one `row`."""
+    clip_norm: Positive | None = None
+    """The largest norm of one user's update or one row's gradient. By default it adapts, privately,
+    to their median."""
+    sampling_rate: Annotated[float, Field(gt=0, le=1)] | None = None
+    """For `unit: row`, the share of a user's rows in a step of DP-SGD; 0.1 by default."""
+    seeded: bool | None = None
+    """Whether a simulation draws its noise from the seed, as it does by default. Whoever knows the
+    seed can take that noise out again. Real nodes never use a seed."""
+    secure_sums: bool = False
+    """Whether the server learns only the sum over nodes."""
+
+    @model_validator(mode="after")
+    def _resolve(self) -> Self:
+        usual = {"delta": 1e-5, "unit": "user", "clip_norm": None, "seeded": True}
+        self._only_when(self.epsilon is not None, "`epsilon`", **usual)
+        self._only_when(self.unit == "row", "`unit: row`", sampling_rate=0.1)
+        return self
+
+    @property
+    def trusts_server(self) -> bool:
+        """Whether the server sees sums before their noise."""
+        return not (self.secure_sums or self.unit == "row")
+
+
+def refusal(cause: str) -> BadInputError:
+    return BadInputError(f"this would not be differentially private: {cause}")

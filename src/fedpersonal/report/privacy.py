@@ -1,0 +1,51 @@
+"""Who is protected from whom, in words."""
+
+import math
+
+from fedpersonal.privacy.budget import PrivacyRecord
+
+
+def rounded_up(epsilon: float) -> str:
+    return f"{math.ceil(epsilon * 100 - 1e-9) / 100:g}"
+
+
+def privacy_notes(record: PrivacyRecord | None) -> list[str]:
+    """The guarantee in two sentences, and then what lies outside it."""
+    if record is None:
+        return []
+    notes = [f"{_from_others(record)} {_from_server(record)}" if record.releases else _NOTHING]
+    if record.simulated:
+        notes.append(
+            "This is a simulation. The users' scores, the tables made from them and the users' own "
+            "models are the experimenter's view, and lie outside the guarantee."
+        )
+    if record.seeded:
+        notes.append(
+            "The noise is seeded, so whoever has the settings can take it out again. To publish a "
+            "shared model of real people's data, run with `privacy.seeded: false`."
+        )
+    return notes
+
+
+_NOTHING = "No method of this run sends anything, so it has spent none of its privacy budget."
+
+
+def _from_others(record: PrivacyRecord) -> str:
+    what = "All of any one user's data" if record.unit == "user" else "Any one row of a user"
+    return (
+        f"{what} is protected from the other users, and from anyone who gets the shared models, "
+        f"with epsilon {rounded_up(record.epsilon)} and delta {record.delta:g} for all methods of "
+        "this run together."
+    )
+
+
+def _from_server(record: PrivacyRecord) -> str:
+    if record.trusts_server:
+        return "The server is trusted: it sees each node's sum before the noise."
+    sees = "only the noisy sum over nodes" if record.secure_sums else "what nodes have noised"
+    if (against := record.epsilon_against_server) is None:
+        return (
+            f"The server sees {sees}, but it knows whom it sampled, and against it the epsilon is "
+            "too large to mean anything."
+        )
+    return f"Against the server, which sees {sees}, epsilon is {rounded_up(against)}."
