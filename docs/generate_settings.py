@@ -25,6 +25,7 @@ from fedpersonal.config.experiment import (
 )
 from fedpersonal.config.models import WIDTHS, ModelSettings
 from fedpersonal.methods import Method
+from fedpersonal.privacy.settings import PrivacySettings
 from fedpersonal.registry import METHODS
 from fedpersonal.strategies.schedule import Schedule
 
@@ -195,6 +196,7 @@ def page() -> str:
         INTRODUCTION,
         *section("The experiment", Experiment),
         *section("Evaluation", EvaluationSettings, "These keys go under `evaluation`."),
+        *section("Privacy", PrivacySettings, "These keys go under `privacy`."),
         *section("Runtime", RuntimeSettings, RUNTIME),
         *section("Network", ModelSettings, NETWORK),
         "Each `size` stands for these values.",
