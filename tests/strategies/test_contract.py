@@ -33,6 +33,7 @@ from fedpersonal import protocol, strategies
 from fedpersonal.core.examples import Examples, TrainRows
 from fedpersonal.datasets.users import User
 from fedpersonal.errors import BadInputError, RunFailedError
+from fedpersonal.experiments.rounds import Rounds
 from fedpersonal.models.factory import build_network
 from fedpersonal.report.results import read_results
 
@@ -314,7 +315,10 @@ def test_a_round_leaves_no_tensor_for_the_garbage_collector():
 
 
 @pytest.mark.parametrize("method", matrix(["fedper", "ditto"], lambda name: name == "fedper"))
-def test_seen_users_are_scored_with_their_state_of_the_chosen_round(method, tmp_path):
+def test_seen_users_are_scored_with_their_state_of_the_chosen_round(method, tmp_path, monkeypatch):
+    # Whether a late round validates worse depends on the processor's rounding, so none may win.
+    consider = Rounds._consider
+    monkeypatch.setattr(Rounds, "_consider", lambda *given: given[1] <= 6 and consider(*given))
     keys = f"methods=[{{name: {method}, local_rate: 0.7}}]", "evaluation.every=1", "runtime.nodes=2"
     long = run(tmp_path / "long", *keys, "rounds=12", "save_personal_models=[seen]")
     chosen = read_results(long).manifest.cells[0].chosen_round
