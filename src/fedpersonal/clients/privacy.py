@@ -3,6 +3,7 @@
 from logging import getLogger
 
 from fedpersonal import protocol
+from fedpersonal.clients.wrappers import WITHHELD
 from fedpersonal.errors import NO_ROWS
 from fedpersonal.methods.exchange import ExchangeMethod, Result, is_noised
 from fedpersonal.privacy.aggregators import PrivateAggregator, RowGaussian
@@ -10,7 +11,6 @@ from fedpersonal.privacy.settings import refusal
 
 logger = getLogger("fedpersonal")
 
-FAILED = "it failed, and its node's log has the cause"
 # Nothing of the rows is in their answers, once `withheld` has taken the scores out.
 _SILENT = (
     *(protocol.EVALUATE, protocol.PERSONALIZE, protocol.FORGET, protocol.DELIVER),
@@ -47,7 +47,7 @@ def _withheld(request: protocol.Request, result: Result) -> Result:
     # To a server that is not trusted, a user who failed looks like one who changed nothing.
     hides = not (request.privacy.trusts_server or isinstance(request.aggregator, RowGaussian))
     if result.error and not (training and hides):
-        return Result(error=FAILED)
+        return Result(error=WITHHELD)
     if training:
         return Result(weight=1)
     if request.task == protocol.EVALUATE:
