@@ -13,9 +13,10 @@ from benchmark.measuring import measure
 from benchmark.workloads import Workload
 
 OURS = ["fedpersonal", "fedpersonal-inline"]
+PRIVATE = ["private", "private-inline"]
 PFL = ["pfl-one-process", "pfl-process-per-core"]
 CONTENDERS = {
-    "small": [*OURS, "fedpersonal-flwr", "flower", *PFL, "loop"],
+    "small": [*OURS, *PRIVATE, "fedpersonal-flwr", "flower", *PFL, "loop"],
     "conv": [*OURS, "fedpersonal-flwr", "flower", *PFL, "loop", "loop-channels-last"],
     "maml-conv": ["fedpersonal", "loop", "loop-channels-last"],
     "maml-lstm": [*OURS, "loop"],
@@ -34,13 +35,14 @@ def time_workload(name: str, contenders: list[str]) -> tuple[dict[str, float], b
     for contender in contenders:
         found = measure(contender, name)
         medians[contender] = round(median(found.rounds), 5)
-        falls.append(work.test_loss() - work.test_loss(found.weights))
+        fall = work.test_loss() - work.test_loss(found.weights)
+        falls += [fall] * (contender not in PRIVATE)  # noise makes those learn less
         times = (f"{seconds:.4f}" for seconds in (medians[contender], fmean(found.rounds)))
         costs = f"{found.start_up:.1f}", f"{found.peak_bytes / 1e9:.2f}"
-        print(ROW.format(name, contender, *times, *costs, f"{falls[-1]:.4f}"), flush=True)
+        print(ROW.format(name, contender, *times, *costs, f"{fall:.4f}"), flush=True)
     if timed := [medians[contender] for contender in PFL if contender in medians]:
         medians["pfl"] = min(timed)
-    usual = median(falls)
+    usual = median(falls or [fall])
     return medians, usual > 0 and all(abs(fall - usual) <= ALIKE_WITHIN * usual for fall in falls)
 
 

@@ -35,6 +35,9 @@ def commands(contender: str, workload: str, scratch: Path, out: Path) -> list[Co
             return [Command(ours)]
         case "fedpersonal-inline":
             return [Command([*ours, "--set", "runtime.engine=inline"])]
+        case "private" | "private-inline":
+            (plain,) = commands(contender.replace("private", "fedpersonal"), workload, scratch, out)
+            return [Command([*plain.words, "--set", "privacy.epsilon=4"])]
         case "fedpersonal-flwr":  # with Flower's default two SuperNodes
             return [_flwr_run(ROOT, f'experiment="{settings}" out="{out}"')]
         case "flower":

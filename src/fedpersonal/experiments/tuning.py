@@ -90,6 +90,9 @@ def tune(experiment: Experiment, trials: int, rounds: int | None, out: Path | No
         raise BadInputError(f"{out} holds {begun} trials; ask for as many or more")
     folder = out or new_folder()
     print(f"Search:  {folder}")
+    if experiment.privacy.epsilon:
+        print("Each trial spends the epsilon anew, and the search reads scores without noise.")
+        print("So tune on data that needs no protection, such as simulated or public users.")
     with locked(folder):
         for number in range(1, trials + 1):
             print(f"Trial {number} of {trials}", flush=True)

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cache
 from typing import NamedTuple
 
@@ -48,11 +48,20 @@ def _epsilon(parts: tuple[Mechanism, ...], delta: float) -> float:
         else prv.GaussianMechanism(noise)
         for noise, rate, _ in parts
     ]
+    for variable in variables[parts[0].sampling_rate == 1 :]:
+        variable.rdp = _at_whole_orders(variable.rdp)
     *_, rough = RDP(variables).compute_epsilon(delta, steps)
     if rough > MAX_EPSILON:
         return math.inf
     accountant = prv.PRVAccountant(variables, PRECISION * rough, delta / 1000, steps)
     return float(accountant.compute_epsilon(delta, steps)[2])
+
+
+def _at_whole_orders(rdp: Callable[[float], float]) -> Callable[[float], float]:
+    """Renyi bounds only size the accountant's grid. At other orders they take most of its time,
+    and the next whole order's is a bound too."""
+    known = cache(rdp)
+    return lambda order: known(math.ceil(order))
 
 
 @cache

@@ -19,6 +19,8 @@ def privacy_notes(record: PrivacyRecord | None) -> list[str]:
             "This is a simulation. The users' scores, the tables made from them and the users' own "
             "models are the experimenter's view, and lie outside the guarantee."
         )
+    elif record.releases:
+        notes.append("The users' scores and their own models stay on their nodes.")
     if record.seeded:
         notes.append(
             "The noise is seeded, so whoever has the settings can take it out again. To publish a "

@@ -1,0 +1,168 @@
+"""Whole runs with an epsilon: what they record, what they withhold, and resuming them."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from experiments.running import assert_same_run, stopped_in_round
+from flwr.app import ArrayRecord
+from helpers import Federation, distance, history, manifest, run, saved_tensors, strategy_of, user
+from strategies.apps import grid_of, network, start
+
+from fedpersonal import protocol
+from fedpersonal.errors import BadInputError
+from fedpersonal.methods.exchange import Call
+from fedpersonal.privacy.accountant import Mechanism, epsilon_of
+from fedpersonal.privacy.aggregators import Gaussian
+from fedpersonal.privacy.noise import Noise
+
+EPSILON = {"epsilon": 4}
+PRIVATE = "privacy.epsilon=4", "methods=[fedavg-ft]", "users_per_round=12"
+
+
+@pytest.fixture
+def real_nodes(monkeypatch):
+    monkeypatch.setattr("fedpersonal.clients.handlers.is_simulated", lambda config: False)
+
+
+@pytest.fixture
+def noises(monkeypatch):
+    drawn, added = [], Noise.added
+
+    def watched(self, sums, deviation):
+        noisy = added(self, sums, deviation)
+        drawn.append(round(sum(float((noisy[n] - sums[n]).sum()) for n in sums), 2))
+        return noisy
+
+    monkeypatch.setattr(Noise, "added", watched)
+    return drawn
+
+
+def test_all_methods_of_a_run_share_one_epsilon_that_anyone_can_recompute(tmp_path, noises):
+    keys = "privacy.epsilon=4", "methods=[fedavg-ft, fedper, local]", "failure_rate=0.3"
+    folder = run(tmp_path, *keys, report=True)
+    privacy = manifest(folder)["privacy"]
+    assert (privacy["unit"], privacy["delta"], privacy["seeded"]) == ("user", 1e-5, True)
+    assert [each["what"].split(":")[0] for each in privacy["releases"]] == ["fedavg-ft", "fedper"]
+    parts = [Mechanism(*(each[key] for key in Mechanism._fields)) for each in privacy["releases"]]
+    assert {part[1:] for part in parts} == {(4 / 12, 4)}
+    assert 3.95 < epsilon_of(parts, 1e-5) == privacy["epsilon"] <= 4
+    assert len(set(noises)) == 8
+    # Nothing tells who was sampled, or how many, and no score chooses the round.
+    lines = [line for line in history(folder) if line["round"]]
+    told = {(e["users"], e["train_loss"], e["flops"], e["message_bytes_up"]) for e in lines}
+    assert told == {(4, None, 0, 0)}
+    assert not any(line["failed"] or line["skipped"] for line in lines)
+    assert [cell["chosen_round"] for cell in manifest(folder)["cells"]] == [4, 4, 0]
+    page = (folder / "report.html").read_text()
+    for words in ("with epsilon", "server is trusted", "outside the guarantee", "is seeded"):
+        assert words in page
+
+
+def test_a_seeded_run_resumes_to_the_same_models(tmp_path):
+    unbroken = run(tmp_path / "unbroken", *PRIVATE)
+    with stopped_in_round(4):
+        run(tmp_path / "broken", *PRIVATE)
+    assert_same_run(run(tmp_path / "broken", *PRIVATE), unbroken)
+    assert manifest(tmp_path / "broken")["privacy"] == manifest(unbroken)["privacy"]
+
+
+@pytest.mark.parametrize("unit", ["user", "row"])
+def test_an_unseeded_run_never_draws_a_spent_round_again(unit, tmp_path, noises):
+    keys = *PRIVATE, "privacy.seeded=false", f"privacy.unit={unit}", "methods=[fedmaml]"
+    with stopped_in_round(3):
+        run(tmp_path, *keys)
+    assert manifest(tmp_path)["privacy"]["releases"][0]["begun"] == len(noises) == 3
+    run(tmp_path, *keys)
+    assert [line["applied"] for line in history(tmp_path)] == [True, True, False, True]
+    assert len(noises) == manifest(tmp_path)["privacy"]["releases"][0]["steps"] == 4
+    assert not manifest(tmp_path)["privacy"]["seeded"]
+
+
+def test_a_round_without_users_gets_its_noise_too(noises):
+    federation = Federation({f"t{seed}": user(seed) for seed in range(4)})
+    federation.start("fedavg-ft", 8, users_per_round=1, evaluate_every=0, privacy=EPSILON)
+    asked = {message.metadata.group_id for message, _ in federation.exchanges(protocol.TRAIN)}
+    assert len(asked) < len(noises) == 8
+
+
+def test_personal_and_frozen_weights_get_no_noise():
+    model = network()
+    model.encoder[0].bias.requires_grad_(False)
+    grid, before = grid_of(model), {n: t.clone() for n, t in model.state_dict().items()}
+    after = start(strategy_of("fedper", privacy=EPSILON), grid, model).arrays.to_torch_state_dict()
+    assert [name for name in before if not before[name].equal(after[name])] == ["encoder.0.weight"]
+
+
+def test_real_nodes_follow_no_seed(real_nodes):
+    def trained(**privacy):
+        torch.manual_seed(0)
+        np.random.seed(0)
+        return Federation().start("fedmaml", privacy=EPSILON | privacy)
+
+    assert distance(trained(), trained()) > 0
+    told = Gaussian(noise_multiplier=1, clip_norm=1, seed=5)
+    assert told.on_node(["a"], simulated=False).seed is None
+    assert told.on_node(["a"], simulated=True).seed != told.on_node(["b"], simulated=True).seed
+
+
+@pytest.mark.parametrize("unit", ["user", "row"])
+def test_a_real_node_tells_no_count_score_or_error(unit, real_nodes, caplog):
+    users = {"t0": user(0, rows=77), "t1": user(1, rows=77), "v0": user(2)}
+    users["t1"].train.all.targets[0] = 31337
+    federation = Federation(users)
+    weights = federation.start("fedmaml", 2, privacy=EPSILON | {"unit": unit})
+    assert federation.strategy.personalize(federation.grid, ArrayRecord(weights)) == {}
+    bodies = [
+        json.loads(text)
+        for _, reply in federation.traffic
+        for text in reply.content[protocol.CONFIG].values()
+    ]
+    assert {each["train_rows"] for body in bodies for each in body.get("users", [])} == {1}
+    results = [each for body in bodies for each in body.get("results", [])]
+    assert {key for each in results for key in each} <= {"weight", "error", "note"}
+    assert "31337" in caplog.text
+    assert "31337" not in json.dumps(bodies)
+
+    assert federation.exported(weights, "t0") == {}
+
+
+def test_a_node_refuses_to_train_without_the_noise():
+    federation = Federation()
+    weights = federation.start("fedavg-ft", privacy=EPSILON)
+    (result,) = federation.strategy.federation.call(protocol.TRAIN, [Call("t0")], weights)
+    assert "would leave the node without noise" in result.error
+
+
+def test_real_nodes_finish_a_run_without_scores(tmp_path, real_nodes):
+    folder = run(tmp_path, *PRIVATE, report=True)
+    assert manifest(folder)["status"] == "finished"
+    assert manifest(folder)["cells"][0]["user_rows"] == 0
+    assert saved_tensors(folder)
+    assert "stay on their nodes" in (folder / "report.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("key", "reason"),
+    [
+        ("methods=[global]", "moves raw samples"),
+        ("aggregator=experiments.outside:Halving", "sized for a plain sum"),
+        ("aggregator={name: gaussian, noise_multiplier: 1, clip_norm: 1}", "set `privacy.epsilon`"),
+        ("sweep={privacy.epsilon: [1, 2]}", "cannot sweep"),
+    ],
+)
+def test_what_cannot_be_private_is_refused_at_once(key, reason, tmp_path):
+    with pytest.raises(BadInputError, match=reason):
+        run(tmp_path / "run", *PRIVATE, "dataset.zeta=1", key)
+    assert not (tmp_path / "run").exists()
+
+
+def test_batch_norm_is_refused_and_a_constant_buffer_is_kept():
+    with pytest.raises(BadInputError, match="GroupNorm"):
+        model = network(normed=True)
+        start(strategy_of("fedavg-ft", privacy=EPSILON), grid_of(model), model)
+    model = network()
+    model.register_buffer("constant", torch.ones(2))
+    result = start(strategy_of("fedavg-ft", privacy=EPSILON), grid_of(model), model)
+    assert result.arrays.to_torch_state_dict()["constant"].tolist() == [1, 1]
