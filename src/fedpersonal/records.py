@@ -22,6 +22,8 @@ CONFIG, MANIFEST, HISTORY, USERS = "config.yaml", "run.json", "history.jsonl", "
 SELECTED, CODEBOOK = "selected", "codebook.json"
 SELECTION, SPLITS, UNDERSTOOD = "selection.csv", "splits.csv", "data.txt"
 REPEATS, DIAGNOSTICS = "repeats.json", "diagnostics.json"
+# Of a machine in a federation, and of an organizer.
+CONNECTION, INVITATIONS = "connection", "invitations"
 LABEL_HISTORY, SITES = "labels.safetensors", "sites.json"
 TABLES, FIGURES = "tables", "figures"
 MODELS, CHECKPOINTS, VALIDATION = "models", "checkpoints", "validation"
@@ -177,6 +179,8 @@ def read_manifest(folder: Path) -> Manifest:
     path = folder / MANIFEST
     if not path.is_file():
         hint = f"; see {folder / ERROR}" if (folder / ERROR).is_file() else ""
+        if (folder / CONNECTION).is_dir():
+            hint += "; if a run is under way, `fedpersonal status` shows how far it is"
         raise BadInputError(f"{folder} is not a run folder: it has no {MANIFEST}{hint}")
     with reading(path):
         keys = dict(json.loads(path.read_bytes()))

@@ -205,6 +205,12 @@ def test_a_bad_invitation_is_named(content, message, tmp_path):
         read_invitation(path)
 
 
+def test_data_in_place_of_the_invitation_is_told_the_order(tmp_path):
+    (path := tmp_path / "rows.csv").write_text("a,b\n1,2\n")
+    with pytest.raises(BadInputError, match="invitation first and the data second"):
+        read_invitation(path)
+
+
 @pytest.mark.parametrize("names", [[], ["../up"], ["a", ""], ["North", "north"], ["a\n"]])
 def test_a_sites_name_must_be_able_to_name_a_file(names, tmp_path):
     with pytest.raises(BadInputError, match="name"), organize(tmp_path / "new", names, HOST, 0):

@@ -12,6 +12,8 @@ from sites.together import HEADER, models, rows, tables
 from fedpersonal import cli
 from fedpersonal.deployment.rehearsal import free_port
 from fedpersonal.deployment.status import describe_status
+from fedpersonal.errors import BadInputError
+from fedpersonal.fitting.fitted import Fitted
 
 pytestmark = pytest.mark.slow
 
@@ -58,6 +60,9 @@ def killed(tmp_path_factory, processes):
     running["server"].kill()
     running["server"].wait()
     assert not (commands.server / "sites.json").exists()
+    for name, words in {"server": "is an organizer's", "north": "fedpersonal status"}.items():
+        with pytest.raises(BadInputError, match=words):
+            Fitted(commands.folder / name)
     running["server"] = commands.start("server")
     assert [process.wait() for process in running.values()] == [0, 0, 0]
     return commands

@@ -112,6 +112,8 @@ def test_sites_that_are_one_user_each_predict_a_quantity_in_time(tmp_path):
     assert said["tiny"].lower < said["tiny"].prediction < said["tiny"].upper
     assert "That is one user's score" in answer(read_results(tmp_path / "north"))[-1]
     assert "No site has shared" in answer(read_results(tmp_path / "server"))[0]
+    parts = {part.name: part for part in fit_parts(read_results(tmp_path / "north"))}
+    assert not parts.keys() & {"scores-users", "helped"} and "range" not in parts["floors"].caption
 
 
 def test_tokens(tmp_path):

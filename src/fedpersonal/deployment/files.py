@@ -10,9 +10,9 @@ from filelock import FileLock, Timeout
 from pydantic import BaseModel
 
 from fedpersonal.errors import BadInputError
+from fedpersonal.records import CONNECTION as CONNECTION
 from fedpersonal.storage import check_format, replace_file
 
-CONNECTION = "connection"
 FORMAT = 1
 MAX_BYTES = 2**22
 

@@ -14,9 +14,9 @@ from pydantic import BaseModel, Field, JsonValue
 
 from fedpersonal.deployment.files import CONNECTION, Stored
 from fedpersonal.errors import BadInputError
+from fedpersonal.records import INVITATIONS as INVITATIONS
 
 VERSION = metadata.version("fedpersonal")
-INVITATIONS = "invitations"
 PublicSettings = dict[str, JsonValue]
 
 
@@ -32,7 +32,10 @@ class Invitation(Stored):
 
 
 def read_invitation(path: Path) -> Invitation:
-    return Invitation.read(path, "ask the organizer for your site's invitation")
+    remedy = "ask the organizer for your site's invitation"
+    if path.suffix.lower() != ".json":
+        remedy = f"give the invitation first and the data second, or {remedy}"
+    return Invitation.read(path, remedy)
 
 
 def invitation_path(folder: Path, site: str) -> Path:

@@ -34,7 +34,7 @@ class Fitted:
     def __init__(self, folder: Path) -> None:
         self.folder, self.manifest = folder, records.read_manifest(folder)
         self.models = folder / records.MODELS / records.SELECTED
-        if (folder / records.SITES).exists():
+        if any((folder / name).exists() for name in (records.SITES, records.INVITATIONS)):
             raise BadInputError(f"{folder} is an organizer's; the models are in the sites' folders")
         if all(trial.method != records.SELECTED for trial in self.manifest.cells):
             raise BadInputError(

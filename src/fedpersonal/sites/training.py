@@ -79,7 +79,12 @@ class _Training:
     def run(self) -> None:
         everyone = [user for users in self._users.values() for user in users]
         if not any(user.validation_rows for user in everyone):
-            raise BadInputError("no site has a user with three labelled rows; is --user right?")
+            grouped = self._terms.own_settings(self._networks, self._book.kind).group
+            raise BadInputError(
+                f"--group: no site has enough values of `{grouped}` to keep some for validation"
+                if grouped
+                else "no site has a user with three labelled rows; is --user right?"
+            )
         planned = self._terms.experiment(Outline(self._book.kind, self._book.data_schema, everyone))
         metrics_for(self._book.task, planned.evaluation.metrics)
         # Only the sites score test rows, once they have their models.

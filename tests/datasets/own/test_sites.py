@@ -251,3 +251,26 @@ def test_leaf_sites_keep_their_users(tmp_path):
 def test_a_summary_that_cannot_be_read_names_its_site(text):
     with pytest.raises(BadInputError, match="site `north` cannot be read"):
         SiteSummary.parse(text, "north")
+
+
+def test_other_words_and_other_units_are_pointed_out(tmp_path):
+    frames = {name: table(seed) for seed, name in enumerate(["north", "south", "west"])}
+    keys = {"label": "answer", "drop": ["person", "note"]}
+    assert not any("alike" in note for note in Sites(tmp_path, frames, **keys).notes)
+    west = frames["west"]
+    frames["west"] = west.assign(answer=west.answer + "!", city="x" + west.city, weight=80_000)
+    notes = [note for note in Sites(tmp_path, frames, **keys).notes if "alike" in note]
+    assert [note.split("`")[1] for note in notes] == ["answer", "city", "weight"]
+    assert "west has maybe!, no!, yes!" in notes[0] and "at north and 80,000 at west" in notes[2]
+
+
+@pytest.mark.parametrize("user", [None, "person"])
+def test_a_site_with_few_groups_has_every_part_for_every_user(user, tmp_path):
+    for seed in range(5):
+        frame = table(seed, 48).drop(columns=["when", "note"])
+        frame["visit"] = frame.index // 16 if user is None else frame.index % 12
+        frame["visit"] += 100 * seed
+        frame.to_csv(path := tmp_path / "rows.csv", index=False)
+        splits = read(path, label="answer", user=user, group="visit", site="here").splits
+        parts = [set(frame.visit[rows]) for own in splits.values() for rows in own[1:]]
+        assert all(len(groups) == 1 for groups in parts) and len(parts) == frame.visit.nunique()

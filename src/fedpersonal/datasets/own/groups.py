@@ -16,15 +16,13 @@ TOLERANCE = 0.15
 def parts_by_group(
     source: Source, rows: np.ndarray, settings: OwnSettings, seed: int
 ) -> np.ndarray:
-    """Each row's part. Sites cannot compare their groups, so there a group's name alone decides."""
+    """Each row's part. Sites cannot compare their groups, so a group's name decides if it can."""
     assert source.groups
     kept = 1 - settings.test_share
     ends = np.array([kept * (1 - settings.validation_share), kept])
     codes, key = source.groups.codes, f"{derive_seed(seed, 'groups'):016x}"[-16:]
     draws = pd.util.hash_array(source.groups.distinct.to_numpy(object), hash_key=key) / 2**64
     drawn = ends.searchsorted(draws.clip(max=np.nextafter(1, 0)), "right")[codes]
-    if settings.site:
-        return np.asarray(drawn)
     shares = np.diff(ends, prepend=0, append=1)
     time = 0 if source.time is None else source.time[rows]
     table = pd.DataFrame({"user": source.owner[rows], "time": time})
@@ -32,13 +30,18 @@ def parts_by_group(
         user=("user", "min"), other=("user", "max"), time=("time", "mean"), rows=("time", "size")
     )
     if len(groups) < (needed := np.count_nonzero(shares)):
+        if settings.site:  # the other sites may have the rest
+            return np.asarray(drawn)
         raise BadInputError(
             f"--group: `{settings.group}` has {len(groups)} value(s), and the split needs {needed}"
         )
     # Where each user has several groups of its own, such as sessions, each user's are split.
     own = (groups.user == groups.other).all() and groups.user.value_counts().median() >= needed
     found = np.bincount(drawn[rows], minlength=3) / len(rows)
-    if not own and source.time is None and (abs(found - shares) <= TOLERANCE * shares).all():
+    will_do = not own and source.time is None and (abs(found - shares) <= TOLERANCE * shares).all()
+    if settings.site:
+        will_do = (pd.Series(drawn[rows]).groupby(table.user * own).nunique() >= needed).all()
+    if will_do:
         return np.asarray(drawn)
     groups = groups.assign(user=groups.user * own, draw=draws[groups.index])
     groups = groups.sort_values(["user", "time", "draw"])

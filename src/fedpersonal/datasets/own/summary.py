@@ -44,6 +44,7 @@ def _users_and_rows(population: OwnDataset) -> list[Line]:
     if source.is_test is not None:
         order = order if source.groups else "as in the files"
     if group := population.settings.group:
+        order = "by group" if population.settings.site else order
         order += f", with each `{group}` in one part"
     span = " to ".join(f"{size:,}" for size in sorted({min(sizes), max(sizes)}))
     each = f"{len(sizes):,}, with {span} rows each"

@@ -19,7 +19,8 @@ def fit_parts(results: Results) -> Iterator[Table | Plot]:
         yield from site_tables(fit)
     else:
         yield tables.floor_table(fit)
-        yield from (figures.users_plot(fit, floor) for floor in fit.floors()[:1])
+        floors = [floor for floor in fit.floors()[:1] if len(floor.gaps) > 1]
+        yield from (figures.users_plot(fit, floor) for floor in floors)
     if sums:
         yield figures.calibration_plot(fit, sums)
         if not fit.book.target:

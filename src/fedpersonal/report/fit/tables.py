@@ -87,7 +87,8 @@ def score_tables(fit: FitResults, sums: Diagnostics) -> list[Table]:
     caption = "Here each user counts the same, however many rows it has."
     caption += " A user's AUC needs both answers among its test rows." * ("AUC" in by_user.columns)
     caption += " Both tables are of the first seed." * (fit.results.seeds > 1)
-    return [together.with_caption(" ".join(meanings)), by_user.with_caption(caption)]
+    both = [together.with_caption(" ".join(meanings)), by_user.with_caption(caption)]
+    return both[: 1 if sums.users == 1 else 2]
 
 
 def _values(means: dict[str, Mean]) -> dict[str, float | None]:
@@ -115,15 +116,19 @@ def floor_table(fit: FitResults) -> Table:
             f"{measures.worse_off(floor.gaps, metric):,} of {len(floor.gaps):,}",
         ]
 
+    ranges = (
+        f" The likely range is its {measures.CONFIDENCE:.0%} confidence interval, and where that "
+        "includes 0 the change may be luck."
+    )
+    rows = list(map(line, fit.floors()))
     return Table(
         name="floors",
         title="Did personalizing help?",
         columns=["Against", "Change", "Likely range", "Users worse off"],
-        rows=list(map(line, fit.floors())),
+        rows=rows,
         caption=f"{metric_name(metric)} of the kept model minus that of the simpler choice, as a "
-        f"mean over users; {'above' if metric.higher_is_better else 'below'} 0 is a gain. The "
-        f"likely range is its {measures.CONFIDENCE:.0%} confidence interval, and where that "
-        f"includes 0 the change may be luck.{measures.seeds_note(fit.results)}",
+        f"mean over users; {'above' if metric.higher_is_better else 'below'} 0 is a gain."
+        f"{ranges * any(row[2] for row in rows)}{measures.seeds_note(fit.results)}",
     ).without_empty_columns()
 
 

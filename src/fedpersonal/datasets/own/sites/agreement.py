@@ -1,7 +1,8 @@
 """One codebook from the sites' summaries. No data is read here, and no error quotes a cell."""
 
+import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TypeVar
 
 import pandas as pd
@@ -23,6 +24,10 @@ from fedpersonal.errors import BadInputError
 from fedpersonal.terminal_text import some
 
 T = TypeVar("T")
+# A column with more categories than this may well name things that are each site's own.
+MAX_TERMS = 5
+# Means that differ by this factor suggest centimetres beside millimetres.
+UNIT_RATIO = 8
 
 
 def agree(
@@ -93,6 +98,7 @@ class MergedEvidence(Evidence):
         self, sites: dict[str, SiteSummary], labels: pd.Series, settings: OwnSettings
     ) -> None:
         self._rows = {site: own.rows for site, own in sites.items()}
+        self._labels = {site: own.labels for site, own in sites.items()}
         self._tables = {site: own.table for site, own in sites.items() if own.table}
         self._settings, first = settings, next(iter(self._tables.values()))
         label = key(first.label.name)
@@ -115,9 +121,41 @@ class MergedEvidence(Evidence):
             for column in self.texts
             if (lacking := [site for site in sites if site not in self._columns[column]])
         ]
+        self.notes += [note for column in self.texts for note in self._unlike(column)]
         given = [*settings.keep, *settings.exact, *settings.categorical, *settings.types]
         if unknown := [name for name in given if key(name) not in self.names]:
             self.notes.append(f"the settings name columns that no site gives: {some(unknown)}")
+
+    def _unlike(self, column: str) -> Iterator[str]:
+        """Of sites whose values are so unlike the others' that they may write them differently."""
+        told, name = self._told(column), self.names[column]
+        is_label = column == self.roles.label
+        values = {
+            site: {meaning(v): v for v in (self._labels[site] if is_label else own.values) if v}
+            for site, own in told.items()
+            if own.type == "categories" and (is_label or len(own.values) <= MAX_TERMS)
+        }
+        values = {site: own for site, own in values.items() if len(own) > 1}
+        for site, own in values.items():
+            others = {value for other in values.keys() - {site} for value in values[other]}
+            if others and others.isdisjoint(own):
+                yield (
+                    f"in `{name}`, {site} has {some(sorted(own.values()))}, which no other site "
+                    "has; if others have other words for these, write them alike"
+                )
+        # Only a mean that is well above 0 tells of the unit.
+        apart = {
+            site: numbers.mean
+            for site, own in told.items()
+            if own.type == "numbers" and (numbers := own.numbers) and not numbers.counts_rows
+            if numbers.mean > math.sqrt(numbers.deviations / numbers.rows)
+        }
+        if apart and max(apart.values()) > UNIT_RATIO * min(apart.values()):
+            low, high = min(apart, key=apart.__getitem__), max(apart, key=apart.__getitem__)
+            yield (
+                f"`{name}` is about {apart[low]:,.6g} at {low} and {apart[high]:,.6g} at {high}; "
+                "if that is another unit, write it alike"
+            )
 
     def _merge_times(self) -> None:
         times = {site: own.time for site, own in self._tables.items()}
