@@ -23,7 +23,7 @@ from fedpersonal.config.experiment import (
     Experiment,
     RuntimeSettings,
 )
-from fedpersonal.config.models import WIDTHS, ModelSettings
+from fedpersonal.config.models import WIDTHS, EncoderSettings, ModelSettings
 from fedpersonal.methods import Method
 from fedpersonal.privacy.settings import PrivacySettings
 from fedpersonal.registry import METHODS
@@ -204,6 +204,7 @@ def page() -> str:
         "## Data",
         DATA,
         *family(DATASET_SETTINGS, {"name"}),
+        *section("Encoder", EncoderSettings, "These keys go under `dataset.encoder` of own data."),
         "## Methods",
         ALL_METHODS,
         table([name._replace(default="required"), *common]),

@@ -36,12 +36,13 @@ class InputColumn(NamedTuple):
 
     A `number` is the asinh of a scaled value, perhaps with a flag for a missing one. `plain`
     inputs are numbers as they are, and so are `lags`, which stem from the user's earlier labels.
-    `categories` are one-hot. `ids` and `text` are sparse: their inputs name one value or several
-    distinct n-grams, from 1 to `size` - 1, and 0 names none.
+    An `embedding` is an encoder's, of a text. `categories` are one-hot. `ids` and `text` are
+    sparse: their inputs name one value or several distinct n-grams, from 1 to `size` - 1, and 0
+    names none.
     """
 
     name: str
-    kind: Literal["number", "plain", "lags", "categories", "ids", "text"]
+    kind: Literal["number", "plain", "lags", "embedding", "categories", "ids", "text"]
     width: int
     size: int = 0
 
@@ -104,8 +105,16 @@ class Schema:
 
     @property
     def lag_inputs(self) -> list[int]:
+        return self._inputs_of("lags")
+
+    @property
+    def embedded_inputs(self) -> list[int]:
+        whole = self.encoder and not self.columns
+        return list(range(self.dense_width)) if whole else self._inputs_of("embedding")
+
+    def _inputs_of(self, wanted: str) -> list[int]:
         kinds = (column.kind for column in self.columns for _ in range(column.width))
-        return [at for at, kind in enumerate(kinds) if kind == "lags"]
+        return [at for at, kind in enumerate(kinds) if kind == wanted]
 
     @property
     def target_shape(self) -> tuple[int, ...]:

@@ -167,6 +167,8 @@ def test_no_setting_is_left_out_above():
         "model.rank",
         "model.target_modules",
         "model.context",
+        "model.revision",
+        "model.image_size",
         "evaluation.against",
     }  # tested apart
 

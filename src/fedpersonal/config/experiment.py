@@ -219,6 +219,14 @@ class Experiment(Settings):
         return sweep
 
     @model_validator(mode="after")
+    def _embed_own_data(self) -> Self:
+        """As a default, which `resolved` leaves out where a sweep varies the model."""
+        if isinstance(self.dataset, OwnSettings) and (encoder := self.model.encoder):
+            self.__dict__["dataset"] = self.dataset.model_copy()
+            self.dataset.__dict__["encoder"] = encoder
+        return self
+
+    @model_validator(mode="after")
     def _check_together(self) -> Self:
         dataset = self.dataset
         is_ours = not (self.model.is_imported or self.model.is_pretrained)

@@ -109,6 +109,11 @@ class ModelSettings(Settings):
             self._refuse_all_but(OF_A_PRETRAINED_MODEL, "a pretrained model")
             self._only_when(bool(self.adapter), "`adapter: lora`", rank=8, target_modules=None)
             return self
+        if self.image_size:
+            raise ValueError(
+                f"`image_size` has no effect without `name: {PREFIX}...`; for your own images, set "
+                "dataset.image_size or, with an encoder, dataset.encoder.image_size"
+            )
         self._only_when(False, f"`name: {PREFIX}...`", **dict.fromkeys(OF_A_PRETRAINED_MODEL))
         if self.name == "auto":
             for key in self.model_fields_set - {"name", "size"}:

@@ -8,6 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from fedpersonal.config.datasets import SplitSettings
+from fedpersonal.config.models import EncoderSettings
 from fedpersonal.settings import Count, Natural, listed
 
 # The `path` of a DataFrame.
@@ -106,7 +107,10 @@ class OwnSettings(SplitSettings):
     vocabulary: Count = 5000
     """This many of the commonest tokens are kept."""
     image_size: Annotated[int, Field(ge=4, le=256)] = 32
-    """Images are scaled to a square with this many pixels on a side."""
+    """Without an `encoder`, images are scaled to a square with this many pixels on a side."""
+    encoder: EncoderSettings | None = None
+    """A frozen [pretrained encoder](#encoder), whose embeddings are the inputs for images and for
+    free text. `fit --encoder` sets it, and so does a pretrained `model`."""
     test_share: Annotated[float, Field(ge=0, lt=1)] = 0.2
     """This share of each user's rows is kept for testing."""
     validation_share: Annotated[float, Field(ge=0, lt=1)] = 0.2
@@ -120,7 +124,7 @@ class OwnSettings(SplitSettings):
     def identity(self) -> dict[str, Any]:
         # Shards that were written before these keys existed must still match.
         newer = ["types", "exact", "drop_duplicates", "encoding", "sheet"]
-        newer += ["group", "sparse", "ngrams", "calendar", "lags"]
+        newer += ["group", "sparse", "ngrams", "calendar", "lags", "encoder"]
         unset = {key for key in newer if not getattr(self, key)} | {"site", "codebook"}
         return {key: value for key, value in super().identity.items() if key not in unset}
 

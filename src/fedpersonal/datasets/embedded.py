@@ -1,11 +1,9 @@
 """A data set of images, as a frozen encoder sees it."""
 
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 
 from fedpersonal.config.experiment import Job
@@ -13,7 +11,7 @@ from fedpersonal.core.devices import choose_device
 from fedpersonal.core.examples import Examples
 from fedpersonal.core.inputs import blank_row
 from fedpersonal.datasets.adapted import for_an_adapter
-from fedpersonal.datasets.embeddings import Row, embed, encoder_info
+from fedpersonal.datasets.embeddings import embed, encoder_info, pixel_rows
 from fedpersonal.datasets.pixels import as_bytes, has_images
 from fedpersonal.datasets.users import FederatedDataset, User
 from fedpersonal.errors import BadInputError
@@ -55,8 +53,7 @@ class EmbeddedImages(FederatedDataset):
         user = self._images.load(index)
         parts = user.train.all, user.held_out, user.validation or user.held_out[:0]
         pixels = as_bytes(Examples.joined(parts).inputs, self._is_built_in)
-        shape = repr(pixels.shape[1:]).encode()
-        rows = (Row(shape + image.tobytes(), partial(_picture, image)) for image in pixels)
+        rows = pixel_rows(pixels)
         vectors = torch.from_numpy(
             embed(self._encoder, "images", rows, choose_device(self._device))
         )
@@ -65,7 +62,3 @@ class EmbeddedImages(FederatedDataset):
             for part, own in zip(parts, vectors.split(list(map(len, parts))), strict=True)
         )
         return User(replace(user.train, all=train), held_out, validation or None)
-
-
-def _picture(channels: np.ndarray) -> Image.Image:
-    return Image.fromarray(np.broadcast_to(channels, (3, *channels.shape[1:])).transpose(1, 2, 0))

@@ -4,18 +4,20 @@ import hashlib
 import sqlite3
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from PIL import Image
 
 from fedpersonal.config.models import EncoderSettings
 from fedpersonal.datasets.files import data_folder
 from fedpersonal.errors import BadInputError
 from fedpersonal.pretrained.encoders import Kind, kind_of, load_encoder
-from fedpersonal.pretrained.hub import locate
+from fedpersonal.pretrained.hub import check_loadable, locate
 from fedpersonal.schema import EncoderInfo
 from fedpersonal.storage import digest
 
@@ -23,7 +25,7 @@ from fedpersonal.storage import digest
 CACHE_VERSION = 1
 BATCH_SIZES = {"images": 16, "text": 32}
 # Rows are looked up so many at a time, and all of their files are in memory meanwhile.
-ROWS_AT_ONCE = {"images": 128, "text": 2048}
+ROWS_AT_ONCE = {"images": 32, "text": 2048}
 LOCK_SECONDS = 600
 
 
@@ -32,6 +34,16 @@ class Row(NamedTuple):
 
     content: bytes
     decoded: Callable[[], Any]
+
+
+def pixel_rows(pixels: np.ndarray) -> Iterator[Row]:
+    """Of bytes, as (image, channel, row, column), with one channel or three."""
+    shape = repr(pixels.shape[1:]).encode()
+    return (Row(shape + image.tobytes(), partial(_picture, image)) for image in pixels)
+
+
+def _picture(channels: np.ndarray) -> Image.Image:
+    return Image.fromarray(np.broadcast_to(channels, (3, *channels.shape[1:])).transpose(1, 2, 0))
 
 
 def encoder_info(settings: EncoderSettings, kind: Kind) -> EncoderInfo:
@@ -51,6 +63,7 @@ def embed(
     encoder: EncoderInfo, kind: Kind, rows: Iterable[Row], device: torch.device | str = "cpu"
 ) -> np.ndarray:
     """The encoder is loaded only if the cache lacks one of the rows."""
+    check_loadable(encoder.name)
     rows, parts = iter(rows), [np.empty((0, encoder.width), np.float32)]
     with _database(encoder.revision, encoder.image_size) as database:
         while part := list(islice(rows, ROWS_AT_ONCE[kind])):
@@ -76,7 +89,7 @@ def embed(
 
 def _vectors(encoder: EncoderInfo, rows: Sequence[Row], device: torch.device | str) -> list[bytes]:
     model = load_encoder(encoder.name, encoder.revision, encoder.image_size)
-    return [own.tobytes() for own in model.embed([row.decoded() for row in rows], device).numpy()]
+    return [own.tobytes() for own in model.embed((row.decoded() for row in rows), device).numpy()]
 
 
 def cache_file(revision: str, image_size: int | None) -> Path:

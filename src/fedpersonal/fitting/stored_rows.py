@@ -141,6 +141,9 @@ def identities(rows: pa.Table, book: Codebook) -> pd.DataFrame:
     if book.kind == "tokens":  # and so does its window
         return found.assign(key=found.target)
     inputs = inputs_of(rows, book).reshape(len(rows), math.prod(book.input_shape))
+    if embedded := book.data_schema.embedded_inputs:  # their last digits depend on the machine
+        inputs = inputs.copy()
+        inputs[:, embedded] = inputs[:, embedded] > 0
     if book.lags:
         own = [column.name != book.lags.name for column in book.inputs]
         inputs = inputs[:, np.repeat(own, [column.width for column in book.inputs])]

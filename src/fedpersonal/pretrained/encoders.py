@@ -2,7 +2,7 @@
 
 import inspect
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any, ClassVar, Literal
 
@@ -48,7 +48,7 @@ class Encoder(nn.Module):
         self.snapshot, self._has_pooler = snapshot, not missing
         self.model = model.requires_grad_(False)
 
-    def preprocess(self, rows: Sequence[Any]) -> dict[str, Tensor]:
+    def preprocess(self, rows: Iterable[Any]) -> dict[str, Tensor]:
         raise NotImplementedError
 
     def pooled(self, inputs: dict[str, Tensor]) -> Tensor:
@@ -58,7 +58,7 @@ class Encoder(nn.Module):
         return LENGTH * normalize(self.pooled(inputs), dim=1)
 
     @torch.no_grad()
-    def embed(self, rows: Sequence[Any], device: torch.device | str = "cpu") -> Tensor:
+    def embed(self, rows: Iterable[Any], device: torch.device | str = "cpu") -> Tensor:
         inputs = {name: tensor.to(device) for name, tensor in self.preprocess(rows).items()}
         found: Tensor = self.to(device)(**inputs)
         return found.cpu()
@@ -89,10 +89,12 @@ class ImageEncoder(Encoder):
         remedy = "try another `image_size`" if image_size else "choose another model"
         self._try_on(Image.new("RGB", (64, 48)), remedy)
 
-    def preprocess(self, rows: Sequence[Image.Image]) -> dict[str, Tensor]:
+    def preprocess(self, rows: Iterable[Image.Image]) -> dict[str, Tensor]:
         # Or an image that is three pixels high would be taken for one with its channels first.
         layout = {"input_data_format": "channels_last", "return_tensors": "pt"}
-        return {"pixel_values": self.processor(list(rows), **layout)["pixel_values"]}
+        # One at a time, since a batch of photos at their real size can take gigabytes.
+        each = [self.processor(image, **layout)["pixel_values"] for image in rows]
+        return {"pixel_values": torch.cat(each)}
 
     def pooled(self, inputs: dict[str, Tensor]) -> Tensor:
         outputs = self.model(**inputs, **self._options)
@@ -140,7 +142,7 @@ class TextEncoder(Encoder):
         self.pooling = "first" if first else "last" if last else "mean"
         self._try_on("a", "choose another model")
 
-    def preprocess(self, rows: Sequence[str]) -> dict[str, Tensor]:
+    def preprocess(self, rows: Iterable[str]) -> dict[str, Tensor]:
         # A tokenizer without special tokens would give an empty text no token at all.
         texts = [text or " " for text in rows]
         options = {"padding": True, "truncation": True, "max_length": self.max_tokens}

@@ -44,9 +44,13 @@ def full_name(name: str) -> str:
     return PREFIX + (str(Path(bare).expanduser().absolute()) if is_folder else bare)
 
 
+def check_loadable(name: str) -> None:
+    check_allowed(name, "loads no pretrained model")
+
+
 def locate(name: str, revision: str | None = None) -> Snapshot:
     """It asks the Hub only for a model that this machine lacks. A real node must allow `name`."""
-    check_allowed(name, "loads no pretrained model")
+    check_loadable(name)
     bare = name.removeprefix(PREFIX)
     if not Path(bare).is_absolute():
         return _from_hub(name, revision)

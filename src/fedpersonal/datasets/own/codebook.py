@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from fedpersonal.config.own import ColumnType, DateOrder, Decimal, Unit
 from fedpersonal.datasets.own.ngrams import NGRAMS
 from fedpersonal.errors import BadInputError
-from fedpersonal.schema import InputColumn, Schema, Task
+from fedpersonal.schema import EncoderInfo, InputColumn, Schema, Task
 
 # Earlier versions lack fields, whose defaults here give the inputs that those versions meant.
 CODEBOOK_VERSION = 3
@@ -37,7 +37,8 @@ class Column(BaseModel):
     With `flags_missing`, a second input is 1 there. Its `unit` is the sign or word beside it, or
     "". Each of the `categories` has an input that is 1 for it alone, however it is spelt unless
     the column is `exact`; "" stands for a missing value. If it is `sparse`, its one input is 1 plus
-    the category's place, or 0. Free text has `ngrams` inputs.
+    the category's place, or 0. Free text has `ngrams` inputs. With an encoder it has a second
+    Column, whose inputs are the text's `embedding`.
     """
 
     name: str
@@ -48,6 +49,7 @@ class Column(BaseModel):
     exact: bool = False
     sparse: bool = False
     ngrams: int = 0
+    embedding: int = 0
 
     @property
     def has_gaps(self) -> bool:
@@ -57,10 +59,12 @@ class Column(BaseModel):
     def width(self) -> int:
         if self.categories:
             return 1 if self.sparse else len(self.categories)
-        return self.ngrams or 1 + self.flags_missing
+        return self.ngrams or self.embedding or 1 + self.flags_missing
 
     @property
     def inputs(self) -> InputColumn:
+        if self.embedding:
+            return InputColumn(self.name, "embedding", self.width)
         if self.sparse and self.ngrams:
             return InputColumn(self.name, "text", self.width, NGRAMS)
         if self.sparse:
@@ -120,7 +124,8 @@ class Codebook(BaseModel):
     """Output i is `labels[i]`. For regression, the output times `target.scale` plus its center.
 
     Labels that are `ordered` run from the lowest to the highest. `types` covers the `dropped`
-    columns too. `grey_levels` scale an image of over 8 bits to the range from 0 to 1.
+    columns too. `grey_levels` scale an image of over 8 bits to the range from 0 to 1. With an
+    `encoder`, an image's inputs are its embedding.
 
     In a site's copy, the `absent` columns count as missing, and all rows may be the `only_user`'s.
     """
@@ -144,6 +149,7 @@ class Codebook(BaseModel):
     encoding: str | None = None
     tokens: Unit | None = None
     grey_levels: Scaling | None = None
+    encoder: EncoderInfo | None = None
     absent: list[str] = []
     only_user: str | None = None
 
@@ -191,7 +197,7 @@ class Codebook(BaseModel):
         scaling = (self.target.scale**2, self.target.center) if self.target else (1.0, 0.0)
         outputs, columns = len(self.labels) or 1, tuple(self.inputs)
         return Schema(
-            self.task, self.input_shape, outputs, *scaling, columns=columns, ordered=self.ordered
+            self.task, self.input_shape, outputs, *scaling, columns=columns, ordered=self.ordered, encoder=self.encoder
         )
 
     def numbers_of(self, names: list[str], unknown: int = UNKNOWN_LABEL) -> np.ndarray:

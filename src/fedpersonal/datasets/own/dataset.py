@@ -11,6 +11,7 @@ import torch
 from fedpersonal.config.own import OwnSettings
 from fedpersonal.core.examples import Examples, TrainRows
 from fedpersonal.datasets.own.codebook import UNKNOWN_LABEL, Codebook
+from fedpersonal.datasets.own.embedding import with_encoder
 from fedpersonal.datasets.own.lags import Lags
 from fedpersonal.datasets.own.source import Encoder, Source
 from fedpersonal.datasets.own.splits import Split, learned_rows, parts_of
@@ -36,9 +37,12 @@ class OwnDataset(FederatedDataset):
         self.settings, self.notes = settings, list(source.notes)
         if book is None:
             book, notes = source.codebook(*learned_rows(splits))
+            book = with_encoder(book, settings)
             book.encoding = settings.encoding
             self.notes += notes
         self.book, self.schema = book, book.data_schema
+        if book.encoder:
+            self.data_hash += f"+{book.encoder.revision}"
         self.targets, self._lags = source.targets(book), None
         if book.lags and isinstance(source, TableSource):
             self._lags = source.lags(book, parts_of(splits, len(source)))

@@ -3,6 +3,7 @@
 import io
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +11,10 @@ import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from fedpersonal.config.own import OwnSettings
+from fedpersonal.datasets.embeddings import Row, pixel_rows
 from fedpersonal.datasets.own import limits
 from fedpersonal.datasets.own.codebook import Codebook, Scaling
+from fedpersonal.datasets.own.embedding import lazily_embedded
 from fedpersonal.datasets.own.files import Places, as_text
 from fedpersonal.datasets.own.reader import Reader, parsing
 from fedpersonal.datasets.own.source import Encoder, Source, check_classes
@@ -21,6 +24,8 @@ from fedpersonal.schema import Task
 FORMATS = "PNG", "JPEG", "BMP", "GIF", "WEBP", "TIFF", "PPM"
 # An image with more pixels is shrunk before its colours are converted, which copies it.
 MAX_PIXELS_TO_CONVERT = 90_000_000
+# For an encoder, only a giant image is shrunk before its own preprocessing.
+PHOTO_SIDE = 1024
 
 
 def read_pictures(
@@ -38,20 +43,17 @@ def read_pictures(
             raise BadInputError(f"{file}: images must lie at USER/CLASS/FILE under {root}")
         users.append(folders[0] if folders else as_text(file.parent.name))
         labels.append(folders[1] if folders[1:] else "")
-    side = fitted.input_shape[-1] if fitted else settings.image_size
+    side = fitted.input_shape[-1] if fitted and not fitted.encoder else settings.image_size
     pixels, levels = np.empty((len(files), 3, side, side), np.uint8), {}
     for row, file in enumerate(files):
         with parsing(file, "an image", SyntaxError):
             image = _decoded(reader.stored(file), file, side)
-            if image.mode.startswith(("I", "F")):  # converting would cut them off, or round to 0
-                values = np.nan_to_num(np.asarray(image, np.float64), posinf=0, neginf=0)
+            if (values := _grey_levels(image)) is not None:
                 levels[row] = np.asarray(Image.fromarray(values).resize((side, side)))
-                white = next((top for top in (1, 255) if values.max() <= top), 2**16 - 1)
-                image = Image.fromarray((values * 255 / white).clip(0, 255).astype(np.uint8))
-            pixels[row] = _colours(image, side)
+            pixels[row] = np.asarray(_in_colour(image).resize((side, side))).transpose(2, 0, 1)
     places = Places(files, np.arange(len(files)), np.zeros(len(files), np.int64))
     source = PictureSource(places, users, labels, pixels, levels)
-    source.only_user = site
+    source.only_user, source.are_files = site, True
     return source
 
 
@@ -79,7 +81,7 @@ def _decoded(content: bytes, file: Path, side: int) -> Image.Image:
         size = image.width * image.height
         limits.check(size, limits.MAX_PIXELS, f"{file}: the number of pixels", "save it as JPEG")
         if size > MAX_PIXELS_TO_CONVERT:
-            image = image.resize((32 * side, 32 * side), Image.Resampling.NEAREST)
+            image = image.resize((min(32 * side, 8192),) * 2, Image.Resampling.NEAREST)
         return ImageOps.exif_transpose(image)
 
 
@@ -93,9 +95,26 @@ def _without_pillows_limit() -> Iterator[None]:
         Image.MAX_IMAGE_PIXELS = usual
 
 
-def _colours(image: Image.Image, side: int) -> np.ndarray:
+def _grey_levels(image: Image.Image) -> np.ndarray | None:
+    """Of an image of over 8 bits. Converting it would cut them off, or round them to 0."""
+    if not image.mode.startswith(("I", "F")):
+        return None
+    return np.nan_to_num(np.asarray(image, np.float64), posinf=0, neginf=0)
+
+
+def _in_colour(image: Image.Image, levels: Scaling | None = None) -> Image.Image:
+    if (values := _grey_levels(image)) is not None:
+        white = next((top for top in (1, 255) if values.max() <= top), 2**16 - 1)
+        values = levels.standard(values) * 255 if levels else values * 255 / white
+        image = Image.fromarray(values.clip(0, 255).astype(np.uint8))
     on_white = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return np.asarray(on_white.convert("RGB").resize((side, side))).transpose(2, 0, 1)
+    return on_white.convert("RGB")
+
+
+def photo(content: bytes, file: Path, levels: Scaling | None) -> Image.Image:
+    """As an encoder gets it: upright, in RGB on white, and at its real size."""
+    with parsing(file, "an image", SyntaxError):
+        return _in_colour(_decoded(content, file, PHOTO_SIDE), levels)
 
 
 class PictureSource(Source):
@@ -105,6 +124,8 @@ class PictureSource(Source):
     """
 
     kind = "images"
+    # Whether each row is a file of its own, which an encoder reads again at its real size.
+    are_files = False
 
     def __init__(
         self,
@@ -128,7 +149,17 @@ class PictureSource(Source):
         names, file = self.label_counts(named).index.tolist(), self.places.files[0]
         return image_codebook(names, self.is_grey(train), self.shape, self.levels(train), file), []
 
+    def _photos(self, codebook: Codebook) -> Iterator[Row]:
+        for row, file in enumerate(self.places.files):
+            content, levels = Reader().stored(file), codebook.grey_levels
+            scale = repr(levels).encode() if row in self._levels else b""
+            yield Row(content + scale, partial(photo, content, file, levels))
+
     def encoder(self, codebook: Codebook) -> Encoder:
+        if codebook.encoder:
+            every = partial(self._photos, codebook) if self.are_files else partial(pixel_rows, self._pixels)
+            vectors = lazily_embedded(codebook.encoder, "images", every, len(self))
+            return lambda rows: np.asarray(vectors()[rows])
         if self._pixels.shape[2:] != codebook.input_shape[1:]:
             raise BadInputError(f"{self.places.files[0]}: its images are not of the fitted size")
 

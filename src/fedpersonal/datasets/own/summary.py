@@ -31,7 +31,7 @@ def summary(population: OwnDataset, max_columns: int = MAX_COLUMNS_NAMED) -> lis
 def summary_of_codebook(
     book: Codebook, first: list[Line], notes: list[str], max_columns: int = MAX_COLUMNS_NAMED
 ) -> list[str]:
-    lines = [*first, *_task(book), *_columns(book, max_columns), *_time(book)]
+    lines = [*first, *_task(book), *_columns(book, max_columns), *_time(book), *_encoder(book)]
     lines += [("Note", note) for note in notes]
     return [harmless(f"{heading and heading + ':':11} {text}") for heading, text in lines]
 
@@ -72,7 +72,7 @@ def _task(book: Codebook) -> list[Line]:
         lines.append(("", "(or --set dataset.task=regression, or classification for no order)"))
     elif book.kind == "table" and all(map(str.isdigit, book.labels)) and book.labels[2:]:
         lines.append(("", "(for a quantity, --set dataset.task=regression)"))
-    if book.kind == "images":
+    if book.kind == "images" and not book.encoder:
         shape = "{} channel(s) of {} by {} pixels".format(*book.input_shape)
         lines.append(("Images", f"{shape} (see dataset.image_size)"))
     if levels := book.grey_levels:
@@ -113,6 +113,19 @@ def _columns(book: Codebook, limit: int) -> list[Line]:
         commonest = f"only the {MAX_CATEGORIES} commonest values are told apart"
         lines.append(("Note", f"{commonest} in {some(names, limit)}"))
     return lines
+
+
+def _encoder(book: Codebook) -> list[Line]:
+    if not (encoder := book.encoder):
+        return []
+    what = some([column.name for column in book.columns if column.embedding])
+    if book.kind == "images":
+        size = f"{encoder.image_size} pixels" if encoder.image_size else "its own size"
+        what = f"the images, at {size} (see dataset.encoder.image_size)"
+    return [
+        ("Encoder", f"{encoder.name}, at the revision {encoder.revision[:12]}"),
+        ("", f"embeds {what}"),
+    ]
 
 
 def _time(book: Codebook) -> list[Line]:

@@ -11,6 +11,7 @@ from fedpersonal.datasets.own import features
 from fedpersonal.datasets.own.calendars import calendar_feature
 from fedpersonal.datasets.own.codebook import UNKNOWN_LABEL, Codebook, Column
 from fedpersonal.datasets.own.columns import Columns, Times
+from fedpersonal.datasets.own.embedding import embedded_feature
 from fedpersonal.datasets.own.evidence import TableEvidence
 from fedpersonal.datasets.own.files import user_of
 from fedpersonal.datasets.own.formats import read_table
@@ -113,7 +114,7 @@ class TableSource(Source):
     def _read_fitted(self, fitted: Codebook) -> None:
         table = self._table
         for column in fitted.needed if table.omits_missing else ():
-            if (column.has_gaps or column.ngrams) and (name := key(column.name)) not in table.names:
+            if (column.has_gaps or column.ngrams or column.embedding) and (name := key(column.name)) not in table.names:
                 table.cells[name], table.names[name] = "", column.name
         numeric = [(table.find(c.name), c.unit, c.scaling) for c in fitted.needed if c.scaling]
         for name, unit, scaling in numeric:
@@ -158,8 +159,8 @@ class TableSource(Source):
             self.targets(book)
         return self._as_written(book)
 
-    def _feature(self, column: Column, is_absent: bool) -> features.Feature:
-        if is_absent:
+    def _feature(self, column: Column, book: Codebook) -> features.Feature:
+        if column.name in book.absent:
             nothing = pd.Series([np.nan if column.scaling else ""])
             values = Values(np.zeros(len(self), np.int32), nothing)
         else:
@@ -167,15 +168,14 @@ class TableSource(Source):
             values = self._columns.numbers[name] if column.scaling else self._columns.values(name)
         if column.scaling:
             return features.numeric_feature(column, values)
+        if column.embedding and book.encoder:
+            return embedded_feature(book.encoder, values)
         feature = features.text_feature if column.ngrams else features.categorical_feature
         return feature(column, values)
 
     def _features(self, codebook: Codebook) -> list[features.Feature]:
         if self._coded[0] is not codebook:
-            self._coded = (
-                codebook,
-                [self._feature(c, c.name in codebook.absent) for c in codebook.columns],
-            )
+            self._coded = codebook, [self._feature(column, codebook) for column in codebook.columns]
         return self._coded[1]
 
     def encoder(self, codebook: Codebook, lags: Lags | None = None) -> Encoder:

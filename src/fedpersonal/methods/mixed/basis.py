@@ -81,7 +81,8 @@ def first_basis(schema: Schema, sums: Tensors, max_ramps: int, scores: int) -> B
     reach[schema.lag_inputs] *= 100  # and earlier labels go wherever the labels do
     bounds = torch.stack([low - reach, high + reach])
     standard = torch.stack([mean * ~binary, torch.where(binary, 1, 1 / deviation) * (values > 1)])
-    curved = (values > 2).nonzero()[:, 0].tolist()
+    # An embedding's many inputs would leave no knot for the numbers beside it.
+    curved = sorted({*(values > 2).nonzero()[:, 0].tolist()} - {*schema.embedded_inputs})
     knots = min(MAX_KNOTS, max_ramps // max(len(curved), 1), int(sums["rows"]) // MIN_ROWS_PER_KNOT)
     ramps = [(at, *ramp) for at in curved if knots > 1 for ramp in _ramps(counts[at], knots)]
     inputs = [at for at, _, _ in ramps]

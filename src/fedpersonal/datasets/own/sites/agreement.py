@@ -11,6 +11,7 @@ from fedpersonal.config.own import ColumnType, OwnSettings, TaskName
 from fedpersonal.datasets.own import column_types
 from fedpersonal.datasets.own.codebook import Codebook, LabelType
 from fedpersonal.datasets.own.columns import MAX_FRACTION
+from fedpersonal.datasets.own.embedding import with_encoder
 from fedpersonal.datasets.own.evidence import Evidence
 from fedpersonal.datasets.own.inference import Inference
 from fedpersonal.datasets.own.pictures import image_codebook
@@ -34,7 +35,11 @@ def agree(
     summaries: Mapping[str, SiteSummary], settings: OwnSettings
 ) -> tuple[Codebook, list[str]]:
     """With notes for the organizer. `summaries` go by the sites' names, whose order has no say."""
-    sites = dict(sorted(summaries.items()))
+    book, notes = _agreed(dict(sorted(summaries.items())), settings)
+    return with_encoder(book, settings), notes
+
+
+def _agreed(sites: dict[str, SiteSummary], settings: OwnSettings) -> tuple[Codebook, list[str]]:
     _alike({name: own.kind for name, own in sites.items()}, "the data", "give all one kind")
     labels = _added(own.labels for own in sites.values())
     if all(own.table for own in sites.values()):

@@ -1,0 +1,66 @@
+"""Someone's photos and texts through a frozen encoder."""
+
+from collections.abc import Callable, Iterable
+from functools import cache, partial
+
+import numpy as np
+import torch
+
+from fedpersonal.config.own import OwnSettings
+from fedpersonal.core.devices import choose_device, using_threads
+from fedpersonal.datasets.embeddings import Row, embed, encoder_info
+from fedpersonal.datasets.own.codebook import Codebook, Column
+from fedpersonal.datasets.own.features import Feature
+from fedpersonal.datasets.own.values import Values
+from fedpersonal.errors import BadInputError
+from fedpersonal.pretrained.encoders import Kind
+from fedpersonal.schema import EncoderInfo
+
+QUIET_SECONDS = 3
+
+
+def with_encoder(book: Codebook, settings: OwnSettings) -> Codebook:
+    """The codebook in which images, or a table's free text, are embedded if the settings ask."""
+    if not (asked := settings.encoder):
+        return book
+    if book.kind == "images":
+        encoder = encoder_info(asked, "images")
+        return book.model_copy(update={"encoder": encoder, "input_shape": (encoder.width,)})
+    if not (texts := [column.name for column in book.columns if column.ngrams]):
+        if asked.name == "auto":
+            return book
+        raise BadInputError(
+            f"{asked.name} is for images or a table's free text, and the data has neither. If a "
+            "column is text, say so, as in --set dataset.types.COLUMN=text"
+        )
+    encoder, keeps_ngrams = encoder_info(asked, "text"), settings.ngrams or settings.sparse
+    columns = [column for column in book.columns if keeps_ngrams or not column.ngrams]
+    columns += [Column(name=name, embedding=encoder.width) for name in texts]
+    book = book.model_copy(update={"encoder": encoder, "columns": columns})
+    book.input_shape = (sum(own.width for own in book.inputs),)
+    return book
+
+
+def lazily_embedded(
+    encoder: EncoderInfo, kind: Kind, rows: Callable[[], Iterable[Row]], count: int
+) -> Callable[[], np.ndarray]:
+    """All rows are embedded when the first is needed, so checking the data embeds none."""
+    threads = torch.get_num_threads()  # the small models that will ask run on one
+
+    @cache
+    def vectors() -> np.ndarray:
+        from tqdm import tqdm
+
+        shown = tqdm(rows(), f"Embedding {kind}", count, delay=QUIET_SECONDS, mininterval=2)
+        with shown, using_threads(threads):
+            return embed(encoder, kind, shown, choose_device("auto"))
+
+    return vectors
+
+
+def embedded_feature(encoder: EncoderInfo, values: Values) -> Feature:
+    def rows() -> Iterable[Row]:
+        return (Row(text.encode(), partial(str, text)) for text in values.distinct)
+
+    vectors = lazily_embedded(encoder, "text", rows, len(values.distinct))
+    return Feature(lambda rows: vectors()[values.codes[rows]], {})
