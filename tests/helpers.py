@@ -36,7 +36,7 @@ from fedpersonal.strategies.schedule import Schedule
 
 # Those for adapters refuse the networks here, and have tests of their own.
 BUILT_IN = {name: Method.resolve(name) for name in METHODS.built_in if "lora" not in name}
-FEDERATED = [name for name, method in BUILT_IN.items() if method.federated]
+FEDERATED = [name for name, method in BUILT_IN.items() if method.federated and method.uses_network]
 OF_THE_PAPER = ["fedavg-ft", "fedmaml", "fedper-meta", "afml"]
 VARIANTS = [
     *((name, {}) for name in FEDERATED),

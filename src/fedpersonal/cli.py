@@ -83,6 +83,13 @@ Metric = Annotated[
     str | None,
     typer.Option(metavar="NAME", help="What to blend by, in place of log loss or squared error."),
 ]
+Encoder = Annotated[
+    str | None,
+    typer.Option(
+        metavar="NAME",
+        help="Embed photos or free text with this Hugging Face model or folder, or with `auto`.",
+    ),
+]
 Again = Annotated[
     bool,
     typer.Option("--update", help="Train anew, as on files that have grown. All must give it."),
@@ -98,6 +105,7 @@ def fit(
     time: Time = None,
     group: Group = None,
     metric: Metric = None,
+    encoder: Encoder = None,
     overrides: Overrides = None,
     out: Out = None,
     update: Annotated[
@@ -118,6 +126,7 @@ def fit(
                 "time": time,
                 "group": group,
                 "drop": drop or [],
+                **api.encoder_keys(encoder),
             }
             settings = api.with_metric(metric, overrides or ())
             print(*api.check(data, columns, settings, out and out.expanduser(), update), sep="\n")
@@ -130,6 +139,7 @@ def fit(
             time=time,
             group=group,
             metric=metric,
+            encoder=encoder,
             out=out,
             update=update,
             settings=overrides or (),
@@ -268,6 +278,7 @@ def host(
     time: Time = None,
     group: Group = None,
     metric: Metric = None,
+    encoder: Encoder = None,
     overrides: Overrides = None,
     port: Port = DEFAULT_PORT,
     update: Again = False,
@@ -278,7 +289,7 @@ def host(
         from fedpersonal.sites.terms import Terms
 
         columns = {"user": user, "label": label, "time": time, "group": group, "drop": drop}
-        terms = Terms.of(columns, metric, overrides or ())
+        terms = Terms.of(columns, metric, overrides or (), encoder)
         names = [name.strip() for name in sites.split(",")]
         host(out.expanduser().absolute(), names, terms, address, port, update, _for_a_service())
 
@@ -297,7 +308,9 @@ def join(
     ] = 0,
     imports: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME", help="Allow this outside method or network; may be repeated."),
+        typer.Option(
+            metavar="NAME", help="Allow this outside method, network or encoder; may be repeated."
+        ),
     ] = None,
     overrides: Annotated[
         list[str] | None,
@@ -500,6 +513,7 @@ def rehearse(
     time: Time = None,
     group: Group = None,
     metric: Metric = None,
+    encoder: Encoder = None,
     update: Annotated[
         bool, typer.Option("--update", help="With --sites, train again on files that have grown.")
     ] = False,
@@ -514,11 +528,13 @@ def rehearse(
             from fedpersonal.sites.rehearsal import rehearse
             from fedpersonal.sites.terms import Terms
 
-            terms = Terms.of(columns, metric, overrides or ())
+            terms = Terms.of(columns, metric, overrides or (), encoder)
             folder = out.expanduser().absolute() if out else new_folder()
             rehearse(sites.expanduser().absolute(), terms, folder, update)
             return
-        for flag, given in (columns | {"metric": metric, "update": update}).items():
+        for flag, given in (
+            columns | {"metric": metric, "encoder": encoder, "update": update}
+        ).items():
             if given:
                 raise BadInputError(f"--{flag} is for --sites, a folder with each site's file")
 

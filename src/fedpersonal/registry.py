@@ -122,6 +122,8 @@ METHODS = Registry(
         "forest": "methods.forest:Forest",
         "gp": "methods.gaussian_process:GaussianProcess",
         "ridge": "methods.ridge:Ridge",
+        "class-means": "methods.lda:ClassMeans",
+        "lda": "methods.lda:LDA",
         "mixed": "methods.mixed.method:Mixed",
         "boosting": "methods.boosting.method:Boosting",
     },

@@ -10,23 +10,10 @@ from fedpersonal.datasets.embedded import as_model_reads
 from fedpersonal.datasets.embeddings import cache_file
 from fedpersonal.datasets.loader import load_dataset
 from fedpersonal.errors import BadInputError
-from fedpersonal.pretrained.encoders import Encoder, load_encoder
+from fedpersonal.pretrained.encoders import load_encoder
 from fedpersonal.pretrained.hub import locate
 
 pytestmark = pytest.mark.usefixtures("made_up_flops")
-
-
-@pytest.fixture
-def embedded(monkeypatch):
-    """The images that have gone through an encoder."""
-    seen, embed = [], Encoder.embed
-
-    def counting(encoder, rows, *device):
-        seen.extend(row.tobytes() for row in rows)
-        return embed(encoder, rows, *device)
-
-    monkeypatch.setattr(Encoder, "embed", counting)
-    return seen
 
 
 def job_of(model, dataset="digits"):

@@ -145,7 +145,7 @@ class Trial:
 
     @property
     def rounds(self) -> int:
-        return self.settings.rounds if self.method.round_method else 0
+        return self.method.rounds_of(self.settings.rounds)
 
     @property
     def job(self) -> Job:
@@ -235,7 +235,7 @@ class Experiment(Settings):
                 f"model.name: `{self.model.name}` cannot read {dataset.name}; "
                 f"use {' or '.join(dataset.networks)}"
             )
-        federated = any(method.round_method for method in self.methods)
+        federated = any(method.round_method and not method.one_round for method in self.methods)
         training_users = dataset.user_counts.get(Role.TRAINING, self.users_per_round)
         if federated and self.users_per_round > training_users:
             raise ValueError(
@@ -286,6 +286,8 @@ class Experiment(Settings):
     def imports(self) -> list[str]:
         """The names of others' code and pretrained models that a real node must allow."""
         names = {name for name in self.evaluation.metrics or () if not is_built_in(name)}
+        if isinstance(self.dataset, OwnSettings) and (encoder := self.dataset.chosen_encoder):
+            names.add(encoder.name)
         for trial in self.trials:
             methods = filter(None, (trial.method, trial.method.round_method))
             names |= {method.name for method in methods} - METHODS.built_in.keys()
@@ -297,6 +299,12 @@ class Experiment(Settings):
         """Of the run's budget. All trials learn from the same people, so they divide it."""
         weights = sum(each.method.privacy_weight for each in self.trials)
         return trial.method.privacy_weight / (weights or 1)
+
+    @property
+    def or_other_encoder(self) -> str:
+        """For a message that says why the data's hash differs."""
+        embeds = self.model.is_pretrained or getattr(self.dataset, "encoder", None)
+        return " or with another revision of its encoder" * bool(embeds)
 
     def has_first_data(self, trial: Trial) -> bool:
         """Whether its data has the first trial's hash. Someone's own loader may draw other rows."""

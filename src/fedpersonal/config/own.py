@@ -121,6 +121,14 @@ class OwnSettings(SplitSettings):
     """This many users never train, and are scored as newcomers."""
 
     @property
+    def chosen_encoder(self) -> EncoderSettings | None:
+        """With a name in place of `auto`. Only a table has a column of labels."""
+        if not self.encoder:
+            return None
+        name = self.encoder.name_for("text" if self.label else "images")
+        return self.encoder.model_copy(update={"name": name})
+
+    @property
     def identity(self) -> dict[str, Any]:
         # Shards that were written before these keys existed must still match.
         newer = ["types", "exact", "drop_duplicates", "encoding", "sheet"]

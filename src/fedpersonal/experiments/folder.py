@@ -85,8 +85,8 @@ class RunFolder:
         if self.manifest.data_hash not in (None, data_hash):
             name = getattr(self._experiment.dataset, "path", self.manifest.dataset)
             raise BadInputError(
-                f"{self.path} was begun on another copy of {name}, with other contents; "
-                "restore that copy, or choose another folder"
+                f"{self.path} was begun on another copy of {name}, with other contents"
+                f"{self._experiment.or_other_encoder}; restore that copy, or choose another folder"
             )
         self.manifest.data_hash = data_hash
 

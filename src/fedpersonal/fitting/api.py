@@ -16,6 +16,7 @@ from flwr.serverapp import Grid
 from fedpersonal import records
 from fedpersonal.config.experiment import Experiment
 from fedpersonal.config.files import read_experiment
+from fedpersonal.config.models import EncoderSettings
 from fedpersonal.config.own import IN_MEMORY, OwnSettings
 from fedpersonal.core.devices import using_threads
 from fedpersonal.datasets.own import limits, load, reading_anew
@@ -52,20 +53,29 @@ def fit(
     time: str | None = None,
     group: str | None = None,
     metric: str | None = None,
+    encoder: AnyPath | None = None,
     out: AnyPath | None = None,
     update: bool = False,
     settings: Changes = (),
 ) -> Path:
     """Give each user of `data` a model. Returns the folder that holds them and the report.
 
+    `encoder` is a pretrained model for photos or text: a Hugging Face name, a folder or `auto`.
     With `update`, the fit in `out` is made again, with its own columns and settings unless given.
     """
     names = [drop] if isinstance(drop, str) else list(drop)
     columns = {"user": user, "label": label, "time": time, "group": group, "drop": names}
-    settings = with_metric(metric, settings)
+    columns, settings = columns | encoder_keys(encoder), with_metric(metric, settings)
     folder = train(data, columns, None if out is None else _path(out), settings, update=update)
     show_results(read_results(folder))
     return folder
+
+
+def encoder_keys(encoder: AnyPath | None) -> dict[str, str]:
+    """A folder goes by its absolute path, so that `--update` finds it from anywhere."""
+    if encoder is None:
+        return {}
+    return {"encoder": EncoderSettings.parse(os.fspath(encoder), "--encoder").name}
 
 
 def with_metric(metric: str | None, settings: Changes) -> list[str]:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from fedpersonal.config.experiment import Experiment, parse_dataset
 from fedpersonal.config.files import overridden, parse_experiment, parse_yaml
 from fedpersonal.config.keys import method_label
+from fedpersonal.config.models import ModelSettings
 from fedpersonal.config.own import OwnSettings
 from fedpersonal.datasets.own import load
 from fedpersonal.errors import BadInputError
@@ -67,12 +68,18 @@ def dataset_keys(
     usual = INPUTS | ({"window": COUNTED_WINDOW} if counted else {"sparse": not networks})
     usual |= inputs_for_adapter(overrides, kind)
     given = {"dataset": {"name": "own", **({} if first_release else usual), **dataset}}
-    return dict(overridden(given, _starting("dataset", overrides))["dataset"])
+    keys = dict(overridden(given, _starting("dataset", overrides))["dataset"])
+    model = overridden({}, _starting("model", overrides)).get("model")
+    model = {"name": model} if isinstance(model, str) else model
+    if isinstance(model, dict) and "name" in model:
+        encoder = ModelSettings.parse(model, "model").encoder
+        keys |= {"encoder": encoder.model_dump()} if encoder else {}
+    return keys
 
 
 def names_networks(overrides: Sequence[str]) -> bool:
     """Whether the settings speak of a network, or of keys that the floors have only as networks."""
-    with_sums = _with_sums("table") + _with_sums("tokens")
+    with_sums = _with_sums("table") + _with_sums("tokens") + _with_heads()
     for override in overrides:
         key = override.partition("=")[0].strip()
         if key.partition(".")[0] == "model":
@@ -104,6 +111,8 @@ def experiment_for(
     first_release: bool = False,
 ) -> Experiment:
     usual = _with_networks(outline) if networks else _with_sums(outline.kind)
+    if outline.kind == "images" and dataset.get("encoder") and not names_networks(overrides):
+        usual = _with_heads()
     if networks and not (first_release or needs_networks(outline)) and outline.kind == "table":
         usual += _with_sums("table")[2:-1]
     settings = _settings(outline, networks, first_release)
@@ -199,6 +208,15 @@ def _with_sums(kind: str) -> list[Keys]:
         {"name": "boosting", "label": "boosting"},
         {"name": "gp", "label": "gp"},
         {"name": "forest", "label": "forest"},  # only if a setting speaks of it
+    ]
+
+
+def _with_heads() -> list[Keys]:
+    """For the embeddings of images."""
+    return [
+        {"name": "lda", "label": SHARED, "own_rows": False},
+        {"name": "class-means", "label": LOCAL},
+        {"name": "lda", "label": "lda"},
     ]
 
 

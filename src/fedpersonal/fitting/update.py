@@ -98,7 +98,8 @@ def obstacle(folder: Path, experiment: Experiment) -> str | None:
         if records.read_manifest(folder).data_hash not in (None, data_hash):
             return (
                 f"{folder} was begun on another copy of {experiment.dataset.path}, with other "
-                "contents; restore that copy, or choose another folder"
+                f"contents{experiment.or_other_encoder}; restore that copy, "
+                "or choose another folder"
             )
         RunFolder(folder, experiment)
     except BadInputError as error:

@@ -67,6 +67,8 @@ class Server:
     rounds: int | None
     round: int = 0
     state: Tensors = field(default_factory=dict)
+    schema: Schema | None = None
+    users: int = 0  # all training users
 
 
 class Method(Component):
@@ -96,6 +98,8 @@ class Method(Component):
     only_averages: ClassVar[bool] = True
     # Whether, given `client.dp_sgd`, what it sends has learned from rows in no other way.
     uses_dp_sgd: ClassVar[bool] = False
+    # Whether one round of all training users is the whole of its training.
+    one_round: ClassVar[bool] = False
     # Whether `personalize` goes on epoch by epoch. An ExchangeMethod's gives one model.
     by_epochs: ClassVar[bool] = True
     # True for a method of tokens alone, and False for one that cannot read them.
@@ -185,6 +189,11 @@ class Method(Component):
     def round_method(self) -> "Method | None":
         """The method whose rounds are run."""
         return self if self.federated else None
+
+    def rounds_of(self, asked: int) -> int:
+        """How many of the rounds that an experiment asks for it runs."""
+        method = self.round_method
+        return 0 if method is None else 1 if method.one_round else asked
 
     @property
     def starts_from(self) -> str | None:

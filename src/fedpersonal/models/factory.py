@@ -15,6 +15,7 @@ from fedpersonal.models.boosting import BoostedTrees
 from fedpersonal.models.context_mixing import ContextMixer
 from fedpersonal.models.forest import Trees
 from fedpersonal.models.gaussian_process import KernelModel
+from fedpersonal.models.linear_head import LinearHead
 from fedpersonal.models.mixed import MixedModel
 from fedpersonal.models.neighbours import NearestRows, WithNeighbours
 from fedpersonal.models.ngram import NGramModel, WithCounts
@@ -30,6 +31,7 @@ TABLES: dict[str, Callable[..., nn.Module]] = {
     "nearest": NearestRows,
     "gp": KernelModel,
     "ridge": Linear,
+    "linear-head": LinearHead,
     "mixed": MixedModel,
     "boosting": BoostedTrees,
 }

@@ -76,6 +76,7 @@ def join(
         print("The run has finished. To take part in a new one, add --update.")
     else:
         announce(invitation, data)
+        data.download_encoder()
         print(f"Folder: {folder}, where {MESSAGES} lists each message", flush=True)
         write_unit(folder, "site", command)
         if _take_part(invitation, Site(data, folder, joined.version), folder, update):

@@ -23,6 +23,7 @@ from fedpersonal.datasets.own import coded_as_agreed, reading_anew, split_source
 from fedpersonal.datasets.own.dataset import OwnDataset
 from fedpersonal.datasets.own.sites import summarize
 from fedpersonal.errors import describe, one_line
+from fedpersonal.pretrained.hub import locate
 from fedpersonal.registry import check_allowed
 from fedpersonal.report.diagnostics import read_diagnostics
 from fedpersonal.report.fit.sites import totals_of
@@ -67,6 +68,11 @@ class SiteData:
                 check_allowed(imported)
         self.seed, own = seed, settings.model_dump_json(exclude={"path"})
         self.digest = digest(self._source.data_hash + own)
+
+    def download_encoder(self) -> None:
+        """Before connecting, so that the other sites do not wait for it."""
+        if encoder := self._settings(False, self._source.kind).chosen_encoder:
+            locate(encoder.name, encoder.revision)
 
     def notice(self) -> str:
         return notice(self.name, self.summary, self.possible, self.choices)

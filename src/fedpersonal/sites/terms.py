@@ -9,7 +9,7 @@ from fedpersonal.config.experiment import Experiment
 from fedpersonal.config.own import OwnSettings
 from fedpersonal.errors import BadInputError
 from fedpersonal.fitting import recipes
-from fedpersonal.fitting.api import overrides_of
+from fedpersonal.fitting.api import encoder_keys, overrides_of
 from fedpersonal.fitting.recipes import Keys, Outline
 from fedpersonal.fitting.update import Arguments
 from fedpersonal.schema import Role, Schema, Task, UserInfo
@@ -22,9 +22,11 @@ class Terms(Arguments):
     """`fit`'s columns and settings."""
 
     @classmethod
-    def of(cls, columns: Keys, metric: str | None, settings: Sequence[str]) -> Self:
+    def of(
+        cls, columns: Keys, metric: str | None, settings: Sequence[str], encoder: str | None = None
+    ) -> Self:
         first = overrides_of({"evaluation.metrics": [metric]} if metric else ())
-        given = {key: value for key, value in columns.items() if value}
+        given = {key: value for key, value in columns.items() if value} | encoder_keys(encoder)
         return cls(columns=given, settings=[*first, *settings])
 
     @property

@@ -1,6 +1,7 @@
 """A Method's rounds as Flower's steps: sampling users, aggregating, and validating."""
 
 import secrets
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from logging import getLogger
@@ -54,6 +55,8 @@ class RoundStrategy(Strategy):
         self.method, self.schedule = Method.resolve(method), Schedule.parse(schedule)
         # An ExchangeMethod's rounds are those of its `start`.
         self.round_method = self.method.round_method or self.method
+        if self.round_method.one_round:
+            self.schedule = self.schedule.model_copy(update={"users_per_round": sys.maxsize})
         self.clipping: Clipping | None = None
         privacy = self.schedule.privacy
         if privacy.epsilon and (cause := self.method.why_no_epsilon(privacy)):
@@ -145,7 +148,8 @@ class RoundStrategy(Strategy):
 
     def _server(self, server_round: int) -> Server:
         network, seed = self.directory.network, self.schedule.seed
-        return Server(network, seed, self._total_rounds, server_round, self._state)
+        data = self.federation.schema, len(self.federation.training_users)
+        return Server(network, seed, self._total_rounds, server_round, self._state, *data)
 
     @contextmanager
     def _method_errors(self, step: str) -> Iterator[None]:

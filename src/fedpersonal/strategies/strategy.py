@@ -88,7 +88,7 @@ class PersonalizedStrategy(RoundStrategy):
     ) -> FlowerResult:
         """Runs the rounds. An ExchangeMethod then makes its training users' models, and their mean
         validation score is the last entry of the result's metrics."""
-        rounds = num_rounds if self.method.round_method else 0
+        rounds = self.method.rounds_of(num_rounds)
         self.reset(rounds)
         configs = train_config, evaluate_config
         result = super().start(grid, initial_arrays, rounds, timeout, *configs, evaluate_fn)

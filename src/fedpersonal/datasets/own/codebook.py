@@ -197,7 +197,13 @@ class Codebook(BaseModel):
         scaling = (self.target.scale**2, self.target.center) if self.target else (1.0, 0.0)
         outputs, columns = len(self.labels) or 1, tuple(self.inputs)
         return Schema(
-            self.task, self.input_shape, outputs, *scaling, columns=columns, ordered=self.ordered, encoder=self.encoder
+            self.task,
+            self.input_shape,
+            outputs,
+            *scaling,
+            columns=columns,
+            ordered=self.ordered,
+            encoder=self.encoder,
         )
 
     def numbers_of(self, names: list[str], unknown: int = UNKNOWN_LABEL) -> np.ndarray:

@@ -157,7 +157,11 @@ class PictureSource(Source):
 
     def encoder(self, codebook: Codebook) -> Encoder:
         if codebook.encoder:
-            every = partial(self._photos, codebook) if self.are_files else partial(pixel_rows, self._pixels)
+            every = (
+                partial(self._photos, codebook)
+                if self.are_files
+                else partial(pixel_rows, self._pixels)
+            )
             vectors = lazily_embedded(codebook.encoder, "images", every, len(self))
             return lambda rows: np.asarray(vectors()[rows])
         if self._pixels.shape[2:] != codebook.input_shape[1:]:

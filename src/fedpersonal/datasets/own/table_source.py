@@ -114,7 +114,9 @@ class TableSource(Source):
     def _read_fitted(self, fitted: Codebook) -> None:
         table = self._table
         for column in fitted.needed if table.omits_missing else ():
-            if (column.has_gaps or column.ngrams or column.embedding) and (name := key(column.name)) not in table.names:
+            if (column.has_gaps or column.ngrams or column.embedding) and (
+                name := key(column.name)
+            ) not in table.names:
                 table.cells[name], table.names[name] = "", column.name
         numeric = [(table.find(c.name), c.unit, c.scaling) for c in fitted.needed if c.scaling]
         for name, unit, scaling in numeric:

@@ -23,6 +23,8 @@ from fedpersonal.terminal_text import some
 MAX_NAMED = 3
 # With fewer test rows than this, a user's own score is mostly luck.
 FEW_ROWS = 30
+# With more train rows than this, n-grams learn about as much from a text as an encoder knows.
+FEW_TEXTS = 5000
 
 
 def answer(results: Results) -> list[str]:
@@ -31,7 +33,20 @@ def answer(results: Results) -> list[str]:
     if fit.sites:
         return list(filter(None, _of_sites(fit)))
     found = list(filter(None, [*_repeats(fit), *_how_good(fit), *_floors(fit), *_unseen(fit)]))
-    return found or ["No rows were kept for testing, so nothing says how good the models are."]
+    found = found or ["No rows were kept for testing, so nothing says how good the models are."]
+    return [*found, *_encoder_hint(fit)]
+
+
+def _encoder_hint(fit: FitResults) -> Iterator[str]:
+    book, rows = fit.book, sum(int(user["train"]) for user in fit.users)
+    texts = [column.name for column in book.columns if column.ngrams]
+    are_photos = book.kind == "images" and book.input_shape[0] == 3
+    if not book.encoder and (are_photos or (texts and rows < FEW_TEXTS)):
+        what = "colour photos" if are_photos else f"the text in {some(texts)}, with so few rows"
+        yield (
+            f"A pretrained encoder would probably help with {what}. To try one, fit again with "
+            "--encoder auto, which downloads about 90 MB."
+        )
 
 
 def _of_sites(fit: FitResults) -> Iterator[str]:

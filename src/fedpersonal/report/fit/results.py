@@ -13,6 +13,7 @@ from fedpersonal.report import measures
 from fedpersonal.report.diagnostics import Diagnostics, read_diagnostics
 from fedpersonal.report.results import Results, Row
 from fedpersonal.report.sites import SiteRecord, SiteRecords
+from fedpersonal.schema import EncoderInfo
 from fedpersonal.storage import read_table
 
 FLOORS = {"shared": "one model shared by all users", "local": "each user learning alone"}
@@ -36,6 +37,11 @@ class Scale(BaseModel):
     scale: float
 
 
+class Inputs(BaseModel):
+    name: str
+    ngrams: int = 0
+
+
 class Labels(BaseModel):
     """The part of codebook.json that a report needs. A server cannot import the data's side."""
 
@@ -43,6 +49,9 @@ class Labels(BaseModel):
     labels: list[str] = []
     target: Scale | None = None
     target_unit: str | None = None
+    input_shape: tuple[int, ...] = ()
+    columns: list[Inputs] = []
+    encoder: EncoderInfo | None = None
 
 
 @dataclass(frozen=True)
