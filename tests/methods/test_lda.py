@@ -3,7 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from helpers import assert_same, history, run
+from helpers import assert_same, history, manifest, run, user_rows
 from methods.summing import Summing, classes, normal, quantity, users_of
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.neighbors import KNeighborsClassifier
@@ -85,7 +85,7 @@ def test_others_covariance_helps_even_if_all_have_relabelled():
 def test_a_user_gets_unseen_classes_only_if_its_labels_are_the_shared_ones():
     own = rows(torch.tensor([0, 1, 2] * 2), 5)
     agrees, differs = (
-        head_of(Summing(SCHEMA, with_newcomer(population(), train)).fit("lda"), "u")
+        head_of(Summing(SCHEMA, with_newcomer(population(), train)).fit("lda", sharpness=1.0), "u")
         for train in (own, Examples(own.inputs, (own.targets + 3) % CLASSES))
     )
     assert accuracy(agrees, [3, 4, 5]) > 0.9
@@ -125,3 +125,17 @@ def test_an_experiment_runs_its_one_round(tmp_path):
     lines = history(run(tmp_path, "methods=[lda]", "users_per_round=100"))
     assert [(line["round"], line["users"]) for line in lines] == [(1, 12)]
     assert lines[0]["validation"] > 0.7
+
+
+@pytest.mark.parametrize("epsilon", [8, 0.01])
+def test_with_an_epsilon_it_is_one_release_and_never_far_below_a_user_alone(tmp_path, epsilon):
+    users = "dataset={training_users: 60, validation_users: 0, unseen_users: 12, name: digits}"
+    out = run(tmp_path, users, "methods=[lda, class-means]", f"privacy.epsilon={epsilon}")
+    (release,) = manifest(out)["privacy"]["releases"]
+    assert (release["steps"], release["sampling_rate"]) == (1, 1)
+    unseen = [row for row in user_rows(out) if row["population"] == "unseen"]
+    ours, alone = (
+        np.mean([float(row["value"]) for row in unseen if (row["method"], row["epochs"]) == key])
+        for key in [("lda", "1"), ("class-means", "")]
+    )
+    assert ours > alone - 0.03

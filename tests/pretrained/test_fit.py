@@ -9,6 +9,7 @@ from experiments.running import command
 from fitting.making import TINY
 from helpers import run
 from PIL import Image
+from sites.together import Together
 
 import fedpersonal
 from fedpersonal.config.files import read_experiment
@@ -143,3 +144,18 @@ def test_a_pretrained_model_embeds_own_data_in_an_experiment(images, tmp_path):
     assert [trial.encoder.image_size for trial in read_results(out).manifest.cells] == [8, 16]
     trials = read_experiment(out / "config.yaml").trials
     assert [trial.settings.dataset.encoder.image_size for trial in trials] == [8, 16]
+
+
+def test_sites_embed_their_own_photos_with_an_encoder_that_they_allow(images, tmp_path):
+    files = {
+        name: write_photos(tmp_path / "data" / name, [f"{name}-user"], 8, seed)
+        for seed, name in enumerate(["north", "south"])
+    }
+    arguments = tmp_path, files, [], {"encoder": images}
+    with pytest.raises(BadInputError, match=f"join with --imports {images}"):
+        Together(*arguments, north={"imports": [images]})
+    together = Together(*arguments, **{name: {"imports": [images]} for name in files}).run()
+    found = fedpersonal.predict(tmp_path / "south", files["south"])
+    assert found["prediction"] == ["blue"] * 8 + ["red"] * 8
+    own = fedpersonal.encode(tmp_path / "south", files["south"]).numpy()
+    assert not any(row.tobytes() in together.sent for row in own)

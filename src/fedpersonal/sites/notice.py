@@ -16,6 +16,7 @@ from fedpersonal.terminal_text import harmless
 
 SUMS = "sums over this site's users, such as counts, histograms and gradients"
 UPDATES = "in each round, the mean change that this site's sampled users make to a network"
+STATISTICS = "once, the classes' shares, means and covariances, averaged over this site's users"
 SCORES = "the mean validation score of this site's users"
 SAMPLES = "rows"
 ANYTHING = "whatever its code sends, which is not fedpersonal's"
@@ -25,7 +26,8 @@ def sends(method: Method) -> set[str]:
     tasks = (getattr(own, "task", "") for _, own in getmembers(type(method), isfunction))
     found = {
         SUMS: any(task.startswith(COHORT) for task in tasks),
-        UPDATES: method.round_method is not None,
+        UPDATES: method.round_method is not None and not method.one_round,
+        STATISTICS: method.one_round,
         SCORES: method.by_epochs or method.round_method is not None,
         SAMPLES: method.shares_samples,
         ANYTHING: not is_built_in(method),
@@ -73,7 +75,7 @@ def _in_training(
     summary: SiteSummary, possible: list[Experiment], choices: Choices
 ) -> Iterator[str]:
     usual, methods = possible[0], possible[0].methods
-    for what in (SUMS, UPDATES, SCORES, ANYTHING):
+    for what in (SUMS, UPDATES, STATISTICS, SCORES, ANYTHING):
         if senders := [method for method in methods if what in sends(method)]:
             yield f"For {_labels(senders)}: {what}."
     if any(SUMS in sends(method) for method in methods):
