@@ -127,7 +127,7 @@ def test_an_experiment_runs_its_one_round(tmp_path):
     assert lines[0]["validation"] > 0.7
 
 
-@pytest.mark.parametrize("epsilon", [8, 0.01])
+@pytest.mark.parametrize("epsilon", [8, 1, 0.01])
 def test_with_an_epsilon_it_is_one_release_and_never_far_below_a_user_alone(tmp_path, epsilon):
     users = "dataset={training_users: 60, validation_users: 0, unseen_users: 12, name: digits}"
     out = run(tmp_path, users, "methods=[lda, class-means]", f"privacy.epsilon={epsilon}")

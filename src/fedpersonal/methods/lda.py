@@ -10,6 +10,7 @@ other. The head's rows are the posterior means of m, over all of these cases.
 
 import math
 from collections.abc import Iterator
+from logging import getLogger
 from typing import Any, ClassVar
 
 import torch
@@ -24,12 +25,18 @@ from fedpersonal.models.linear_head import dense_inputs
 from fedpersonal.schema import NetworkInfo
 from fedpersonal.settings import Positive, Share
 
+logger = getLogger("fedpersonal")
+
 MAX_INPUTS = 4096
 DEVIATIONS = 0.01, 0.1, 0.3, 1.0
 # Inputs are not quite normal, so a class's mean is weaker evidence than the likelihood says.
 EVIDENCE = 0.3
 # What the server derives from the statistics. Users are sent it, and never send it back.
 DERIVED = "center", "axes", "spread", "means", "variances", "shares", "weights", "intercept"
+# A statistic counts only if it is this many of the noise's standard deviations.
+CLEAR = 3
+ALONE = "Each user gets its own class means, and there is no shared head."
+COSINE_SCALE = 20
 TINY = 1e-12
 
 
@@ -88,30 +95,38 @@ class LDA(Method):
         return ClientUpdate(found, found["within"].trace(), len(rows))
 
     def server_update(self, weights: Tensors, mean: Tensors, server: Server) -> Tensors:
-        prior = self._prior({name: own.double() for name, own in mean.items()}, server.users)
+        exact, within = {name: own.double() for name, own in mean.items()}, mean["within"]
+        # The matrix is symmetric but for any privacy noise, whose size that reveals.
+        noise = (within - within.T).square().mean().div(2).sqrt()
+        noise = noise * (noise > 1e-6 * within.abs().max())  # or it is only rounding
+        signals = mean["one"], mean["freedom"], within.trace() / math.sqrt(len(within))
+        if min(map(float, signals)) <= CLEAR * noise:
+            cause = "privacy noise drowns them" if noise else "no user's class has unlike rows"
+            logger.warning("%s cannot use the statistics, since %s. %s", self.label, cause, ALONE)
+            return mean
+        prior = self._prior(exact, noise.double(), server.users)
         head = self._head(prior, prior["means"], prior["shares"])
         return mean | {name: own.float().contiguous() for name, own in (prior | head).items()}
 
-    def _prior(self, mean: Tensors, users: int) -> Tensors:
+    def _prior(self, mean: Tensors, noise: Tensor, users: int) -> Tensors:
         """`axes` turn W into the identity and B into diag(`spread`). The means are along them."""
         width = len(mean["within"])
-        # Both matrices are symmetric but for any privacy noise, whose size that reveals.
-        noise = (mean["within"] - mean["within"].T).square().mean().div(2).sqrt()
         # Clipping scales a user's statistics alike, and so only changes that user's weight.
-        scale = mean["one"].clamp(min=3 * noise + TINY)
-        mean, noise = {name: own / scale for name, own in mean.items()}, noise / scale
+        mean, noise = {name: own / mean["one"] for name, own in mean.items()}, noise / mean["one"]
         rows, edge = users / mean["per row"].clamp(min=noise + TINY), noise * math.sqrt(2 * width)
-        freedom, shares = mean["freedom"].clamp(noise + TINY, 1), mean["counts"].clamp(min=0)
+        freedom, shares = mean["freedom"].clamp(max=1), mean["counts"].clamp(min=0)
 
         # A class that the noise may have made up counts as one that nobody has shown.
-        shown = shares > 2 * noise
+        shown = shares > CLEAR * noise
         center = (mean["sums"] * shown[:, None]).sum(0) / (shares * shown).sum().clamp(min=TINY)
         within = _denoised(mean["within"], edge) / freedom
         between = mean["between"] - center.outer(center) - (1 - freedom) * within
-        between = _denoised(between, edge)
+        # Too small a B would overrule a user's own rows, so it gets the benefit of the doubt.
+        sphere = torch.eye(width).to(within)
+        doubt = CLEAR * noise / math.sqrt(width) + noise**2 * len(shares)
+        between = _denoised(between, edge) + doubt * sphere
         pull = max(self.shrinkage, float(width / (width + freedom * rows)))
-        size = torch.maximum(within.trace(), 1e-3 * between.trace()).clamp(min=TINY) / width
-        within = within.lerp(size * torch.eye(width).to(within), pull)
+        within = within.lerp(within.trace() / width * sphere, pull)
 
         whitening = torch.linalg.inv(torch.linalg.cholesky(within)).T
         spread, rotation = torch.linalg.eigh(whitening.T @ between @ whitening)
@@ -131,7 +146,7 @@ class LDA(Method):
     def personalize(self, client: Client) -> Iterator[Tensors]:
         prior, rows = client.weights, client.rows.all
         if not (self.own_rows and len(prior["axes"])):
-            yield {}
+            yield class_means(client) if self.own_rows else {}
             return
         inputs = (dense_inputs(client.schema, rows.inputs).float() - prior["center"]) @ prior[
             "axes"
@@ -213,11 +228,15 @@ class ClassMeans(ExchangeMethod):
         return {"name": "linear-head"}
 
     def personalize(self, client: Client) -> Iterator[Tensors]:
-        rows, sharpness = client.rows.all, 20
-        inputs = dense_inputs(client.schema, rows.inputs).float()
-        labels = one_hot(rows.targets.flatten(), client.schema.outputs).to(inputs)
-        length = inputs.norm(dim=1).mean().clamp(min=TINY)
-        yield {
-            "weights": sharpness / length * normalize(labels.T @ inputs),
-            "intercept": -sharpness * (1 - labels.amax(0)),
-        }
+        yield class_means(client)
+
+
+def class_means(client: Client) -> Tensors:
+    rows = client.rows.all
+    inputs = dense_inputs(client.schema, rows.inputs).float()
+    labels = one_hot(rows.targets.flatten(), client.schema.outputs).to(inputs)
+    length = inputs.norm(dim=1).mean().clamp(min=TINY)
+    return {
+        "weights": COSINE_SCALE / length * normalize(labels.T @ inputs),
+        "intercept": -COSINE_SCALE * (1 - labels.amax(0)),
+    }
