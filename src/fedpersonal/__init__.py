@@ -8,6 +8,7 @@ from fedpersonal.errors import BadInputError
 if TYPE_CHECKING:
     from fedpersonal.aggregator import Aggregator
     from fedpersonal.experiments.saved_models import load_model
+    from fedpersonal.exporting.api import export
     from fedpersonal.fitting.api import adapt, encode, fit, predict
     from fedpersonal.fitting.estimators import PersonalizedClassifier, PersonalizedRegressor
     from fedpersonal.metrics import Metric
@@ -20,6 +21,7 @@ __all__ = [
     "PersonalizedRegressor",
     "adapt",
     "encode",
+    "export",
     "fit",
     "load_model",
     "predict",
@@ -29,6 +31,7 @@ _MODULES = {
     "Metric": "metrics",
     "PersonalizedClassifier": "fitting.estimators",
     "PersonalizedRegressor": "fitting.estimators",
+    "export": "exporting.api",
     "load_model": "experiments.saved_models",
 }
 

@@ -184,6 +184,26 @@ def adapt(
             print(f"{user!r} has a model, by `{method}`")
 
 
+@app.command(rich_help_panel=OWN)
+def export(
+    folder: Annotated[
+        Path, typer.Argument(metavar="FOLDER", help="That of a fit, a site, a run or a node.")
+    ],
+    user: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Whose model. By default, the shared one.")
+    ] = None,
+    method: Annotated[
+        str | None, typer.Option(metavar="LABEL", help="Take this method's model.")
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="By default, under exports/.")
+    ] = None,
+) -> None:
+    """Write a user's whole model as ONNX, for use without fedpersonal."""
+    with _exit_status(resumes=False):
+        fedpersonal.export(folder, user, method=method, out=out)
+
+
 @app.command()
 def new(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new folder.")],

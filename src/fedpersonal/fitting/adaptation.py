@@ -33,7 +33,7 @@ def adapt_users(fitted: Fitted, dataset: OwnDataset) -> dict[str, str]:
     return methods
 
 
-def _grid_of(fitted: Fitted, dataset: OwnDataset) -> Grid:
+def grid_of(fitted: Fitted, dataset: OwnDataset) -> Grid:
     node, app = node_of(dataset, fitted.experiment.trials[0].job), ClientApp()
     add_handlers(app, lambda context, config: node)
     return InlineGrid(app, 1)
@@ -50,7 +50,7 @@ def _make_blends(fitted: Fitted, dataset: OwnDataset) -> tuple[dict[str, str], d
         rows = splits[user].train
         if (count := int(len(rows) * VALIDATION_SHARE)) >= MIN_VALIDATION_ROWS:
             splits[user] = splits[user]._replace(train=rows[:-count], validation=rows[-count:])
-    grid = _grid_of(fitted, OwnDataset(dataset.source, splits, dataset.settings, dataset.book))
+    grid = grid_of(fitted, OwnDataset(dataset.source, splits, dataset.settings, dataset.book))
     blending = Blending(experiment, seed, fitted.folder, fitted.manifest, grid)
     # There is nobody here to borrow from.
     alone = [not isinstance(trial.method, Borrowing) for trial in blending.trials]
@@ -61,7 +61,7 @@ def _make_blends(fitted: Fitted, dataset: OwnDataset) -> tuple[dict[str, str], d
 
 def _make_by_ranking(fitted: Fitted, dataset: OwnDataset) -> tuple[dict[str, str], dict[str, str]]:
     """As a fit of 207e003 does."""
-    experiment, failed, grid = fitted.experiment, dict[str, str](), _grid_of(fitted, dataset)
+    experiment, failed, grid = fitted.experiment, dict[str, str](), grid_of(fitted, dataset)
     trials = {
         trial.method.label: trial
         for trial in experiment.trials

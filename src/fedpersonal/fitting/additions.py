@@ -59,10 +59,14 @@ def add_rows(fitted: Fitted, source: Source, settings: OwnSettings, append: bool
 
 def make_models(fitted: Fitted, users: Collection[str]) -> dict[str, str]:
     """From all of their stored rows, for those to whom any were added."""
+    added = StoredRows(fitted.folder).counts(of_fit=False)
+    users = [user for user in users if user in added]
+    return adapt_users(fitted, stored_dataset(fitted, users)) if users else {}
+
+
+def stored_dataset(fitted: Fitted, users: Collection[str]) -> OwnDataset:
+    """In which all of these users' stored rows are train rows."""
     stored, book = StoredRows(fitted.folder), fitted.book
-    added = stored.counts(of_fit=False)
-    if not (users := [user for user in users if user in added]):
-        return {}
     rows = stored.of_users(users, of_fit=any(user in fitted.users for user in users))
     source = StoredSource(rows.sort_by("time"))  # which is stable, and NaN without --time
     by_user = dict(zip(source.users, source.rows_by_user(np.arange(len(source))), strict=True))
@@ -71,7 +75,7 @@ def make_models(fitted: Fitted, users: Collection[str]) -> dict[str, str]:
     for user in users:
         own = by_user[user] if in_order else random_for(0, "adapt", user).permutation(by_user[user])
         splits[user] = Split(Role.UNSEEN, own, own[:0], own[:0])
-    return adapt_users(fitted, OwnDataset(source, splits, fitted.settings, book))
+    return OwnDataset(source, splits, fitted.settings, book)
 
 
 def carry_over(old: Fitted, new: Fitted) -> None:

@@ -14,7 +14,7 @@ from torch import nn
 from fedpersonal.config.own import OwnSettings
 from fedpersonal.core.devices import using_threads
 from fedpersonal.core.inputs import SCORING_BATCH, predict
-from fedpersonal.datasets.own.codebook import Codebook
+from fedpersonal.datasets.own.codebook import Codebook, Scaling
 from fedpersonal.datasets.own.files import as_text
 from fedpersonal.datasets.own.labels import typed_labels
 from fedpersonal.datasets.own.source import Source
@@ -119,23 +119,31 @@ def _learning_outputs(
 def _outputs(fitted: Fitted, source: Source) -> Iterator[tuple[np.ndarray, torch.Tensor]]:
     """Some rows at a time: their logits, or their quantity and its interval in the label's unit."""
     encode, target = source.encoder(fitted.book), fitted.book.target
+    width = fitted.shared_width if target else np.nan
     for network, rows in _models(fitted, source):
         for part in np.split(rows, range(ROWS_AT_ONCE, len(rows), ROWS_AT_ONCE)):
-            with using_threads(1):
-                outputs = predict(network, inputs := torch.from_numpy(encode(part)))
-                if target:
-                    outputs = torch.cat([outputs, *_interval(fitted, network, inputs, outputs)], 1)
-            yield part, outputs.double() * target.scale + target.center if target else outputs
+            yield part, outputs_of(network, torch.from_numpy(encode(part)), target, width)
 
 
 @torch.no_grad()
-def _interval(
-    fitted: Fitted, model: nn.Module, inputs: torch.Tensor, outputs: torch.Tensor
+def outputs_of(
+    model: nn.Module, inputs: torch.Tensor, target: Scaling | None, width: float
+) -> torch.Tensor:
+    with using_threads(1):
+        outputs = predict(model, inputs)
+        if not target:
+            return outputs
+        outputs = torch.cat([outputs, *interval(model, inputs, outputs, width)], 1)
+    return outputs.double() * target.scale + target.center
+
+
+def interval(
+    model: nn.Module, inputs: torch.Tensor, outputs: torch.Tensor, width: float
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """A plain network is the shared model, or of a fit of 207e003."""
+    """A plain network, which is the shared model or of a fit of 207e003, has one `width`."""
     if isinstance(model, BlendedModel):
         return model.interval(inputs, outputs)
-    return outputs - fitted.shared_width, outputs + fitted.shared_width
+    return outputs - width, outputs + width
 
 
 def _notes(fitted: Fitted, source: Source, settings: OwnSettings) -> list[str]:

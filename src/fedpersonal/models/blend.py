@@ -52,15 +52,16 @@ class BlendedModel(nn.Module):
         return (self._blended(list(outputs)) for outputs in zip(*each, strict=True))
 
     @property
+    def _places(self) -> list[int]:
+        return [place for place, share in enumerate(self.shares.tolist()) if share]
+
+    @property
     def _used(self) -> list[nn.Module]:
-        return [
-            part
-            for part, share in zip(self.parts.values(), self.shares.tolist(), strict=True)
-            if share
-        ]
+        parts = list(self.parts.values())
+        return [parts[place] for place in self._places]
 
     def _blended(self, outputs: list[Tensor]) -> Tensor:
-        used, stacked = self.shares > 0, torch.stack(outputs).float()
+        used, stacked = self._places, torch.stack(outputs).float()
         shares, sharpness = self.shares[used, None, None], self.sharpness[used, None, None]
         if self._schema.task is Task.REGRESSION:
             return (stacked * shares).sum(0)

@@ -16,7 +16,7 @@ def leaves(inputs: Tensor, features: Tensor, thresholds: Tensor, depth: int) -> 
     A tree is complete. Node i has the children 2i + 1 and, over its threshold, 2i + 2.
     """
     first = torch.arange(len(features), device=inputs.device) * features.shape[1]
-    nodes, features = first.new_zeros(len(inputs), len(features)), features.long()
+    nodes, features = first.new_zeros(inputs.shape[0], len(features)), features.long()
     for _ in range(depth):
         places = nodes + first
         nodes = 2 * nodes + 1 + (inputs.gather(1, features.take(places)) > thresholds.take(places))
@@ -27,9 +27,11 @@ def tree_scores(inputs: Tensor, features: Tensor, thresholds: Tensor, values: Te
     """The sum over the trees, whose `values` have the axes tree, leaf and score."""
     trees, width, scores = values.shape
     if not trees:
-        return inputs.new_zeros(len(inputs), scores)
+        return inputs.new_zeros(inputs.shape[0], scores)
     found = leaves(inputs, features, thresholds, width.bit_length() - 1)
     places = found + width * torch.arange(trees, device=inputs.device)
+    if torch.compiler.is_compiling():  # in ONNX, a bag would be a loop over the rows
+        return values.flatten(0, 1)[places].sum(1)
     return embedding_bag(places, values.flatten(0, 1), mode="sum")
 
 
@@ -58,8 +60,8 @@ class BoostedTrees(Tables):
     def forward(self, inputs: Tensor) -> Tensor:
         inputs = inputs.flatten(1).float()
         if not len(self.intercept):
-            return inputs.new_zeros(len(inputs), self._schema.outputs)
-        scores = self.shared_scores(inputs, self.profile.expand(len(inputs), -1)) + self.effects
+            return inputs.new_zeros(inputs.shape[0], self._schema.outputs)
+        scores = self.shared_scores(inputs, self.profile.expand(inputs.shape[0], -1)) + self.effects
         return (
             scores if self._schema.task is Task.REGRESSION else scores @ self._contrasts.to(scores)
         )

@@ -35,11 +35,16 @@ class Trees(Tables):
         """The mean over the trees, for classes as logarithms. Without trees, zeros."""
         inputs = inputs.flatten(1).float()
         if not len(self.roots):
-            return inputs.new_zeros(len(inputs), self.outputs)
-        nodes, earlier = self.roots.expand(len(inputs), -1), None
-        while earlier is None or not torch.equal(nodes, earlier):
-            over = inputs.gather(1, self.feature[nodes].long()) > self.threshold[nodes]
-            nodes, earlier = self.children_of[nodes, over.long()], nodes
-        parts = self.answer[nodes].split(MAX_VALUES // (len(self.roots) * self.outputs) + 1)
-        mean = torch.cat([self.answers[part].mean(1) for part in parts])
+            return inputs.new_zeros(inputs.shape[0], self.outputs)
+        mean = self.mean_answers(inputs, self.roots.expand(inputs.shape[0], -1))
         return smoothed_logits(mean) if self.classifies else mean
+
+    def mean_answers(self, inputs: Tensor, nodes: Tensor) -> Tensor:
+        while not torch.equal(lower := self.step(inputs, nodes), nodes):
+            nodes = lower
+        parts = self.answer[nodes].split(MAX_VALUES // (len(self.roots) * self.outputs) + 1)
+        return torch.cat([self.answers[part].mean(1) for part in parts])
+
+    def step(self, inputs: Tensor, nodes: Tensor) -> Tensor:
+        over = inputs.gather(1, self.feature[nodes].long()) > self.threshold[nodes]
+        return self.children_of[nodes, over.long()]

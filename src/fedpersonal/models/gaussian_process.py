@@ -40,8 +40,8 @@ class KernelModel(Tables):
     def forward(self, inputs: Tensor) -> Tensor:
         inputs = inputs.flatten(1)[:, : self._schema.dense_width].float()
         if not len(self.mean):
-            return inputs.new_zeros(len(inputs), self._schema.outputs)
-        found = self.mean.expand(len(inputs), -1)
+            return inputs.new_zeros(inputs.shape[0], self._schema.outputs)
+        found = self.mean.expand(inputs.shape[0], -1)
         if len(self.keys):
             found = found + kernel(inputs, self.keys, self.scales) @ self.weights
         return found if self._schema.task is Task.REGRESSION else found * self.sharpness

@@ -49,7 +49,7 @@ def first_rows(schema: Schema, inputs: Tensor) -> Tensor:
     """A column that is 1 where a quantity has lags, and the row no earlier label."""
     if schema.task is Task.REGRESSION and (lags := schema.lag_inputs):
         return inputs[:, lags[-2], None].float()
-    return inputs.new_zeros(len(inputs), 1, dtype=torch.float32)
+    return inputs.new_zeros(inputs.shape[0], 1, dtype=torch.float32)
 
 
 class MixedModel(Tables):
@@ -88,7 +88,7 @@ class MixedModel(Tables):
         given = inputs[:, : self.schema.dense_width].T.contiguous()
         linear = given.lerp(given.clamp(-20, 20).sinh(), self.sinh).clamp(*self.bounds)
         ramps = (given[self.ramp_inputs] - self.ramps[0]).mul_(self.ramps[1]).clamp_(0, 1)
-        ones = given.new_ones(1, len(inputs))
+        ones = given.new_ones(1, inputs.shape[0])
         main = torch.cat([ones, (linear - self.standard[0]) * self.standard[1], ramps])
         if not len(self.products):
             return main
@@ -108,6 +108,10 @@ class MixedModel(Tables):
         starts = torch.searchsorted(rows.contiguous(), torch.arange(len(inputs) + 1).to(rows))
         return starts.int(), places, values / lengths[cells]
 
+    def sparse_scores(self, inputs: Tensor, weights: Tensor) -> Tensor:
+        starts, places, values = self.sparse_terms(inputs)
+        return embedding_bag(places, weights, starts[:-1], mode="sum", per_sample_weights=values)
+
     def personal_terms(self, terms: Tensor) -> Tensor:
         return (terms[self.slopes] - self.means).T
 
@@ -115,16 +119,12 @@ class MixedModel(Tables):
         """Logits, drawn towards 0 as far as the user's effects are uncertain, or quantities."""
         inputs = inputs.flatten(1).float()
         if not len(self.weights):
-            return inputs.new_zeros(len(inputs), self.schema.outputs)
+            return inputs.new_zeros(inputs.shape[0], self.schema.outputs)
         terms = self.terms(inputs)
         own = self.personal_terms(terms)
         scores = terms.T @ self.weights[: len(terms)] + (own[:, None] @ self.effects.mT)[:, 0]
         if len(self.rarity) > 1:
-            starts, places, values = self.sparse_terms(inputs)
-            table = self.weights[len(terms) :]
-            scores = scores + embedding_bag(
-                places, table, starts[:-1], mode="sum", per_sample_weights=values
-            )
+            scores = scores + self.sparse_scores(inputs, self.weights[len(terms) :])
         if self.schema.task is Task.REGRESSION:
             return scores
         # MacKay's approximation to the mean of a sigmoid over a normal distribution.

@@ -16,12 +16,13 @@ from fedpersonal.schema import Schema, Task
 def votes(distances: Tensor, labels: Tensor, classes: int, count: int, bandwidth: float) -> Tensor:
     near, rows = distances.topk(min(count, len(labels)), largest=False)
     weights = (-near / bandwidth).softmax(1)
-    return weights.new_zeros(len(near), classes).scatter_add(1, labels[rows], weights)
+    return weights.new_zeros(near.shape[0], classes).scatter_add(1, labels[rows], weights)
 
 
 class NearestRows(Tables):
     """The mean answer of the nearest `keys`, for classes as logarithms. Without any, zeros."""
 
+    traceable = True
     keys: Tensor
     answers: Tensor
 
@@ -34,17 +35,18 @@ class NearestRows(Tables):
     def forward(self, inputs: Tensor) -> Tensor:
         inputs, outputs = inputs.flatten(1).float(), self._schema.outputs
         if not len(self.keys):
-            return inputs.new_zeros(len(inputs), outputs)
+            return inputs.new_zeros(inputs.shape[0], outputs)
         order = torch.cdist(inputs[:, : self.keys.shape[1]], self.keys).argsort(dim=1, stable=True)
         answers = self.answers[order[:, : self._neighbours]]
         if self._schema.task is Task.REGRESSION:
-            return answers.mean(1).view(len(inputs), outputs)
+            return answers.mean(1).view(inputs.shape[0], outputs)
         return smoothed_logits(one_hot(answers, outputs).float().mean(1))
 
 
 class WithNeighbours(Tables):
     """A network, mixed with a vote of the `keys` that are nearest to its features."""
 
+    traceable = True
     keys: Tensor
     labels: Tensor
     share: Tensor

@@ -5,13 +5,28 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from fedpersonal.errors import BadInputError
+
 # The share of a vote that is spread over all classes, so that none has a logit of minus infinity.
 SMOOTHING = 1e-4
 
 
+def _refuse_tracing(module: nn.Module, inputs: object) -> None:
+    if torch.jit.is_tracing():
+        raise BadInputError(
+            f"a trace of {type(module).__name__} would keep the steps that its example takes, and "
+            "be wrong for other rows; use `fedpersonal export`"
+        )
+
+
 class Tables(nn.Module):
+    # Whether `forward` takes the same steps for any rows, however many.
+    traceable = False
+
     def __init__(self, **dtypes: torch.dtype) -> None:
         super().__init__()
+        if not self.traceable:
+            self.register_forward_pre_hook(_refuse_tracing)
         for name, dtype in dtypes.items():
             self.register_buffer(name, torch.empty(0, dtype=dtype))
 

@@ -87,6 +87,11 @@ class Time(BaseModel):
     parts: list[str]
 
     @property
+    def usual(self) -> float:
+        """For a row without a time or a history: about where the fit's train rows ended."""
+        return self.scaling.center + 2 * self.scaling.scale
+
+    @property
     def inputs(self) -> list[InputColumn]:
         return [
             InputColumn(self.name, "categories" if part == "weekday" else "plain", _CALENDAR[part])

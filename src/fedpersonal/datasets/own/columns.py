@@ -33,6 +33,11 @@ class Times(NamedTuple):
     guess: str | None = None
 
 
+def missing_markers(settings: OwnSettings) -> set[str]:
+    markers = {case(m) for m in settings.missing for case in (str, str.lower, str.upper)}
+    return markers | {m + zeros for m in settings.missing for zeros in (".0", ".00", ",0")}
+
+
 class Columns:
     """`usual` is the decimal mark of the fit that the table is for, and `decimal` the one found."""
 
@@ -41,8 +46,7 @@ class Columns:
         self.decimal: Decimal | None = None
         self.numbers: dict[str, Values] = {}
         self._values: dict[str, Values] = {}
-        self._markers = {case(m) for m in settings.missing for case in (str, str.lower, str.upper)}
-        self._markers |= {m + zeros for m in settings.missing for zeros in (".0", ".00", ",0")}
+        self._markers = missing_markers(settings)
 
     def values(self, column: str) -> Values:
         """A missing one is ""."""

@@ -16,7 +16,7 @@ DENSE_WIDTH, DENSE_LENGTH = 384, 4
 # The scripts without spaces: Thai, Lao, Burmese, Khmer, kana and Chinese characters.
 UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"
 # `\w` lacks the vowel signs of Indian scripts. An emoji or a question mark is a word too.
-_WORD = rf"(?:[^\W{UNSPACED}]|[\u0900-\u0dff])+|\S"
+WORD = rf"(?:[^\W{UNSPACED}]|[\u0900-\u0dff])+|\S"
 
 
 class Ngrams:
@@ -33,7 +33,7 @@ class Ngrams:
             return csr_array(vectorizer.transform(texts or [""]), dtype=bool)
 
         plain = texts.str.normalize("NFKC").str.lower().tolist()
-        self._words = hashed(plain, NGRAMS // 2 - 1, token_pattern=_WORD, ngram_range=(1, 2))
+        self._words = hashed(plain, NGRAMS // 2 - 1, token_pattern=WORD, ngram_range=(1, 2))
         places: dict[str, int] = {}
         split = [[places.setdefault(word, len(places)) for word in text.split()] for text in plain]
         self._characters = hashed(list(places), NGRAMS // 2, analyzer="char_wb", ngram_range=(3, 5))

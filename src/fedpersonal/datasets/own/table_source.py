@@ -190,8 +190,7 @@ class TableSource(Source):
             times, missing = self.time.copy(), np.isnan(self.time).nonzero()[0]
             if lags:
                 times[missing] = lags.last_times(missing) + time.gap
-            # Without a history, about where the fit's train rows ended.
-            times[np.isnan(times)] = time.scaling.center + 2 * time.scaling.scale
+            times[np.isnan(times)] = time.usual
             found.append(calendar_feature(time, times))
         return partial(features.encode, found + (lags.features if lags else []))
 

@@ -1,0 +1,403 @@
+"""Runs the model that `fedpersonal export` wrote into this file's folder. It needs no fedpersonal.
+
+    python predict.py FILE...
+
+prints a line of JSON for each row. In Python, `Model().predict(rows)` gives the same. A row is a
+dict for a table, a file for an image, the tokens so far for a sequence, or else an array.
+"""
+
+import csv
+import json
+import math
+import re
+import sys
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
+from decimal import Context
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+from unicodedata import normalize
+
+import numpy as np
+import onnxruntime
+
+FORMAT = 1
+ROWS_AT_ONCE = 64
+
+Keys = dict[str, Any]
+
+
+class Model:
+    def __init__(self, folder: str | Path = Path(__file__).parent) -> None:
+        self.folder = Path(folder)
+        self.about: Keys = json.loads((self.folder / "model.json").read_bytes())
+        if self.about["format"] != FORMAT:
+            raise ValueError(f"{folder} has another format; use the predict.py that is in it")
+        self.session = onnxruntime.InferenceSession(
+            self.folder / "model.onnx", providers=["CPUExecutionProvider"]
+        )
+
+    def predict(self, rows: Sequence[Any]) -> list[Keys]:
+        """For each row, the `prediction` with all `probabilities`, or with any interval."""
+        outputs, labels = self.run(rows), self.about["labels"]
+        answers = [
+            dict(zip(outputs, own, strict=True)) for own in zip(*outputs.values(), strict=True)
+        ]
+        if not labels:
+            return [{name: own.tolist() for name, own in answer.items()} for answer in answers]
+        return [
+            {
+                "prediction": np.array(labels)[own.argmax(-1)].tolist(),
+                "probabilities": dict(zip(labels, own.T.tolist(), strict=True)),
+            }
+            for own in outputs.get("probabilities", ())
+        ]
+
+    def run(self, rows: Sequence[Any]) -> dict[str, np.ndarray]:
+        """The graph's outputs, by name."""
+        if self.about["kind"] == "table":
+            rows = Table(self.about["table"]).rows(rows)
+        parts = [
+            self.session.run(None, self._inputs(rows[start : start + ROWS_AT_ONCE]))
+            for start in range(0, len(rows), ROWS_AT_ONCE)
+        ]
+        outputs = zip(self.about["outputs"], zip(*parts, strict=True), strict=False)
+        return {name: np.concatenate(own) for name, own in outputs}
+
+    def _inputs(self, rows: Sequence[Any]) -> dict[str, np.ndarray]:
+        found = {}
+        for own in self.about["inputs"]:
+            values = INPUTS[own["kind"]](rows, own, self)
+            array = np.asarray(values, object if own["type"] == "string" else own["type"])
+            found[own["name"]] = array.reshape(len(rows), *own["shape"])
+        return found
+
+    def read(self, file: str | Path) -> list[Any]:
+        """The rows of a CSV or JSON Lines file, an image, a text or a NumPy file."""
+        file, kind = Path(file), self.about["kind"]
+        if kind == "images":
+            return [file]
+        if kind == "array":
+            return list(np.load(file))
+        if kind == "tokens":
+            (own,), text = self.about["inputs"], file.read_text("utf-8-sig")
+            found = split_tokens(text, own["unit"])
+            return [found[max(end - own["shape"][0], 0) : end] for end in range(1, len(found) + 1)]
+        with file.open(encoding="utf-8-sig", newline="") as lines:
+            if file.suffix.lower() in (".jsonl", ".ndjson"):
+                return [json.loads(line) for line in lines if line.strip()]
+            return read_csv(list(lines))
+
+
+# Tables
+
+
+def read_csv(lines: list[str]) -> list[Keys]:
+    """The separator is the one that gives the header the most columns."""
+    readers = [csv.reader(lines, delimiter=each, skipinitialspace=True) for each in ",;\t|"]
+    header, reader = max(((next(filter(None, r), []), r) for r in readers), key=lambda h: len(h[0]))
+    rows = []
+    for cells in filter(None, reader):
+        if len(cells) < len(header) or any(cells[len(header) :]):
+            raise ValueError(
+                f"line {reader.line_num} does not have the header's {len(header)} cells"
+            )
+        rows.append(dict(zip(header, cells, strict=False)))
+    return rows
+
+
+def key(column: Any) -> str:
+    return " ".join(normalize("NFC", str(column)).split()).casefold()
+
+
+def as_text(value: Any) -> str:
+    if isinstance(value, str):
+        return value.strip()
+    text = str(value)
+    return "" if text in ("None", "nan", "NaT", "<NA>") else text.removesuffix(".0")
+
+
+def meaning(text: str) -> str:
+    """The same for `Rome` and `ROME`, for `1` and `1.00`, and for `true` and `1`."""
+    marks = str.maketrans("’‘\N{EN DASH}\N{MINUS SIGN}", "''--", "\u200b\ufeff\xad")
+    text = " ".join(normalize("NFKC", text).casefold().translate(marks).split())
+    if re.fullmatch(r"[-+]?(\d+(\.\d*|,\d\d?)?|\.\d+)(e[-+]?\d\d?)?", text, re.ASCII):
+        exact = Context(prec=999)
+        return f"{exact.create_decimal(text.replace(',', '.')).normalize(exact):f}"
+    return {"false": "0", "true": "1"}.get(text, text)
+
+
+class Names:
+    """Categories or labels. Unless they are `exact`, any spelling of one finds it."""
+
+    def __init__(self, names: list[str], exact: bool) -> None:
+        self._written = {name: name for name in names}
+        self._meant = {} if exact else {meaning(name): name for name in names}
+
+    def find(self, text: str) -> str:
+        found = self._written.get(text, self._written.get(normalize("NFKC", text)))
+        return self._meant.get(meaning(text), text) if found is None else found
+
+
+class Row:
+    """A table's row. `Table` gives it its `time` and `lags`."""
+
+    def __init__(self, number: int, cells: Mapping[Any, Any], table: Keys) -> None:
+        self._place, self._table = f"row {number}", table
+        self.cells = {key(column): value for column, value in flat(cells).items()}
+        self.time, self.lags, self.last_label = math.nan, np.empty(0), 0.0
+
+    def problem(self, column: str, text: str) -> ValueError:
+        return ValueError(
+            f"{self._place}, column {column!r}: {self.cells[key(column)]!r:.60} {text}"
+        )
+
+    def text(self, column: str, required: bool = False) -> str:
+        """A missing value is ""."""
+        if required and key(column) not in self.cells:
+            raise ValueError(f"{self._place} has no column {column!r}")
+        text = as_text(self.cells.get(key(column)))
+        return "" if text in self._table["missing"] else text
+
+    def number(self, column: str, unit: str | None = None, required: bool = False) -> float:
+        """A missing value is NaN."""
+        if not (text := self.text(column, required)):
+            return math.nan
+        bare = normalize("NFKC", text.replace(unit or "", "")).replace("\N{MINUS SIGN}", "-")
+        readings = {mark: read_number(bare.strip(), mark) for mark in ".,"}
+        found = {number for number in readings.values() if abs(number) < 1e100}
+        mark = self._table["decimal"] if isinstance(self.cells[key(column)], str) else "."
+        if len(found) > 1 and mark in text:
+            found = {readings[mark]}
+        if len(found) != 1:
+            raise self.problem(column, "is no number, or could be read as two; write it as 1234.5")
+        if unit == "%" and unit not in text and 0 < abs(min(found)) < 2:
+            raise self.problem(column, "may be a fraction or a percentage; write it with %")
+        return found.pop()
+
+    def seconds(self, column: str) -> float:
+        """Since 1970. A time without a zone counts as UTC, and a missing one is NaN."""
+        if not (text := self.text(column)):
+            return math.nan
+        if re.fullmatch(r"\d{9,19}(\.\d+)?", text):
+            for unit in (1, 1e3, 1e6, 1e9):
+                if 3e8 <= float(text) / unit < 2**32:
+                    return float(text) / unit
+        try:
+            moment = datetime.fromisoformat(re.sub(r"^(?=\d\d:)", "1970-01-01 ", text))
+        except ValueError:
+            raise self.problem(column, "is no date; write it as 2024-12-31 23:59") from None
+        return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+
+
+def flat(cells: Mapping[Any, Any], prefix: str = "") -> Keys:
+    """`{"a": [1, 2]}` has the columns `a.0` and `a.1`."""
+    found = {}
+    for name, value in cells.items():
+        if isinstance(value, list | tuple | np.ndarray):
+            value = dict(enumerate(value))
+        column = f"{prefix}{name}"
+        found |= flat(value, f"{column}.") if isinstance(value, dict) else {column: value}
+    return found
+
+
+def read_number(text: str, decimal: str) -> float:
+    """NaN if it is none with this decimal mark."""
+    group = "[,' ’]" if decimal == "." else "[.' ’]"
+    whole = rf"\d+|[1-9]\d{{0,2}}({group}\d{{3}})+"
+    if not re.fullmatch(
+        rf"[-+]?\s*(({whole})([{decimal}]\d*)?|[{decimal}]\d+)([eE][-+]?\d+)?", text
+    ):
+        return math.nan
+    return float(re.sub(rf"{group}|\s", "", text).replace(decimal, "."))
+
+
+class Table:
+    """What a row's inputs owe to other rows: the user's labels at strictly earlier times."""
+
+    def __init__(self, about: Keys) -> None:
+        self._about, self._time, self._lags = about, about["time"], about["lags"]
+
+    def rows(self, given: Any) -> list[Row]:
+        records = given.to_dict("records") if hasattr(given, "to_dict") else given
+        rows = [Row(number, cells, self._about) for number, cells in enumerate(records, 1)]
+        by_user: dict[str, list[Row]] = {}
+        for row in rows:
+            by_user.setdefault(self._user(row), []).append(row)
+        if time := self._time:
+            for row in rows:
+                row.time = (row.seconds if time["are_dates"] else row.number)(time["column"])
+            for user, own in by_user.items() if self._lags else ():
+                self._add_lags(own, learns=bool(user))
+            for row in rows:
+                row.time = time["usual"] if math.isnan(row.time) else row.time
+        return rows
+
+    def _user(self, row: Row) -> str:
+        column, user = self._about["user_column"], self._about["user"]
+        named = as_text(row.cells.get(key(column))) if column else ""
+        if user is not None and named not in ("", user):
+            raise row.problem(column, f"is not {user!r}, whose model this is")
+        return named or user or ""
+
+    def _add_lags(self, rows: list[Row], learns: bool) -> None:
+        """A row without a time comes just after the last label."""
+        lags, gap = self._lags, self._time["gap"]
+        # A row that the export has stored counts once.
+        known = Counter(map(tuple, lags["history"])) | Counter(self._labels(rows) if learns else ())
+        steps = [
+            (time, [label for _, label in own])
+            for time, own in groupby(sorted(known.elements()), lambda pair: pair[0])
+        ]
+        times, zeros = [time for time, _ in steps], np.zeros(lags["width"])
+        sums = np.array([zeros, *(self._coded(own).sum(0, np.float64) for _, own in steps)])
+        sizes = np.array([0, *(len(own) for _, own in steps)])[:, None]
+        values = (sums / sizes.clip(1)).astype(np.float32)
+        means = sums.cumsum(0) / sizes.cumsum(0).clip(1)
+        for row in rows:
+            last = len(times) if math.isnan(row.time) else bisect_left(times, row.time)
+            earlier = [values[last - n] if n < last else means[last] for n in range(lags["count"])]
+            weights = lags["decay"] ** np.arange(min(max(last, 1), lags["recent"]))
+            weights = (weights / weights.sum()).astype(np.float32)
+            recent = sum(weight * values[last - n] for n, weight in enumerate(weights))
+            if last and math.isnan(row.time):
+                row.time = times[-1] + gap
+            since = (row.time - times[last - 1]) / gap if last else 1
+            row.lags = np.hstack([*earlier, means[last], recent, not last, np.log((1 + since) / 2)])
+            row.last_label = 1 + Counter(steps[last - 1][1]).most_common(1)[0][0] if last else 0
+
+    def _labels(self, rows: list[Row]) -> list[tuple[float, float]]:
+        """With their times: a class's number, or the standardized quantity."""
+        lags, found = self._lags, []
+        names = Names(lags["labels"], lags["exact"])
+        numbers = {name: number for number, name in enumerate(lags["labels"])}
+        for row in rows:
+            if numbers:
+                label = numbers.get(names.find(row.text(lags["column"])), math.nan)
+            else:
+                try:
+                    quantity = row.number(lags["column"], lags["unit"])
+                except ValueError:  # a placeholder, in a row that is to be predicted
+                    continue
+                label = float(np.float32((quantity - lags["center"]) / lags["scale"]))
+            found.append((row.time, label))
+        return [pair for pair in found if not math.isnan(sum(pair))]
+
+    def _coded(self, labels: list[float]) -> np.ndarray:
+        """A quantity as it is. Classes one-hot, and two or ordered ones on a scale from -1 to 1."""
+        given, count = np.array(labels)[:, None], len(self._lags["labels"])
+        if count:
+            given = np.hstack([given == self._lags["classes"], 2 * given / (count - 1) - 1])
+        return given[:, : self._lags["width"]].astype(np.float32)
+
+
+def categories(rows: Sequence[Row], about: Keys, model: Model) -> list[str]:
+    names = Names(about["categories"], about["exact"])
+    return [names.find(row.text(about["column"], about["required"])) for row in rows]
+
+
+def ngrams(rows: Sequence[Row], about: Keys) -> list[np.ndarray]:
+    """For each row, the sorted numbers of its text's words, pairs of words and runs of letters."""
+    from sklearn.feature_extraction.text import HashingVectorizer
+
+    # Letter by letter, so that a sigma is the same at the end of a word.
+    texts = (normalize("NFKC", row.text(about["column"], about["required"])) for row in rows)
+    plain = ["".join(letter.lower()[0] for letter in text) for text in texts]
+    half = about["size"] // 2
+    words, runs = (
+        HashingVectorizer(alternate_sign=False, **what).transform(plain)
+        for what in (
+            {"n_features": half - 1, "token_pattern": about["word"], "ngram_range": (1, 2)},
+            {"n_features": half, "analyzer": "char_wb", "ngram_range": (3, 5)},
+        )
+    )
+    return [np.union1d(a.indices + 1, b.indices + half) for a, b in zip(words, runs, strict=True)]
+
+
+def listed_ngrams(rows: Sequence[Row], about: Keys, model: Model) -> list[np.ndarray]:
+    (width,) = about["shape"]
+    return [np.pad(numbers, (0, width))[:width] for numbers in ngrams(rows, about)]
+
+
+def summed_ngrams(rows: Sequence[Row], about: Keys, model: Model) -> list[np.ndarray]:
+    (width,), length = about["shape"], about["length"]
+    return [
+        np.bincount(own % width, (own // width % 2 * 2 - 1) * length / np.sqrt(len(own)), width)
+        for own in ngrams(rows, about)
+    ]
+
+
+# Images and tokens
+
+
+def pixels(files: Sequence[Any], about: Keys, model: Model) -> list[np.ndarray]:
+    return [image_pixels(file, about["shape"][-1], about["grey_levels"]) for file in files]
+
+
+def image_pixels(file: Any, side: int, levels: Keys | None) -> np.ndarray:
+    """Upright, on white and squeezed to a square, from 0 to 255, as (colour, row, column)."""
+    from PIL import Image, ImageOps
+
+    with Image.open(file) as opened:
+        opened.draft("RGB", (4 * side, 4 * side))
+        image = ImageOps.exif_transpose(opened)
+    if image.mode.startswith(("I", "F")):  # grey, with over 8 bits
+        values = np.nan_to_num(np.asarray(image, np.float64), posinf=0, neginf=0)
+        if levels:
+            values = np.asarray(Image.fromarray(values).resize((side, side)))
+            return np.stack([((values - levels["center"]) / levels["scale"]).clip(0, 1) * 255] * 3)
+        white = next((top for top in (1, 255) if values.max() <= top), 2**16 - 1)
+        image = Image.fromarray((values * 255 / white).clip(0, 255).astype(np.uint8))
+    image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return np.asarray(image.convert("RGB").resize((side, side))).transpose(2, 0, 1)
+
+
+def split_tokens(text: str, unit: str) -> list[str]:
+    """Without the times that zsh and bash write into a history."""
+    text = re.sub(r"(?m)^: \d{9,}:\d+;|^#\d{9,}$", "", text)
+    lines = [line.strip() for line in text.split("\n") if line.strip()]
+    return {"lines": lines, "words": text.split(), "characters": list("\n".join(lines))}[unit]
+
+
+def tokens(rows: Sequence[Sequence[str]], about: Keys, model: Model) -> list[list[int]]:
+    """The last ones. 0 stands for an unknown token, and for those before the first."""
+    (width,), numbers = about["shape"], {name: n for n, name in enumerate(model.about["labels"])}
+    return [([0] * width + [numbers.get(t, 0) for t in row[-width:]])[-width:] for row in rows]
+
+
+# By its `kind` in model.json, how an input of the graph comes from some rows.
+INPUTS: dict[str, Any] = {
+    "number": lambda rows, own, _: [
+        row.number(own["column"], own["unit"], own["required"]) for row in rows
+    ],
+    "category": categories,
+    "ngrams": listed_ngrams,
+    "summed-ngrams": summed_ngrams,
+    "time": lambda rows, *_: [row.time for row in rows],
+    "lags": lambda rows, *_: [row.lags for row in rows],
+    "last-label": lambda rows, *_: [row.last_label for row in rows],
+    "pixels": pixels,
+    "tokens": tokens,
+    "array": lambda rows, *_: rows,
+}
+
+
+def main(files: list[str]) -> None:
+    if not files:
+        sys.exit(__doc__)
+    model = Model()
+    try:
+        answers = model.predict([row for file in files for row in model.read(file)])
+    except UnicodeError:
+        sys.exit("Error: save the file as UTF-8")
+    except (OSError, ValueError, csv.Error) as error:
+        sys.exit(f"Error: {error}")
+    for answer in answers:
+        print(json.dumps(answer))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
