@@ -1,7 +1,7 @@
 """What a server may know about the data and the network: their shapes, never a row."""
 
 import math
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from enum import StrEnum
 from typing import Any, Literal, NamedTuple
 
@@ -64,7 +64,8 @@ class Schema:
     several inputs, `fields` says how they are packed into one vector. A table has `columns`, with
     the sparse ones last. Classes that are `ordered` run from the lowest to the highest. With
     an `encoder`, the inputs are its embeddings or, in a table, some columns are. With a `base`,
-    they are what that pretrained model reads, in which an adapter is trained.
+    they are what that pretrained model reads, in which an adapter is trained. Rows of tokens are
+    `disjoint` if they are known to share no token.
     """
 
     task: Task
@@ -77,6 +78,7 @@ class Schema:
     ordered: bool = False
     encoder: EncoderInfo | None = None
     base: EncoderInfo | None = None
+    disjoint: bool = field(default=False, compare=False)  # a shard of an earlier release lacks it
 
     def __post_init__(self) -> None:
         fields = (InputField(key, tuple(shape), dtype) for key, shape, dtype in self.fields)
@@ -115,6 +117,11 @@ class Schema:
     def _inputs_of(self, wanted: str) -> list[int]:
         kinds = (column.kind for column in self.columns for _ in range(column.width))
         return [at for at, kind in enumerate(kinds) if kind == wanted]
+
+    @property
+    def rows_are_apart(self) -> bool:
+        """False where one row may be in others' inputs, as a lag or as a token of their context."""
+        return self.disjoint if self.task.reads_tokens else not self.lag_inputs
 
     @property
     def target_shape(self) -> tuple[int, ...]:

@@ -24,7 +24,9 @@ def check_counted(request: protocol.Request, simulated: bool) -> None:
     task, method = request.task, request.method
     if task == protocol.TRAIN:
         counted = isinstance(request.aggregator, PrivateAggregator)
-    elif task in (*_SILENT, *_EXPERIMENTERS, protocol.FETCH):
+    elif task == protocol.FETCH:  # it reads only copies that a noised task has made
+        counted = True
+    elif task in (*_SILENT, *_EXPERIMENTERS):
         counted = task in _SILENT or (simulated and task in _EXPERIMENTERS)
     else:
         counted = isinstance(method, ExchangeMethod) and is_noised(method, task)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
 
@@ -103,6 +104,23 @@ class Store:
     def _path(self, what: str, user: str) -> Path | None:
         folder = self._node.folder
         return folder and folder / "state" / self._tag / f"{digest(what)}-{model_file(user)}"
+
+
+@dataclass(frozen=True)
+class OwnStore:
+    """One user's entries."""
+
+    _store: Store
+    _user: str
+
+    def has(self, what: str) -> bool:
+        return self._store.has(what, self._user)
+
+    def get(self, what: str) -> Tensors:
+        return self._store.get(what, self._user)
+
+    def put(self, what: str, tensors: Tensors) -> None:
+        self._store.put(what, self._user, tensors)
 
 
 def _latest(rounds: Iterable[int | None], until: int) -> int:

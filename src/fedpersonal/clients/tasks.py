@@ -12,7 +12,7 @@ from fedpersonal.clients.cohorts import Cohorts
 from fedpersonal.clients.flops import UpdateCost
 from fedpersonal.clients.groups import Group, Stack, for_each_user, seed_globally
 from fedpersonal.clients.node import Node
-from fedpersonal.clients.store import STATE, Store
+from fedpersonal.clients.store import STATE, OwnStore, Store
 from fedpersonal.clients.user_models import MODEL, UserModels
 from fedpersonal.core.aggregation import WeightedMean
 from fedpersonal.core.examples import Examples, Randomness, TrainRows
@@ -34,6 +34,8 @@ from fedpersonal.methods import checks
 from fedpersonal.methods.base import Client
 from fedpersonal.methods.exchange import (
     COHORT,
+    NOISE_SEED,
+    NOISED_ROWS,
     UNREFITTED,
     CohortMethod,
     ExchangeMethod,
@@ -316,7 +318,10 @@ class Tasks:
             raise Skip(NO_CONSENT)
         if self._roles[user] is not Role.TRAINING:
             raise Skip("only training users offer rows")
-        rows = self._load(user).train.all[positions]
+        if self.request.privacy.epsilon:
+            rows = Examples(**self.store.get(NOISED_ROWS, user))[positions]
+        else:
+            rows = self._load(user).train.all[positions]
         rows = rows[self.node.consent.release(rows).nonzero()[:, 0]]
         note = "its node has reached its cap" if len(rows) < len(positions) else ""
         return Result(note=note, tensors={"inputs": rows.inputs, "targets": rows.targets})
@@ -332,7 +337,9 @@ class Tasks:
             role=self._roles[name],
             validation=user.validation and user.validation.clone(),
             borrowed=Examples.joined(parts) if parts else None,
+            store=OwnStore(self.store, name) if self.request.privacy.epsilon else None,
         )
+        payload = {key: t for key, t in payload.items() if node.simulated or key != NOISE_SEED}
         try:
             if task == protocol.PERSONALIZE:
                 return self._personalize(method, name, client)

@@ -62,7 +62,8 @@ class SequenceDataset(FederatedDataset):
         self.texts = texts or {}
         self._streams, self._settings, self._seed = streams, settings, seed
         task = Task.NEXT_TOKEN if settings.labels == "every" else Task.LAST_TOKEN
-        self.schema, self.data_hash = Schema(task, (settings.window,), len(vocabulary)), data_hash
+        self.schema = Schema(task, (settings.window,), len(vocabulary), disjoint=not settings.gap)
+        self.data_hash = data_hash
         self.codebook = {"labels": list(vocabulary)}
         counts, names = settings.user_counts, list(streams)
         # The same for every seed, so that tuning on one never sees another's unseen users.

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from inspect import isfunction
 from itertools import repeat
-from typing import Annotated, Any, ClassVar, NamedTuple, Self
+from typing import Annotated, Any, ClassVar, NamedTuple, Protocol, Self
 
 import torch
 from pydantic import BeforeValidator, SerializeAsAny, field_validator, model_validator
@@ -26,6 +26,16 @@ from fedpersonal.settings import Count, Natural
 MAX_LABEL_LENGTH = 60
 
 
+class UserStore(Protocol):
+    """Tensors that a node keeps for one user in one trial. They never leave by themselves."""
+
+    def has(self, what: str) -> bool: ...
+
+    def get(self, what: str) -> Tensors: ...
+
+    def put(self, what: str, tensors: Tensors) -> None: ...
+
+
 @dataclass(frozen=True)
 class Client:
     """What a method sees of one user. It never holds test rows.
@@ -36,6 +46,7 @@ class Client:
 
     `role`, `validation` and `borrowed`, which are rows of other users, are given to an
     `ExchangeMethod` alone. `dp_sgd` is given in the rounds to one that has `dp_sgd_epochs`.
+    Under an epsilon, an `ExchangeMethod` keeps its noised answers in `store`.
     """
 
     learner: Learner
@@ -48,6 +59,7 @@ class Client:
     validation: Examples | None = None
     borrowed: Examples | None = None
     dp_sgd: DPSGD | None = None
+    store: UserStore | None = None
 
 
 class ClientUpdate(NamedTuple):

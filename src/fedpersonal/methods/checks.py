@@ -34,8 +34,7 @@ def uploaded(
 
 def dp_sgd_epochs(method: Method, schema: Schema) -> int | None:
     """None also where one row is in others' inputs, as a lag or as a token of their context."""
-    apart = not (schema.lag_inputs or schema.task.reads_tokens)
-    return method.dp_sgd_epochs if method.uses_dp_sgd and apart else None
+    return method.dp_sgd_epochs if method.uses_dp_sgd and schema.rows_are_apart else None
 
 
 def client_update(method: Method, client: Client, personal: set[str]) -> ClientUpdate:

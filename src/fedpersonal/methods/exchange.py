@@ -25,6 +25,10 @@ MIN_SAMPLED_USERS = 100
 UNREFITTED = "unrefitted:"
 # Before the name of a task whose results are summed.
 COHORT = "sum of "
+# Under an epsilon, a user's rows are fetched from this entry of its store, and from nowhere else.
+NOISED_ROWS = "noised rows"
+# In a payload, the seed of a simulation's noise. A real node drops it.
+NOISE_SEED = "noise seed"
 
 Reason = Annotated[str, AfterValidator(one_line)]
 Score = Annotated[float, Field(gt=-MAX_SCORE, lt=MAX_SCORE)]
@@ -106,6 +110,10 @@ class Federation(Protocol):
 
     @property
     def training_users(self) -> list[str]: ...
+
+    @property
+    def users(self) -> list[str]:
+        """Of all roles."""
 
     @property
     def refits(self) -> bool:

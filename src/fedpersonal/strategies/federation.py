@@ -89,6 +89,10 @@ class GridFederation:
         return self.directory.users[Role.TRAINING]
 
     @property
+    def users(self) -> list[str]:
+        return [user for role in Role for user in self.directory.users[role]]
+
+    @property
     def refits(self) -> bool:
         return self._schedule.refit
 

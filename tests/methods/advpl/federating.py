@@ -47,9 +47,9 @@ def people(count=4):
 class Sharers(Federation):
     """A node that `node_configs` names by its partition is a real one, with that config."""
 
-    def __init__(self, users=None, nodes=2, node_configs=None):
+    def __init__(self, users=None, nodes=2, node_configs=None, schema=TOKENS):
         self._node_configs = node_configs or {}
-        super().__init__(users or people(), network("lstm", torch.float32), nodes, TOKENS)
+        super().__init__(users or people(), network("lstm", torch.float32), nodes, schema)
 
     def _record(self, message, context, call_next):
         config = context.node_config

@@ -36,8 +36,14 @@ class AutoEncoder(nn.Module, ABC):
     def corrupted(self, pieces: Tensor) -> Tensor:
         """Pieces that are slightly wrong, as someone else's might be."""
 
+    def forward(self, pieces: Tensor) -> Tensor:
+        return self.loss(pieces, self.encoder(pieces))
+
     def prepare(self, pieces: Tensor) -> None:
         """Called once with all of the user's own pieces, before training."""
+
+    def prepare_privately(self) -> None:
+        """In place of `prepare`, without a look at any piece."""
 
 
 class _Tokens(nn.Module):
@@ -74,6 +80,10 @@ class _TokenAutoEncoder(AutoEncoder):
         met = pieces.unique()
         self._own[met] = torch.arange(1, len(met) + 1, dtype=torch.int32, device=met.device)
         self.output = nn.Linear(self._hidden, len(met) + 1).to(met.device)
+
+    def prepare_privately(self) -> None:
+        """Which tokens the user has met is a secret, so all get an embedding."""
+        self.prepare(torch.arange(len(self._own), device=self._own.device))
 
     def loss(self, pieces: Tensor, codes: Tensor) -> Tensor:
         logits = self.output(self._decode(codes, pieces.shape[1]))
@@ -184,7 +194,7 @@ class VectorAutoEncoder(AutoEncoder):
         inputs, labels = rows.inputs.flatten(1).float(), rows.targets
         if self._classes:  # as loud as a few dozen inputs
             labels = 4 * one_hot(labels, self._classes)
-        labels = labels.reshape(len(rows), -1)[:, : self._sizes[1]]
+        labels = labels.reshape(len(rows), math.prod(labels.shape[1:]))[:, : self._sizes[1]]
         return torch.cat([inputs, labels.to(inputs.dtype)], 1)[:, None]
 
     def loss(self, pieces: Tensor, codes: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """The AdvPL paper's other baselines: simpler selectors, a second head, and pooling."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import ClassVar, Literal, Self
 
@@ -15,6 +15,7 @@ from fedpersonal.methods.advpl.method import AdamTraining, Borrowing, FineTuning
 from fedpersonal.methods.advpl.selectors import Selector
 from fedpersonal.methods.base import Client
 from fedpersonal.methods.pooling import Pooling
+from fedpersonal.privacy.dp_sgd import DPSGD
 from fedpersonal.schema import Schema
 from fedpersonal.settings import Count, Natural
 
@@ -23,6 +24,7 @@ class MeanSelector(Selector):
     """Compares a row's values, or its mean one-hot token, with the mean of the user's rows."""
 
     mean: Tensor
+    private_steps = 20
 
     def __init__(self, schema: Schema, cosine: bool) -> None:
         super().__init__()
@@ -38,6 +40,17 @@ class MeanSelector(Selector):
 
     def fit(self, rows: Examples) -> None:
         self.mean.copy_(self._vectors(rows).mean(0))
+
+    def fit_privately(self, rows: Examples, dp_sgd: Callable[[int], DPSGD]) -> None:
+        """At the rate 1/t, descent on the squared distance is a running mean."""
+
+        def loss(weights: Tensors, row: Examples) -> Tensor:
+            return (weights["mean"] - row.inputs).square().sum() / 2
+
+        vectors, private = rows.with_inputs(self._vectors(rows)), dp_sgd(self.private_steps)
+        for step in range(1, private.steps + 1):
+            weights = {"mean": self.mean}
+            self.mean -= private.gradient(loss, weights, weights, vectors)["mean"] / step
 
     def forward(self, rows: Examples) -> Tensor:
         vectors = self._vectors(rows)

@@ -20,6 +20,7 @@ from fedpersonal.core.examples import Examples
 from fedpersonal.core.seeding import derive_seed, sample_cohort
 from fedpersonal.core.tensors import Tensors, check_like, packed_bytes, under_prefix, with_prefix
 from fedpersonal.errors import BadInputError
+from fedpersonal.methods.advpl import offers
 from fedpersonal.methods.advpl.selectors import GANSelector, Selector, pick, usefulness
 from fedpersonal.methods.advpl.trainer import Adversary, Trainer
 from fedpersonal.methods.base import Client
@@ -33,10 +34,12 @@ from fedpersonal.methods.exchange import (
     task,
 )
 from fedpersonal.metrics import area_under_curve
+from fedpersonal.privacy.settings import PrivacySettings
 from fedpersonal.schema import Role, Schema
 from fedpersonal.settings import Count, Natural, NonNegative, Positive, Share
 
 MIN_SELECTOR_ROWS = 4
+DEFAULT_OFFERED_ROWS = 100
 # The prefixes of a selector's tensors, and of those of its user's model where that goes with it.
 SELECTOR, MODEL = "selector/", "model/"
 
@@ -44,6 +47,8 @@ Pick = Literal["diverse", "top", "random"]
 Form = Literal["ours", "paper"]
 Width = Annotated[int, Field(ge=2)]
 OpenShare = Annotated[float, Field(gt=0, lt=1)]
+# The hash of a method's settings names a node's state, so a key that is not set must not show.
+_OMITTED = Field(exclude_if=lambda value: value is None)
 
 
 class AdamTraining(ExchangeMethod):
@@ -119,6 +124,11 @@ class Borrowing(PL):
     that favours high scores and `diverse` samples."""
     own_share: OpenShare = 0.3
     """The share of the user's own rows in each batch of the main stage."""
+    offered_rows: Annotated[Count | None, _OMITTED] = None
+    """With `privacy.epsilon`, how many rows each neighbour scores and offers; 100 by default."""
+    input_norm: Annotated[Positive | None, _OMITTED] = None
+    """With `privacy.epsilon`, the length to which a sample's inputs are clipped before their
+    noise. By default it is the root of their number."""
 
     def new_selector(self, schema: Schema) -> Selector:
         raise NotImplementedError
@@ -129,6 +139,28 @@ class Borrowing(PL):
     @property
     def sends_model(self) -> bool:
         return False
+
+    @property
+    def slots(self) -> int:
+        return self.offered_rows or DEFAULT_OFFERED_ROWS
+
+    @property
+    def privacy_weight(self) -> float:
+        return 1.0
+
+    @property
+    def rounds_share(self) -> float:
+        return 0.5 if self.start else 0.0
+
+    def why_no_epsilon(self, privacy: PrivacySettings) -> str | None:
+        if privacy.unit != "row":
+            return (
+                "each selector and sample comes from one user, so noise that hid whole users would "
+                "leave nothing of it; set `privacy.unit: row` to protect single rows"
+            )
+        if self.sends_model:
+            return "`usefulness` sends a model that was trained without noise; remove it"
+        return None
 
     # On the nodes
 
@@ -153,9 +185,32 @@ class Borrowing(PL):
             raise Skip("only training users offer rows")
         if not rows:
             raise Skip("it has no train rows")
-        selector = self.new_selector(client.schema).to(rows.inputs.device)
+        return {"scores": _scores(self._selector(client, payload), client, payload, rows)}
+
+    @task(offers.OFFER, noised=True)
+    def make_offer(self, client: Client, payload: Tensors) -> Tensors:
+        """Under an epsilon, before step 1."""
+        offers.make_offer(client, payload, self.slots, self.input_norm)
+        return {}
+
+    @task(offers.SELECTOR, noised=True)
+    def fit_selector_privately(self, client: Client, payload: Tensors) -> Tensors:
+        fitted = offers.Offer.of(client).selector(self._selector(client, {}), client.rows.all)
+        return with_prefix(SELECTOR, fitted) | {"scores": torch.empty(0, 2)}
+
+    @task(offers.SCORES, noised=True)
+    def score_rows_privately(self, client: Client, payload: Tensors) -> Tensors:
+        """A second score would cost as much as the first, so the one that picks stands for both."""
+        selector, column = self._selector(client, payload), int(self.pick == "diverse")
+        scores = offers.Offer.of(client).scores(
+            payload, client.rows.all, lambda rows: _scores(selector, client, {}, rows)[:, column]
+        )
+        return {"scores": scores[:, None].repeat(1, 2)}
+
+    def _selector(self, client: Client, payload: Tensors) -> Selector:
+        selector = self.new_selector(client.schema).to(client.rows.all.inputs.device)
         selector.load_state_dict(under_prefix(SELECTOR, payload), strict=False)
-        return {"scores": _scores(selector, client, payload, rows)}
+        return selector
 
     def train_jointly(self, trainer: Trainer, own: Examples, borrowed: Examples) -> None:
         steps, rate, adversary = self.joint_steps, self.rate, self.new_adversary()
@@ -166,29 +221,42 @@ class Borrowing(PL):
     # On the server
 
     def exchange(self, federation: Federation, users: Sequence[str], shared: Tensors) -> None:
+        if private := federation.budget is not None:
+            self._open_offers(federation)
         selectors = self._fetch_selectors(federation, users, shared if self.sends_model else {})
         own_scores = {user: tensors.pop("scores") for user, tensors in selectors.items()}
         pairs = [(user, giver) for user in selectors for giver in self._asked(federation, user)]
         calls = []
         for user, giver in pairs:
-            like = {"scores": torch.empty(federation.info(giver).train_rows, 2)}
-            calls.append(_call(giver, selectors[user], like))
-        offers: dict[str, dict[str, Result]] = {user: {} for user in selectors}
-        for (user, giver), result in zip(pairs, federation.call("scores", calls), strict=True):
-            offers[user][giver] = result
-        federation.relay({u: self._choose(federation, u, own_scores[u], offers[u]) for u in offers})
+            rows = self.slots if private else federation.info(giver).train_rows
+            calls.append(_call(giver, selectors[user], {"scores": torch.empty(rows, 2)}))
+        results = federation.call(offers.SCORES if private else "scores", calls)
+        given: dict[str, dict[str, Result]] = {user: {} for user in selectors}
+        for (user, giver), result in zip(pairs, results, strict=True):
+            given[user][giver] = result
+        federation.relay({u: self._choose(federation, u, own_scores[u], given[u]) for u in given})
+
+    def _open_offers(self, federation: Federation) -> None:
+        offers.check_rows(federation.schema)
+        asked = Counter(g for user in federation.users for g in self._asked(federation, user))
+        steps, askers = self._blank(federation).private_steps, max(asked.values(), default=0)
+        offers.open_offers(federation, 1 - self.rounds_share, steps, askers)
+
+    def _blank(self, federation: Federation) -> Selector:
+        with torch.device("meta"):  # for the shapes alone
+            return self.new_selector(federation.schema)
 
     def _fetch_selectors(
         self, federation: Federation, users: Sequence[str], model: Tensors
     ) -> dict[str, Tensors]:
-        with torch.device("meta"):  # for the shapes alone
-            blank = self.new_selector(federation.schema).shared_tensors()
+        blank, private = self._blank(federation).shared_tensors(), federation.budget is not None
         calls, selectors = [], {}
         for user in users:
             like = with_prefix(SELECTOR, blank) | with_prefix(MODEL, model)
-            like["scores"] = torch.empty(federation.info(user).validation_rows, 2)
+            like["scores"] = torch.empty(0 if private else federation.info(user).validation_rows, 2)
             calls.append(_call(user, None, like))
-        for user, result in zip(users, federation.call("selector", calls, model), strict=True):
+        results = federation.call(offers.SELECTOR if private else "selector", calls, model)
+        for user, result in zip(users, results, strict=True):
             if reason := result.error or result.note:
                 federation.record(user).notes.append(f"trained alone: {reason}")
             else:
@@ -209,12 +277,12 @@ class Borrowing(PL):
         return [other for other in everyone if other != user]
 
     def _choose(
-        self, federation: Federation, user: str, own: torch.Tensor, offers: dict[str, Result]
+        self, federation: Federation, user: str, own: torch.Tensor, given: dict[str, Result]
     ) -> dict[str, list[int]]:
         """Step 3: by giver, the rows that this user is to borrow."""
         record = federation.record(user)
-        offered = {giver: each.tensors["scores"] for giver, each in offers.items() if each.tensors}
-        silent = Counter(each.error or each.note for each in offers.values() if not each.tensors)
+        offered = {giver: each.tensors["scores"] for giver, each in given.items() if each.tensors}
+        silent = Counter(each.error or each.note for each in given.values() if not each.tensors)
         record.notes += [f"{n} neighbours offered nothing: {why}" for why, n in silent.items()]
         if not offered:
             record.notes.append("trained alone: no neighbour offered a sample")

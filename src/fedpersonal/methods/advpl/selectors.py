@@ -4,6 +4,7 @@ A row gets two scores from 0 to 1. Its *similarity* is the mean over its pieces,
 the score of the piece with its label. All draw from torch's global generator, which is seeded.
 """
 
+from collections.abc import Callable
 from functools import reduce
 from typing import Literal
 
@@ -14,8 +15,10 @@ from torch.nn.functional import softplus
 from fedpersonal.core.examples import Examples
 from fedpersonal.core.learner import Learner, losses
 from fedpersonal.core.tensors import Tensors
+from fedpersonal.methods.advpl import private_training
 from fedpersonal.methods.advpl.autoencoders import build_autoencoder, perceptron
 from fedpersonal.models.ngram import extend_hash
+from fedpersonal.privacy.dp_sgd import DPSGD
 from fedpersonal.schema import Schema
 
 BATCH = 128
@@ -33,8 +36,13 @@ _TINY = 1e-9
 class Selector(nn.Module):
     """This one gives every row the same scores."""
 
+    private_steps = 0
+
     def fit(self, rows: Examples) -> None:
         pass
+
+    def fit_privately(self, rows: Examples, dp_sgd: Callable[[int], DPSGD]) -> None:
+        """It learns from the rows through `dp_sgd(steps)` alone, for `private_steps` in all."""
 
     def forward(self, rows: Examples) -> Tensor:
         return torch.ones(len(rows), 2)
@@ -65,6 +73,7 @@ class GANSelector(Selector):
         self.autoencoder = build_autoencoder(schema, code, width, snippet, layers)
         self.discriminator = perceptron(code, 100, 50, 1)
         self._code, self._steps, self._corrupt = code, steps, not paper
+        self.private_steps = steps // 3 + steps
 
     def shared_tensors(self) -> Tensors:
         shown = "autoencoder.encoder.", "discriminator."
@@ -76,6 +85,20 @@ class GANSelector(Selector):
         self._fit_autoencoder(pieces)
         self._fit_gan(pieces)
 
+    def fit_privately(self, rows: Examples, dp_sgd: Callable[[int], DPSGD]) -> None:
+        autoencoder = self.autoencoder
+        autoencoder.prepare_privately()
+        pieces = private_training.pieces_by_row(autoencoder, rows, self._corrupt)
+        private_training.fit_autoencoder(autoencoder, pieces, dp_sgd(self._steps // 3))
+        with torch.no_grad():
+            codes = autoencoder.encoder(pieces.inputs.flatten(0, 2))
+        by_row = rows.with_inputs(codes.view(*pieces.inputs.shape[:3], self._code))
+        generator = self._new_generator(codes.device)
+        private_training.fit_gan(self.discriminator, generator, by_row, dp_sgd(self._steps))
+
+    def _new_generator(self, device: torch.device) -> nn.Module:
+        return perceptron(self._code, 50, 100, self._code).to(device)
+
     def _fit_autoencoder(self, pieces: Tensor) -> None:
         autoencoder = self.autoencoder
         optimizer = torch.optim.Adam(autoencoder.parameters(), AUTOENCODER_RATE, fused=True)
@@ -85,7 +108,7 @@ class GANSelector(Selector):
             if self._corrupt:  # so that the codes keep what is wrong with a piece
                 batch = torch.cat([batch[: size // 2], autoencoder.corrupted(batch[size // 2 :])])
             optimizer.zero_grad()
-            autoencoder.loss(batch, autoencoder.encoder(batch)).backward()
+            autoencoder(batch).backward()
             optimizer.step()
 
     def _fit_gan(self, pieces: Tensor) -> None:
@@ -94,7 +117,7 @@ class GANSelector(Selector):
             drawn = _draw(pieces, min(16 * len(pieces), MAX_CORRUPTED))
             real = encoder(pieces)
             wrong = encoder(self.autoencoder.corrupted(drawn)) if self._corrupt else None
-        generator = perceptron(self._code, 50, 100, self._code).to(real.device)
+        generator = self._new_generator(real.device)
         of_generator, of_discriminator = (
             torch.optim.Adam(part.parameters(), GAN_RATE, betas=(0.5, 0.999), fused=True)
             for part in (generator, discriminator)
