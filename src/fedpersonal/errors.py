@@ -9,7 +9,8 @@ from traceback import walk_tb
 LATE = "its node did not answer in time"
 AWAY = "its node is not connected"
 LOST = "its node or process was lost"
-ABSENCES = LATE, AWAY, LOST
+ABANDONED = "its secure sum was abandoned, since too few nodes were left"
+ABSENCES = LATE, AWAY, LOST, ABANDONED
 NO_ROWS = "no rows to score"
 UNDEFINED = "is undefined on its rows"
 NOT_HELD = "its node does not hold its model"

@@ -8,7 +8,7 @@ from flwr.clientapp import ClientApp
 from flwr.clientapp.typing import Mod
 
 from fedpersonal import protocol
-from fedpersonal.clients import wrappers
+from fedpersonal.clients import secure_sums, wrappers
 from fedpersonal.clients.consent import Consent, allowed_imports, is_simulated, state_folder
 from fedpersonal.clients.node import Node
 from fedpersonal.clients.privacy import check_counted, withheld
@@ -18,6 +18,7 @@ from fedpersonal.frozen import Frozen
 from fedpersonal.metrics import load_metric
 from fedpersonal.protocol import Refusal, Registration, Reply, Request
 from fedpersonal.registry import importing_only
+from fedpersonal.secure_sums import wire
 
 OpenNode = Callable[[Context, ConfigRecord], Node]
 
@@ -50,14 +51,17 @@ def add_handlers(
                 )
                 if kind == protocol.REGISTER:
                     content = register(node, protocol.HAS_EPSILON in given)
+                elif kind == wire.MESSAGE_TYPE:
+                    content = secure_sums.answer_step(node, message.content)
                 else:
-                    content = reply(node, kind, message.content)
+                    plain = reply(node, kind, message.content)
+                    content = secure_sums.conceal(node, message.content, plain)
         except BadInputError as error:
             # Flower would wrap a raised error in tracebacks, and this one is for the user.
             content = protocol.write(Refusal(reason=str(error)))
         return Message(content, reply_to=message)
 
-    for message_type in (protocol.REGISTER, *protocol.MESSAGE_TYPES.values()):
+    for message_type in (protocol.REGISTER, wire.MESSAGE_TYPE, *protocol.MESSAGE_TYPES.values()):
         category, action = message_type.split(".")
         mods = train_mods if category == protocol.TRAIN else None
         getattr(app, category)(action, mods=mods)(answer)

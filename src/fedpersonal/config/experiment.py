@@ -264,6 +264,7 @@ class Experiment(Settings):
             try:
                 method.check_rounds(self.rounds)
                 _check_data(method, dataset)
+                method.check_secure_sums(self.privacy)
                 if self.privacy.epsilon and (cause := method.why_no_epsilon(self.privacy)):
                     raise ValueError(f"it cannot run with `privacy.epsilon`: {cause}")
             except ValueError as error:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from itertools import groupby
 from pathlib import Path
 from pkgutil import resolve_name
@@ -32,6 +32,7 @@ from fedpersonal.runtime.inline import InlineGrid
 from fedpersonal.runtime.layout import Layout, Processors, plan_layout
 from fedpersonal.runtime.local_ray import local_ray
 from fedpersonal.schema import Role
+from fedpersonal.strategies.secure_sums import check_nodes, usual_nodes
 
 CLIENT_APP = "fedpersonal.client_app:app"
 
@@ -59,6 +60,9 @@ def launch(
     address, data_hash = experiment.runtime.address, _check_data(experiment)
     with joined_cluster(address) if address else nullcontext(Processors.here()) as processors:
         layout = plan_layout(experiment.runtime, cohort, processors)
+        if experiment.privacy.secure_sums and not experiment.runtime.nodes:
+            layout = replace(layout, nodes=usual_nodes(experiment.privacy, layout.nodes))
+        check_nodes(experiment.privacy, layout.nodes)
         with RunFolder.open(out or new_folder(), experiment) as folder:
             folder.check_data(data_hash)
             if own:

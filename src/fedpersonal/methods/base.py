@@ -269,6 +269,13 @@ class Method(Component):
         """Why it cannot run with `privacy.epsilon`. Rounds always can, whatever they send."""
         return None
 
+    def check_secure_sums(self, privacy: PrivacySettings) -> None:
+        if privacy.secure_sums and self.shares_samples:
+            raise BadInputError(
+                f"`{self.label}` cannot run with `privacy.secure_sums`: it moves samples from user "
+                "to user through the server, and those are no sum"
+            )
+
     def why_not_private(self) -> str | None:
         """Flower's wrappers clip `reply - weights`, and size their noise for the plain mean."""
         if not self.sends_weights:

@@ -39,6 +39,10 @@ def check_aggregator(aggregator: Aggregator, privacy: PrivacySettings) -> None:
         raise ValueError(f"aggregator: set `privacy.epsilon`, which sizes `{aggregator.name}`")
     if privacy.epsilon and aggregator.name != "mean":
         raise ValueError("aggregator: the noise of `privacy` is sized for a plain sum; remove it")
+    if privacy.secure_sums and type(aggregator).finish is not Aggregator.finish:
+        raise ValueError(
+            "aggregator: its `finish` needs each node's update, which `privacy.secure_sums` hides"
+        )
 
 
 class Gaussian(PrivateAggregator):
@@ -53,6 +57,8 @@ class Gaussian(PrivateAggregator):
     sensitivity: Positive = 1.0
     # The share of the noise's variance that each node adds. At 0 the server adds it all.
     node_variance: Share = 0.0
+    # Whether the nodes' noise is left to a secure sum, which adds it in shares, after rounding.
+    masked: bool = False
 
     @property
     def clip(self) -> Clip:
@@ -71,7 +77,7 @@ class Gaussian(PrivateAggregator):
 
     def per_node(self, mean: Tensors, weight: float, origin: Tensors) -> Tensors:
         total = {name: t * weight for name, t in mean.items()} if weight else self.zeros(origin)
-        if not self.node_variance:
+        if self.masked or not self.node_variance:
             return total
         return Noise(self.seed).added(total, self.deviation * math.sqrt(self.node_variance))
 

@@ -1,11 +1,12 @@
 """The `privacy` section of an experiment."""
 
+import math
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
 from fedpersonal.errors import BadInputError
-from fedpersonal.settings import Positive, Settings
+from fedpersonal.settings import Natural, Positive, Settings
 
 Unit = Literal["user", "row"]
 
@@ -29,14 +30,35 @@ class PrivacySettings(Settings):
     """Whether a simulation draws its noise from the seed, as it does by default. Whoever knows the
     seed can take that noise out again. Real nodes never use a seed."""
     secure_sums: bool = False
-    """Whether the server learns only the sum over nodes."""
+    """Whether the server learns only the sum over nodes. With an `epsilon`, each node then adds a
+    share of the noise."""
+    threshold: Annotated[int, Field(ge=2)] | None = None
+    """A secure sum is abandoned when fewer nodes than this are left. By default it is two thirds
+    of those that take part, and at least two more than the `colluders`."""
+    colluders: Natural | None = None
+    """How many nodes may tell the server their part of a secure sum, noise included; 0 by default.
+    The others add enough noise without them."""
 
     @model_validator(mode="after")
     def _resolve(self) -> Self:
         usual = {"delta": 1e-5, "unit": "user", "clip_norm": None, "seeded": True}
         self._only_when(self.epsilon is not None, "`epsilon`", **usual)
         self._only_when(self.unit == "row", "`unit: row`", sampling_rate=0.1)
+        self._only_when(self.secure_sums, "`secure_sums`", threshold=None, colluders=0)
+        if self.threshold and self.threshold < (least := (self.colluders or 0) + 2):
+            raise ValueError(
+                f"`threshold` must be at least {least}, or the `colluders` could take their parts "
+                "out of a sum and be left with one node's"
+            )
         return self
+
+    @property
+    def fewest_nodes(self) -> int:
+        """Of any secure sum."""
+        return self.threshold or (self.colluders or 0) + 2
+
+    def threshold_for(self, nodes: int) -> int:
+        return self.threshold or max(math.ceil(2 * nodes / 3), self.fewest_nodes)
 
     @property
     def trusts_server(self) -> bool:

@@ -19,6 +19,7 @@ from fedpersonal.datasets.own.dataset import OwnDataset
 from fedpersonal.errors import DROPPED, NO_ROWS, NOT_HELD, BadInputError
 from fedpersonal.methods.blend.method import Blend
 from fedpersonal.methods.exchange import COHORT, Result
+from fedpersonal.privacy.settings import PrivacySettings
 from fedpersonal.protocol import Reply, Request
 from fedpersonal.schema import UserInfo
 from fedpersonal.sites.notice import is_built_in
@@ -50,6 +51,12 @@ def beyond(what: str) -> BadInputError:
         f"the organizer asks for {what}, which goes beyond its invitation, so nothing was sent; "
         "ask it to start the run again with the same version of fedpersonal"
     )
+
+
+def check_secure_sums(asked: PrivacySettings, told: PrivacySettings) -> None:
+    keys = {"secure_sums", "threshold", "colluders"}
+    if asked.model_dump(include=keys) != told.model_dump(include=keys):
+        raise beyond("other settings of secure sums")
 
 
 class Boundary:
@@ -108,6 +115,7 @@ class Boundary:
             raise beyond("scores on test rows")
         if request.seed != experiment.seeds[0]:
             raise beyond("another seed")
+        check_secure_sums(request.privacy, experiment.privacy)
 
     def _keep(self, request: Request, reply: Reply) -> None:
         """The errors, and for the site's own report the validation scores of its candidates."""

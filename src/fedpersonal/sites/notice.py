@@ -95,6 +95,11 @@ def _in_training(
     if silent := [method for method in methods if not sends(method)]:
         yield f"For {_labels(silent)}: nothing."
     yield "For the blend of the methods: sums of their validation losses over this site's users."
+    if usual.privacy.secure_sums:
+        yield (
+            "These sums and means are masked, so that an organizer who keeps to the protocol "
+            f"learns only their total over {usual.privacy.fewest_nodes} sites or more."
+        )
     if any(each.methods[0].uses_network > methods[0].uses_network for each in possible):
         yield (
             f"Only if the sites have over {MAX_MIXED_CLASSES} classes together, networks are "

@@ -13,6 +13,7 @@ from flwr.app import Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 
 from fedpersonal import protocol, records
+from fedpersonal.clients import secure_sums
 from fedpersonal.clients.consent import RECORD, Consent
 from fedpersonal.clients.node_factory import node_of
 from fedpersonal.config.experiment import Experiment, RuntimeSettings
@@ -28,8 +29,9 @@ from fedpersonal.registry import check_allowed
 from fedpersonal.report.diagnostics import read_diagnostics
 from fedpersonal.report.fit.sites import totals_of
 from fedpersonal.report.results import read_results
+from fedpersonal.secure_sums import wire
 from fedpersonal.sites import messages
-from fedpersonal.sites.boundary import Boundary, beyond, disguised, pseudonyms
+from fedpersonal.sites.boundary import Boundary, beyond, check_secure_sums, disguised, pseudonyms
 from fedpersonal.sites.choices import Choices
 from fedpersonal.sites.finishing import finish
 from fedpersonal.sites.folders import WORK
@@ -93,6 +95,7 @@ class SiteData:
             raise beyond(f"the method `{method.label}`")
         if experiment.seeds != [self.seed] or experiment.sweep:
             raise beyond("other seeds or a sweep")
+        check_secure_sums(experiment.privacy, self.possible[0].privacy)
         return experiment
 
     def _settings(self, networks: bool, kind: str) -> OwnSettings:
@@ -116,6 +119,7 @@ class Site:
             messages.PLAN: self._planned,
             messages.OUTCOME: self._outcome,
             protocol.REGISTER: self._register,
+            wire.MESSAGE_TYPE: self._secure_sum,
             **dict.fromkeys(protocol.MESSAGE_TYPES.values(), self._request),
         }
         self._answers = answers
@@ -197,7 +201,14 @@ class Site:
     def _request(self, message: Message) -> RecordDict:
         if _about(message).get("run", "").partition("/")[0] != self._following.run:
             raise _OutOfStep
-        return self._boundary.reply(message.metadata.message_type, message.content)
+        plain = self._boundary.reply(message.metadata.message_type, message.content)
+        return secure_sums.conceal(self._boundary.node, message.content, plain)
+
+    def _secure_sum(self, message: Message) -> RecordDict:
+        step = protocol.read_body(message.content, wire.SumRequest)
+        if step.run.partition("/")[0] != self._following.run:
+            raise _OutOfStep
+        return secure_sums.answer_step(self._boundary.node, message.content)
 
     def _outcome(self, message: Message) -> RecordDict:
         outcome, plan = protocol.read_body(message.content, Outcome), self._following

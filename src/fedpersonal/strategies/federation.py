@@ -17,13 +17,16 @@ from fedpersonal.frozen import Frozen
 from fedpersonal.methods.base import Method
 from fedpersonal.methods.exchange import COHORT, Call, Result, UserRecord
 from fedpersonal.metrics import metrics_for
+from fedpersonal.privacy.aggregators import Gaussian
 from fedpersonal.privacy.budget import Budget
 from fedpersonal.schema import Role, Schema, UserInfo
+from fedpersonal.secure_sums.summands import check_request, is_summed
 from fedpersonal.strategies.directory import UserDirectory
 from fedpersonal.strategies.dispatch import Dispatch
 from fedpersonal.strategies.registration import Nodes
 from fedpersonal.strategies.samples import relay
 from fedpersonal.strategies.schedule import Schedule
+from fedpersonal.strategies.secure_sums import SecureDispatch, on_enough_nodes
 
 logger = getLogger("fedpersonal")
 
@@ -42,6 +45,10 @@ class Progress:
     accounts: dict[str, UserRecord] = field(default_factory=dict)
     samples: int = 0
     sums: int = 0
+
+
+def _at_home(method: Method) -> bool:
+    return method.keeps_state or not method.by_epochs
 
 
 class GridFederation:
@@ -113,7 +120,7 @@ class GridFederation:
         users: Sequence[str] | None = None,
     ) -> Tensors:
         """A user who fails is left out. Without a node the sums would change their meaning."""
-        users, label = users or self.training_users, self.method.label
+        users, label = self._widened(users or self.training_users, self.method), self.method.label
         self.progress.sums += 1
         results = self.call(
             COHORT + task, list(map(Call, users)), shared, step=self.progress.sums, refit=refit
@@ -146,9 +153,14 @@ class GridFederation:
         **options: Any,
     ) -> Dispatch:
         """For Flower's own loop, which sends the messages and hands the replies to `collect`."""
-        request, calls = self._request(task, options), list(map(Call, users))
+        request = self._request(task, options)
+        users = self._widened(users, request.method) if task == protocol.TRAIN else users
+        calls = list(map(Call, users))
         shares = {n: [calls[at] for at in own] for n, own in self._shares(request, calls).items()}
-        return Dispatch(request, shares, self._sent(request, shared), config, self.directory)
+        sent = self._sent(request, shared)
+        if is_summed(request) and (calls or task == protocol.TRAIN):
+            return SecureDispatch(request, shares, sent, config, self.nodes, self.timeout)
+        return Dispatch(request, shares, sent, config, self.directory)
 
     def collect(self, dispatch: Dispatch, replies: Iterable[Message]) -> dict[str, Result]:
         results = dispatch.collect(replies)
@@ -191,7 +203,19 @@ class GridFederation:
             "metrics": [metric.name for metric in self.metrics],
             "refit": schedule.refit and task != protocol.TRAIN and not options.get("validating"),
         }
-        return protocol.Request(task=task, **usual | self.options | options)
+        keys = usual | self.options | options
+        if schedule.privacy.secure_sums and isinstance(noise := keys["aggregator"], Gaussian):
+            keys["aggregator"] = noise.model_copy(update={"masked": True})
+        check_request(request := protocol.Request(task=task, **keys))
+        return request
+
+    def _widened(self, users: Sequence[str], method: Method) -> Sequence[str]:
+        """A secure sum needs users on several nodes, unless its noise hides them."""
+        privacy, directory = self._schedule.privacy, self.directory
+        if not privacy.secure_sums or privacy.epsilon:
+            return users
+        asked = directory.by_node(users, _at_home(method))
+        return on_enough_nodes(users, asked, directory, privacy.fewest_nodes, self.seed)
 
     def _sent(self, request: protocol.Request, shared: Tensors) -> Tensors:
         """A frozen tensor goes along only if some node's differs from the server's."""
@@ -201,8 +225,7 @@ class GridFederation:
         return shared | self.frozen.unlike(self.directory.frozen_hashes)
 
     def _shares(self, request: protocol.Request, calls: Sequence[Call]) -> dict[int, list[int]]:
-        at_home = request.method.keeps_state or not request.method.by_epochs
-        return self.directory.by_node([call.user for call in calls], at_home)
+        return self.directory.by_node([call.user for call in calls], _at_home(request.method))
 
     def _attempt(
         self, request: protocol.Request, calls: Sequence[Call], shared: Tensors
@@ -213,12 +236,20 @@ class GridFederation:
             [(node, chunk) for chunk in self._chunks(request, calls, own, packed_bytes(shared))]
             for node, own in self._shares(request, calls).items()
         ]
+        secure = is_summed(request) and request.task.startswith(COHORT)
+        if secure and any(len(own) > 1 for own in queues):  # it takes one message for each node
+            most = max(sum(len(chunk) for _, chunk in own) for own in queues)
+            self._check_room(request, packed_bytes(shared) + (most - 1) * CALL_BYTES)
         results: dict[int, Result] = {}
         silent: dict[int, Result] = {}
         for wave in zip_longest(*queues):
             chunks = dict(filter(None, wave))
             shares = {n: [calls[at] for at in own] for n, own in chunks.items() if n not in silent}
-            dispatch = Dispatch(request, shares, shared, self.nodes.config, directory)
+            if secure:
+                given = request, shares, shared, self.nodes.config
+                dispatch: Dispatch = SecureDispatch(*given, self.nodes, self.timeout)
+            else:
+                dispatch = Dispatch(request, shares, shared, self.nodes.config, directory)
             self.collect(dispatch, self.nodes.send(dispatch.messages, self.timeout))
             self.progress.sent_bytes += dispatch.sent_bytes
             self.progress.received_bytes += dispatch.received_bytes

@@ -65,6 +65,8 @@ class FedAvgFT(_Named):
         self._ordinary = ordinary_clients
         if ordinary_clients and self.schedule.privacy.epsilon:
             raise refusal("ordinary clients neither clip nor withhold; call `serve` on their app")
+        if ordinary_clients and self.schedule.privacy.secure_sums:
+            raise BadInputError("ordinary clients mask nothing; call `serve` on their app")
         # The server cannot tell an ordinary client's buffers from its weights, so it only averages.
         unused = self.method.model_fields_set - {"name", "label", "finetune_rate", "batch_size"}
         if ordinary_clients and unused:

@@ -120,6 +120,8 @@ class PrivateRounds:
             rows = {"sampling_rate": release.sampling_rate, "steps": self._steps}
             return RowGaussian.parse(keys | rows)
         at_nodes = {"sensitivity": 2, "node_variance": 1} if self._by_row else {}
+        if self._budget.settings.secure_sums:
+            at_nodes["node_variance"] = 1
         return Gaussian.parse(keys | at_nodes | {"users": self.expected_users})
 
     def _is_sound(self, update: Update, results: dict[str, Result], origin: Tensors) -> bool:

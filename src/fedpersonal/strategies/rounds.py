@@ -61,6 +61,7 @@ class RoundStrategy(Strategy):
         privacy = self.schedule.privacy
         if privacy.epsilon and (cause := self.method.why_no_epsilon(privacy)):
             raise refusal(f"{self.method.label}: {cause}")
+        self.method.check_secure_sums(privacy)
         self.reset(None)
 
     def reset(self, total_rounds: int | None, budget: Budget | None = None) -> None:
