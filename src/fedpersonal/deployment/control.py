@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from datetime import UTC, datetime
 from http import HTTPStatus
 from pathlib import Path
+from typing import Any
 
 from cryptography.hazmat.primitives.serialization import load_pem_public_key
 from fastapi import FastAPI, HTTPException, Request, Response
@@ -24,7 +25,6 @@ from flwr.proto.task_pb2 import Task
 from flwr.supercore.credential_store.file_credential_store import FileCredentialStore
 from flwr.supercore.protobuf.constants import PROTOBUF_MEDIA_TYPE
 from flwr.superlink.main import create_app
-from google.protobuf.message import Message
 
 from fedpersonal.deployment.credentials import AUTHORITY, checked_key
 from fedpersonal.deployment.flower import CONTROL, FLOWER_HOME, public_bytes
@@ -129,7 +129,7 @@ def _node_routes(link: Link, sites: Sites) -> FastAPI:
     """They change the same list as `register.sh`, which outlasts the server."""
     app = FastAPI(openapi_url=None)
 
-    def answer(message: Message) -> Response:
+    def answer(message: Any) -> Response:
         return Response(message.SerializeToString(), media_type=PROTOBUF_MEDIA_TYPE)
 
     def registered() -> dict[int, str]:

@@ -87,6 +87,11 @@ def read_app(folder: Path, changes: UserConfig) -> tuple[str, str, UserConfig]:
         raise BadInputError(f"{folder / 'pyproject.toml'}: {describe(error)}") from None
 
 
+def _is_news(record: logging.LogRecord) -> bool:
+    """Flower reports an error whenever a node stops while its call is being held."""
+    return "ClientDisconnect" not in record.getMessage()
+
+
 class _State(InMemoryLinkState):
     on_reply: Callable[[Message], None]
 
@@ -118,6 +123,7 @@ class SuperLink:
         from flwr.superlink.main import create_app  # which a node need not import
 
         logging.getLogger("flwr").setLevel(logging.WARNING)  # or each message is a line
+        logging.getLogger("flwr").addFilter(_is_news)
         self.app = create_app()
         self.app.state.enable_supernode_auth = True
         factory = self.app.state.linkstate_factory
