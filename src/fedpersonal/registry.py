@@ -119,6 +119,7 @@ METHODS = Registry(
         "ngram": "methods.ngram:NGram",
         "ngram-cache": "methods.ngram:NGramCache",
         "context-mixing": "methods.context_mixing:ContextMixing",
+        "private-counts": "methods.private_counts:PrivateCounts",
         "forest": "methods.forest:Forest",
         "gp": "methods.gaussian_process:GaussianProcess",
         "ridge": "methods.ridge:Ridge",
@@ -127,7 +128,7 @@ METHODS = Registry(
         "mixed": "methods.mixed.method:Mixed",
         "boosting": "methods.boosting.method:Boosting",
     },
-    {"blend": "methods.blend.method:Blend"},
+    {"blend": "methods.blend.method:Blend", "private-blend": "methods.blend.private:PrivateBlend"},
 )
 AGGREGATORS = Registry(
     "aggregators",

@@ -98,7 +98,7 @@ def storable(tensors: Tensors) -> Tensors:
 
 def save_tensors(path: Path, tensors: Tensors, notes: dict[str, Any]) -> None:
     copies = {name: tensor.clone() for name, tensor in storable(tensors).items()}
-    notes = {"format": FORMAT_VERSION, **notes, "crc32": _checksum(copies)}
+    notes = {"format": FORMAT_VERSION, **notes, "crc32": checksum(copies)}
     metadata = {"fedpersonal": json.dumps(notes)}
     replace_file(path, safetensors.torch.save(copies, metadata))
 
@@ -117,7 +117,7 @@ def open_tensors(path: Path, remedy: str) -> tuple[Any, dict[str, Any]]:
 def load_tensors(path: Path, remedy: str) -> tuple[Tensors, dict[str, Any]]:
     file, notes = open_tensors(path, remedy)
     tensors = {name: file.get_tensor(name).clone() for name in sorted(file.keys())}
-    if notes.pop("crc32", None) not in (None, _checksum(tensors)):  # 207e003 stored none
+    if notes.pop("crc32", None) not in (None, checksum(tensors)):  # 207e003 stored none
         raise BadInputError(f"{path} is damaged; {remedy}")
     return tensors, notes
 
@@ -127,11 +127,11 @@ def as_bytes(tensor: torch.Tensor) -> memoryview:
     return tensor.contiguous().as_strided([tensor.numel()], [1]).view(torch.uint8).numpy().data
 
 
-def _checksum(tensors: Tensors) -> int:
-    checksum = 0
+def checksum(tensors: Tensors) -> int:
+    found = 0
     for name in sorted(tensors):
-        checksum = zlib.crc32(as_bytes(tensors[name]), checksum)
-    return checksum
+        found = zlib.crc32(as_bytes(tensors[name]), found)
+    return found
 
 
 def check_format(notes: dict[str, Any], path: Path, latest: int = FORMAT_VERSION) -> None:

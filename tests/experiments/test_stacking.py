@@ -46,6 +46,7 @@ def test_it_is_true_of_every_method(tmp_path, stacks):
 
 def test_it_is_true_of_the_methods_of_tokens(tmp_path, stacks, text):
     names = [name for name, method in BUILT_IN.items() if method.reads_tokens]
+    names.remove("private-counts")  # it needs an epsilon
     found = said(
         run(
             tmp_path / "run", *text, "dataset.labels=last", "rounds=1", methods(*names, "fedavg-ft")

@@ -1,9 +1,10 @@
 """A request's users as the cohorts that a method takes at once, and the sum of their results."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
+from logging import getLogger
 from typing import TypeVar
 
 import torch
@@ -16,7 +17,12 @@ from fedpersonal.core.tensors import Tensors, check_finite, summed
 from fedpersonal.datasets.users import User
 from fedpersonal.errors import located
 from fedpersonal.methods.exchange import Cohort, Result
-from fedpersonal.storage import storable
+from fedpersonal.privacy.aggregators import Gaussian
+from fedpersonal.privacy.settings import refusal
+from fedpersonal.privacy.sums import SIZE, SUM, Blocks, clipped_sum
+from fedpersonal.storage import checksum, digest, storable
+
+logger = getLogger("fedpersonal")
 
 # The inputs of one cohort, so that a request for a million rows stays small.
 VALUES_AT_ONCE = 2**22
@@ -41,6 +47,7 @@ class Cohorts:
             [user.train.all for user in each],
             [user.validation or user.train.all[:0] for user in each],
             candidate=lambda trial: [self._candidates.validation(trial, name) for name in users],
+            unit=self._request.privacy.unit,
         )
 
     def each(self, step: Callable[[Users], T]) -> Iterator[T]:
@@ -65,6 +72,34 @@ class Cohorts:
         if total:
             results[results.index(done)] = Result(tensors=total)
         return results
+
+    def private_sum(
+        self, task: Callable[[Cohort], Iterable[Blocks]], shared: Tensors
+    ) -> list[Result]:
+        """It travels as the first user's result. One who fails adds nothing, and is not named."""
+        node, request, size = self._node, self._request, int(shared[SIZE])
+        if not isinstance(gaussian := request.aggregator, Gaussian):
+            raise refusal(f"`{request.task}` needs `privacy.epsilon`")
+        # New noise on the same sum would tell more, so a message that comes again gets the old.
+        keeps = gaussian.node_variance and node.folder and not gaussian.masked
+        asked = digest(repr([request.task, request.users, size, checksum(storable(shared))]))
+        asked += gaussian.model_dump_json()
+        if keeps and self._store.has(SUM, asked):
+            total = self._store.get(SUM, asked)
+        else:
+            parts = self.each(
+                lambda own: clipped_sum(task(self.cohort(own, shared, request.refit)), size)
+            )
+            clean = {SUM: sum(parts, torch.zeros(size, dtype=torch.float64))}
+            noisy = gaussian.on_node(request.users, node.simulated).per_node(clean, 1, clean)
+            total = {SUM: noisy[SUM].float()}
+            if keeps:
+                self._store.put(SUM, asked, total)
+        if node.simulated and len(self.failed) == len(request.users):  # the method is at fault
+            return [self.failed[user] for user in request.users]
+        for user, result in self.failed.items():
+            logger.warning("%s: left out %s: %s", request.method.label, user, result.error)
+        return [Result(tensors=total), *[Result()] * (len(request.users) - 1)]
 
     @cached_property
     def _candidates(self) -> Candidates:

@@ -5,7 +5,7 @@ from logging import getLogger
 from fedpersonal import protocol
 from fedpersonal.clients.wrappers import WITHHELD
 from fedpersonal.errors import NO_ROWS
-from fedpersonal.methods.exchange import ExchangeMethod, Result, is_noised
+from fedpersonal.methods.exchange import COHORT, ExchangeMethod, Result, is_noised
 from fedpersonal.privacy.aggregators import PrivateAggregator, RowGaussian
 from fedpersonal.privacy.settings import refusal
 
@@ -30,6 +30,8 @@ def check_counted(request: protocol.Request, simulated: bool) -> None:
         counted = task in _SILENT or (simulated and task in _EXPERIMENTERS)
     else:
         counted = isinstance(method, ExchangeMethod) and is_noised(method, task)
+    if task == protocol.TRAIN or task.startswith(COHORT):  # or one user would count twice
+        counted &= len(set(request.users)) == len(request.users)
     if not counted:
         raise refusal(f"the answer to `{task}` would leave the node without noise")
 

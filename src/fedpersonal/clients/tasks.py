@@ -41,6 +41,7 @@ from fedpersonal.methods.exchange import (
     ExchangeMethod,
     Result,
     Skip,
+    is_noised,
 )
 from fedpersonal.privacy.aggregators import Gaussian, PrivateAggregator, RowGaussian
 from fedpersonal.schema import Role
@@ -87,9 +88,12 @@ class Tasks:
                 case protocol.EXPORT:
                     self._for_each_user(self._export)
                 case _ if task.startswith(COHORT):
-                    return Cohorts(self.node, self.request, self.store).sum(
-                        self._exchange_method.find_task(task), self.shared
+                    cohorts, method = (
+                        Cohorts(self.node, self.request, self.store),
+                        self._exchange_method,
                     )
+                    add = cohorts.private_sum if is_noised(method, task) else cohorts.sum
+                    return add(method.find_task(task), self.shared)
                 case _:
                     payloads = self.request.payloads or [None] * len(self.request.users)
                     return list(map(self._call, self.request.users, payloads))

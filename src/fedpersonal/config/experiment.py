@@ -243,6 +243,12 @@ class Experiment(Settings):
                 f"dataset.training_users, which is {training_users}"
             )
         check_aggregator(self.aggregator, self.privacy)
+        if isinstance(dataset, OwnSettings) and self.privacy.unit not in (
+            None,
+            dataset.privacy_unit,
+        ):
+            keys = dataset.model_dump(exclude_unset=True) | {"privacy_unit": self.privacy.unit}
+            self.__dict__["dataset"] = OwnSettings.parse(keys, "dataset")
         labels = [method.label for method in self.methods]
         for label in self.evaluation.against or ():
             if label not in labels:
@@ -299,7 +305,8 @@ class Experiment(Settings):
     def privacy_share(self, trial: Trial) -> float:
         """Of the run's budget. All trials learn from the same people, so they divide it."""
         weights = sum(each.method.privacy_weight for each in self.trials)
-        return trial.method.privacy_weight / (weights or 1)
+        left = 1 - (self.privacy.schema_share or 0)
+        return left * trial.method.privacy_weight / (weights or 1)
 
     @property
     def or_other_encoder(self) -> str:

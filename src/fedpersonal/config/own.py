@@ -9,7 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from fedpersonal.config.datasets import SplitSettings
 from fedpersonal.config.models import EncoderSettings
-from fedpersonal.settings import Count, Natural, listed
+from fedpersonal.settings import Count, Natural, Settings, listed
 
 # The `path` of a DataFrame.
 IN_MEMORY = "<DataFrame>"
@@ -45,6 +45,36 @@ Text = Annotated[str, BeforeValidator(_as_text)]
 Texts = Annotated[list[Text], BeforeValidator(listed)]
 
 
+class Range(Settings):
+    """About nine in ten of a column's numbers lie in it. With `gaps`, some are missing."""
+
+    low: float
+    high: float
+    gaps: bool = False
+
+    @model_validator(mode="after")
+    def _check_order(self) -> Self:
+        if not 0 < self.high - self.low < 1e100:
+            raise ValueError("`high` must be above `low`")
+        return self
+
+
+def _declaration(given: Any) -> Any:
+    """Here, since the errors of a union speak of all its members."""
+    if isinstance(given, dict):
+        return Range.model_validate(given)
+    if isinstance(given, list):
+        return list(dict.fromkeys(map(_as_text, given)))
+    if not (isinstance(given, Range) or given in ("ids", "text")):
+        raise ValueError(
+            "give a list of values, a range such as {low: 0, high: 9}, `ids` or `text`"
+        )
+    return given
+
+
+Declaration = Annotated[list[str] | Range | Literal["ids", "text"], BeforeValidator(_declaration)]
+
+
 class OwnSettings(SplitSettings):
     name: Literal["own"] = "own"
     """This data set is your own file or folder."""
@@ -66,6 +96,12 @@ class OwnSettings(SplitSettings):
     """These columns hold categories, even if they look like numbers."""
     types: dict[Text, ColumnType] = {}
     """What a column holds, in place of the guess, as in `{shelf: ids, postcode: categories}`."""
+    declared: dict[Text, Declaration] = {}
+    """The inputs and the label, so that nothing need be learned of them from the rows. A column has
+    its values, a range such as `{low: 0, high: 9}`, `ids` or `text`. Tokens and the classes of
+    images go under `tokens` and `classes`. A private fit selects and adds what is lacking."""
+    privacy_unit: Literal["user", "row"] | None = None
+    """With it, no user's or row's part of the split depends on the others. `privacy` sets it."""
     exact: Texts = []
     """In these columns, values that differ only in case or in a number's spelling stay apart."""
     sparse: bool = False
@@ -133,6 +169,7 @@ class OwnSettings(SplitSettings):
         # Shards that were written before these keys existed must still match.
         newer = ["types", "exact", "drop_duplicates", "encoding", "sheet"]
         newer += ["group", "sparse", "ngrams", "calendar", "lags", "encoder"]
+        newer += ["declared", "privacy_unit"]
         unset = {key for key in newer if not getattr(self, key)} | {"site", "codebook"}
         return {key: value for key, value in super().identity.items() if key not in unset}
 
@@ -140,6 +177,12 @@ class OwnSettings(SplitSettings):
     def _check_users(self) -> Self:
         if self.user and self.partitioner:
             raise ValueError("`partitioner` makes up users; remove it, or `user`")
+        if self.privacy_unit == "row" and (self.time or self.drop_duplicates):
+            cause = "--time" if self.time else "`drop_duplicates`"
+            raise ValueError(
+                f"with {cause}, one row decides what becomes of others, so no single row can be "
+                "protected; remove it, or set privacy.unit=user"
+            )
         return self
 
 

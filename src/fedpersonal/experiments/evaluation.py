@@ -222,7 +222,9 @@ class Evaluation:
         first = rounds.chosen
         if rounds.predecessor and not self._method.uses_network:  # it has prepared for both
             earlier = self._checkpoint.with_name(rounds.predecessor.name + _CHECKPOINT_SUFFIX)
-            self._shared = load_tensors(earlier, "run in a new folder")[0]
+            self._shared = self._strategy.prepare(
+                load_tensors(earlier, "run in a new folder")[0], of_earlier=True
+            )
         else:
             self._shared = self._strategy.prepare(first)
         # Only where something was trained for all.

@@ -79,6 +79,7 @@ class Rounds:
         self.validation: dict[str, tuple[int, float]] = {}
         self._best: float | None = None
         self.checkpoint = self._checkpoint(trial)
+        federation.sums_folder = self.checkpoint.with_suffix(".sums")
         self._backups = Backups(self.strategy, self.checkpoint.with_suffix(""))
         if self.checkpoint.exists():
             self._restore()

@@ -19,7 +19,7 @@ from fedpersonal.experiments.folder import RunFolder
 from fedpersonal.experiments.rounds import Rounds
 from fedpersonal.experiments.terminal import Advance, progress
 from fedpersonal.methods.exchange import ExchangeMethod
-from fedpersonal.privacy.budget import Budget
+from fedpersonal.privacy.budget import Budget, charge_schema
 from fedpersonal.records import MODELS, NOT_RUN, VALIDATION, TrialRecord
 from fedpersonal.report import write_report
 from fedpersonal.report.results import read_results, row_name
@@ -48,6 +48,8 @@ def run_trials(
     experiment: Experiment, folder: RunFolder, grid: Grid, candidates: bool = False
 ) -> None:
     """Those that the folder does not hold yet. Nodes keep `candidates` for a fit's blend."""
+    if whole := folder.budget:
+        charge_schema(whole)
     trials, recorded = experiment.trials, folder.manifest.trials
     pending = [trial for trial in trials if trial.number not in recorded]
     total, left = (sum(_rounds_work(t) + _scoring_work(t) for t in ts) for ts in (trials, pending))

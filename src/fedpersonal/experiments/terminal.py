@@ -116,7 +116,7 @@ def show_results(results: Results, target: float | None = None) -> None:
         for table in all_tables(results, results.populations[:1], target):
             show_table(table)
     print()
-    for note in [*privacy_notes(results.manifest.privacy), *problems(results)]:
+    for note in [*privacy_notes(results), *problems(results)]:
         print(harmless(with_quotes(note)))
     print(f"Report: {results.folder / records.REPORT}")
     print(f"Files:  {results.folder}", flush=True)

@@ -30,12 +30,14 @@ from fedpersonal.fitting import texts
 from fedpersonal.fitting.additions import add_rows, make_models
 from fedpersonal.fitting.fitted import Fitted
 from fedpersonal.fitting.predictions import as_frame, predictions
-from fedpersonal.fitting.recipes import plan
+from fedpersonal.fitting.private import check_privately, keep_total, plan_privately
+from fedpersonal.fitting.recipes import plan, privacy_of
 from fedpersonal.fitting.repair import reopen_if_damaged
 from fedpersonal.fitting.selection import is_fitted, run_and_select
 from fedpersonal.fitting.stored_rows import store_rows_of_fit
 from fedpersonal.fitting.update import Arguments, discard_staged, is_fit, obstacle, update_fit
 from fedpersonal.metrics import metrics_for
+from fedpersonal.report import write_report
 from fedpersonal.report.results import read_results
 
 AnyPath = str | os.PathLike[str]
@@ -104,8 +106,12 @@ def train(
     if not update and texts.wants_language_model(arguments.columns, arguments.settings):
         return texts.fit_texts(_data(data), arguments.columns, out, arguments.settings)
     as_before = bool(out and not update and _is_of_first_release(out))
-    with _planned(data, arguments.columns, arguments.settings, as_before) as experiment:
-        fit_into = partial(_fit_into, experiment, arguments, report)
+    with _reading_anew(data) as path:
+        if privacy_of(arguments.settings).epsilon:
+            experiment = plan_privately(path, arguments, out, update)
+        else:
+            experiment = plan({"path": path, **arguments.columns}, arguments.settings, as_before)
+        fit_into = partial(_fit_into, experiment, arguments, report, out)
         if out is None or not (why_not := obstacle(out, experiment)):
             if out and update:
                 discard_staged(out)
@@ -128,12 +134,20 @@ def _arguments(
         return Arguments.read(path).changed_by(given)
 
 
-def _fit_into(experiment: Experiment, arguments: Arguments, report: bool, out: Path | None) -> Path:
+def _fit_into(
+    experiment: Experiment, arguments: Arguments, report: bool, home: Path | None, out: Path | None
+) -> Path:
+    """An update is made in `out`, and then moves to the fit's `home`."""
+
     def work(experiment: Experiment, folder: RunFolder, grid: Grid) -> None:
         assert isinstance(experiment.dataset, OwnSettings)
         arguments.write(folder.path)
         store_rows_of_fit(folder.path, load(experiment.dataset, experiment.seeds[0]))
-        run_and_select(experiment, folder, grid, report=report)
+        keep_total(home or folder.path, folder, experiment.privacy, ended=False)
+        run_and_select(experiment, folder, grid, report=False)
+        keep_total(home or folder.path, folder, experiment.privacy, ended=True)
+        if report:
+            write_report(read_results(folder.path))
         if (folder.path / records.ADDED_ROWS).exists():  # the fit was damaged, and is rebuilt
             make_models(fitted := Fitted(folder.path), fitted.users)
 
@@ -154,7 +168,10 @@ def check(
     if texts.wants_language_model(arguments.columns, arguments.settings):
         _, tokens = texts.plan_texts(_data(data), arguments.columns, arguments.settings)
         return texts.summary_of_texts(tokens)
-    with _planned(data, arguments.columns, arguments.settings) as experiment:
+    with _reading_anew(data) as path:
+        if privacy_of(arguments.settings).epsilon:
+            return check_privately(path, arguments)
+        experiment = plan({"path": path, **arguments.columns}, arguments.settings)
         assert isinstance(experiment.dataset, OwnSettings)
         dataset = load(experiment.dataset, experiment.seeds[0])
         metrics_for(dataset.schema.task, experiment.evaluation.metrics)
@@ -162,13 +179,12 @@ def check(
 
 
 @contextmanager
-def _planned(
-    data: Data, columns: dict[str, Any], settings: Changes, first_release: bool = False
-) -> Iterator[Experiment]:
+def _reading_anew(data: Data) -> Iterator[str]:
+    """Gives the data's `path`."""
     frame = data if isinstance(data, pd.DataFrame) else None
     path = str(_data(data)) if frame is None else IN_MEMORY
     with reading_anew(frame):
-        yield plan({"path": path, **columns}, overrides_of(settings), first_release)
+        yield path
 
 
 def is_of_sites(folder: Path) -> bool:

@@ -1,9 +1,9 @@
 """A fit's candidates as one model for each user: the blend's rounds, and the models' files."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,6 +21,7 @@ from fedpersonal.fitting.recipes import SHARED
 from fedpersonal.frozen import Frozen
 from fedpersonal.methods.base import Method
 from fedpersonal.methods.blend.method import Blend
+from fedpersonal.methods.blend.private import PrivateBlend
 from fedpersonal.methods.exchange import Call
 from fedpersonal.methods.mixed.method import Mixed
 from fedpersonal.models.factory import BLEND
@@ -175,7 +176,13 @@ def _blend_of(trials: Sequence[Trial], metric: str) -> Blend:
         return method.shrinks or method.label == SHARED
 
     effects = {at: method.effects for at, method in enumerate(methods) if isinstance(method, Mixed)}
-    return Blend(
+    kind: Callable[..., Blend] = Blend
+    if trials[0].settings.privacy.epsilon:  # those that add to the shared model are usually best
+        built = [
+            at for at, method in enumerate(methods) if method.starts_from or is_cautious(method)
+        ]
+        kind = partial(PrivateBlend, usual=max(built, default=0))
+    return kind(
         candidates=[trial.number for trial in trials],
         cautious=[at for at, method in enumerate(methods) if is_cautious(method)],
         shared=next((at for at, method in enumerate(methods) if method.label == SHARED), None),

@@ -9,11 +9,12 @@ from fedpersonal import records
 from fedpersonal.errors import BadInputError
 from fedpersonal.experiments.swap import STAGING, SWAPPED
 from fedpersonal.fitting.predictions import LOOKS_LIKE, NO_USERS, UNKNOWN_USER
+from fedpersonal.privacy.ledger import LEDGER
 from fedpersonal.storage import table_text, write_table, writing
 from fedpersonal.terminal_text import harmless, some
 
 MAX_NOTES = 20
-_OF_A_RUN = {*records.FILES, *records.FOLDERS, records.LOCK, STAGING, SWAPPED}
+_OF_A_RUN = {*records.FILES, *records.FOLDERS, records.LOCK, STAGING, SWAPPED, LEDGER}
 
 
 def check_out(out: Path, data: Path) -> None:

@@ -1,6 +1,7 @@
 """The short list of methods that `fit` tries, sized by the data and never by a score."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from statistics import median
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from fedpersonal.datasets.own import load
 from fedpersonal.errors import BadInputError
 from fedpersonal.fitting.adapters import adapted_model, inputs_for_adapter, with_adapters
 from fedpersonal.methods.base import Method, SGDMethod
+from fedpersonal.privacy.settings import PrivacySettings
 from fedpersonal.records import SELECTED
 from fedpersonal.schema import Role, Schema, Task, UserInfo
 from fedpersonal.settings import listed
@@ -32,6 +34,8 @@ MAX_BOOSTED_CLASSES, MAX_MIXED_CLASSES = 30, 100
 # What `fit` asks of the data beyond what an experiment does.
 INPUTS = {"ngrams": True, "calendar": True, "lags": 3}
 COUNTED_WINDOW, ADAPTERS_BATCH = 64, 16
+# What a private fit takes each user's train rows to be, and the rounds of its network.
+SUPPOSED_ROWS, PRIVATE_ROUNDS = 100, 30
 
 Keys = dict[str, Any]
 
@@ -48,8 +52,7 @@ def plan(dataset: Keys, overrides: Sequence[str], first_release: bool = False) -
     """With `first_release`, as 207e003 planned it, so that its fits can be resumed and repaired."""
 
     def outline_of(keys: Keys) -> Outline:
-        seed = listed(overridden({}, _starting("seeds", overrides)).get("seeds", 0))[:1]
-        data = load(own_settings(keys), seed[0] if seed and type(seed[0]) is int else 0)
+        data = load(own_settings(keys), first_seed(overrides))
         return Outline(data.book.kind, data.schema, data.users)
 
     networks = first_release or names_networks(overrides)
@@ -59,6 +62,27 @@ def plan(dataset: Keys, overrides: Sequence[str], first_release: bool = False) -
     if not any(user.validation_rows for user in outline.users):
         raise BadInputError(f"{keys['path']}: no user has three labelled rows; is --user right?")
     return experiment_for(outline_of(keys), keys, overrides, networks, first_release)
+
+
+def first_seed(overrides: Sequence[str]) -> int:
+    seed = listed(overridden({}, _starting("seeds", overrides)).get("seeds", 0))[:1]
+    return seed[0] if seed and type(seed[0]) is int else 0
+
+
+def privacy_of(overrides: Sequence[str]) -> PrivacySettings:
+    """A fit is of real people's data, so its noise has no seed unless that is asked for."""
+    given = overridden({}, _starting("privacy", overrides)).get("privacy", {})
+    privacy = PrivacySettings.parse(given, "privacy")
+    unseeded = privacy.epsilon and "seeded" not in given
+    return privacy.model_copy(update={"seeded": False}) if unseeded else privacy
+
+
+def with_selected(
+    dataset: Keys, overrides: Sequence[str], selected: Keys, privacy: PrivacySettings
+) -> tuple[Keys, list[str]]:
+    """With what private selection has found, which includes all that the settings declared."""
+    kept = [each for each in overrides if not (selected and _starting("dataset.declared", [each]))]
+    return dataset | selected, [*kept, f"privacy.schema_share={privacy.schema_share or 0}"]
 
 
 def dataset_keys(
@@ -74,12 +98,14 @@ def dataset_keys(
     if isinstance(model, dict) and "name" in model:
         encoder = ModelSettings.parse(model, "model").encoder
         keys |= {"encoder": encoder.model_dump()} if encoder else {}
-    return keys
+    unit = privacy_of(overrides).unit
+    return keys | ({"privacy_unit": unit} if unit else {})
 
 
 def names_networks(overrides: Sequence[str]) -> bool:
     """Whether the settings speak of a network, or of keys that the floors have only as networks."""
-    with_sums = _with_sums("table") + _with_sums("tokens") + _with_heads()
+    privacy = privacy_of(overrides)
+    with_sums = _with_sums("table", privacy) + _with_sums("tokens", privacy) + _with_heads()
     for override in overrides:
         key = override.partition("=")[0].strip()
         if key.partition(".")[0] == "model":
@@ -110,19 +136,29 @@ def experiment_for(
     networks: bool,
     first_release: bool = False,
 ) -> Experiment:
-    usual = _with_networks(outline) if networks else _with_sums(outline.kind)
+    if (privacy := privacy_of(overrides)).epsilon:  # the settings would tell the numbers of rows
+        users = [replace(user, train_rows=SUPPOSED_ROWS) for user in outline.users]
+        outline = outline._replace(users=users)
+    usual = _with_networks(outline) if networks else _with_sums(outline.kind, privacy)
     if outline.kind == "images" and dataset.get("encoder") and not names_networks(overrides):
         usual = _with_heads()
     if networks and not (first_release or needs_networks(outline)) and outline.kind == "table":
-        usual += _with_sums("table")[2:-1]
+        usual += (
+            [{"name": "mixed", "label": "mixed"}]
+            if privacy.epsilon
+            else _with_sums("table", privacy)[2:-1]
+        )
     settings = _settings(outline, networks, first_release)
     if adapted_model(overrides):
         own = with_adapters(outline.users, ADAPTERS_BATCH)
         settings |= own | {"evaluation": settings["evaluation"] | own["evaluation"]}
         usual = own["methods"]
+    if privacy.epsilon and networks:  # each round costs, and a larger sum hides a user better
+        settings |= {"rounds": PRIVATE_ROUNDS, "users_per_round": len(outline.users)}
     labels = {method_label(each.partition("=")[0].strip()) for each in overrides}
     methods = [m for m in usual if m["label"] in labels or first_release or _suits(m, outline)]
     keys = overridden({**settings, "dataset": dataset, "methods": methods}, overrides)
+    keys["privacy"] = privacy.model_dump(exclude_unset=True)
     keys["methods"] = listed(keys["methods"])
     named = [m.get("label") or m.get("name") if isinstance(m, dict) else m for m in keys["methods"]]
     floors = [m for m in usual if m["label"] in (SHARED, LOCAL) and m["label"] not in named]
@@ -194,7 +230,9 @@ def _suits(method: Keys, outline: Outline) -> bool:
     return method["name"] != "forest" or needs_networks(outline)
 
 
-def _with_sums(kind: str) -> list[Keys]:
+def _with_sums(kind: str, privacy: PrivacySettings) -> list[Keys]:
+    if privacy.epsilon:
+        return _with_private_sums(kind, privacy)
     if kind == "tokens":
         return [
             {"name": "context-mixing", "label": SHARED, "own_counts": False},
@@ -207,6 +245,23 @@ def _with_sums(kind: str) -> list[Keys]:
         {"name": "mixed", "label": "mixed"},
         {"name": "boosting", "label": "boosting"},
         {"name": "gp", "label": "gp"},
+        {"name": "forest", "label": "forest"},  # only if a setting speaks of it
+    ]
+
+
+def _with_private_sums(kind: str, privacy: PrivacySettings) -> list[Keys]:
+    """The shared part is paid for once, and serves both the floor and the personal models."""
+    if kind == "tokens":
+        return [
+            {"name": "private-counts", "label": SHARED, "own_counts": False},
+            {"name": "ngram-cache", "label": LOCAL},
+            {"name": "private-counts", "label": "private-counts", "after": SHARED},
+        ]
+    variances = {"variance_steps": 0} if privacy.unit == "row" else {}
+    return [
+        {"name": "mixed", "label": SHARED, "effects": False},
+        {"name": "ridge", "label": LOCAL},
+        {"name": "mixed", "label": "mixed", "after": SHARED, **variances},
         {"name": "forest", "label": "forest"},  # only if a setting speaks of it
     ]
 

@@ -143,7 +143,8 @@ class Selection:
                 score_without=fmean(self._without_repeats) if self._without_repeats else None,
             )
             few = repeats.test_rows - repeats.repeated < MIN_UNREPEATED_ROWS
-            if few and not self._dataset.settings.site:  # which cannot fit again by itself
+            # A site cannot fit again by itself, and a private fit has no budget left for it.
+            if few and not (self._dataset.settings.site or self._experiment.privacy.epsilon):
                 repeats.score_without = _score_without_duplicates(self._experiment)
                 repeats.fitted_again = True
             replace_file(self._folder.path / records.REPEATS, repeats.model_dump_json() + "\n")

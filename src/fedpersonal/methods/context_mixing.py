@@ -32,6 +32,7 @@ from fedpersonal.models.token_counts import (
     sorted_keys,
     timed,
 )
+from fedpersonal.privacy.settings import PrivacySettings
 from fedpersonal.settings import Count, Positive
 
 # A step takes more users while they have too few rows, and fewer where it takes long to index them.
@@ -82,6 +83,9 @@ class ContextMixing(ExchangeMethod):
     @property
     def architecture(self) -> dict[str, Any]:
         return {"name": "context-mixing", "width": self.width, "version": VERSION}
+
+    def why_no_epsilon(self, privacy: PrivacySettings) -> str | None:
+        return "its counts and gradients are not clipped; use `private-counts`"
 
     def prepare(self, federation: Federation, shared: Tensors) -> Tensors:
         def counted(refit: bool) -> Tensors:

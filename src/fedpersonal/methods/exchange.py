@@ -16,7 +16,8 @@ from fedpersonal.errors import one_line
 from fedpersonal.methods.base import Client, Method
 from fedpersonal.metrics import MAX_SCORE
 from fedpersonal.privacy.budget import Budget
-from fedpersonal.privacy.settings import PrivacySettings
+from fedpersonal.privacy.settings import PrivacySettings, Unit
+from fedpersonal.privacy.sums import PrivateSums
 from fedpersonal.schema import Schema, UserInfo
 
 MIN_MESSAGE_BYTES = 2**12
@@ -32,7 +33,7 @@ NOISE_SEED = "noise seed"
 
 Reason = Annotated[str, AfterValidator(one_line)]
 Score = Annotated[float, Field(gt=-MAX_SCORE, lt=MAX_SCORE)]
-F = TypeVar("F", bound=Callable[..., Tensors])
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Skip(Exception):
@@ -85,6 +86,7 @@ class Cohort:
     validation: list[Examples]
     state: Tensors = field(default_factory=dict)
     candidate: Callable[[int], list[Tensors | None]] = lambda number: []
+    unit: Unit | None = None
 
 
 @dataclass
@@ -143,6 +145,13 @@ class Federation(Protocol):
         """The sum of a `cohort_task` over all training users, or over some `users` of them.
 
         No user's own part leaves its node. With `refit`, validation rows count as train rows.
+        It is refused in a run with an epsilon.
+        """
+
+    def private_sums(self, task: str, share: float = 1.0, steps: int = 1) -> PrivateSums:
+        """Charges a `share` of the method's budget for so many noisy sums of a `bounded_task`.
+
+        They are over all training users, and over validation rows too if the run `refits`.
         """
 
     def relay(self, wanted: Mapping[str, Mapping[str, Sequence[int]]]) -> None:
@@ -174,6 +183,16 @@ def cohort_task(name: str) -> Callable[[F], F]:
     return task(COHORT + name)
 
 
+def bounded_task(name: str) -> Callable[[F], F]:
+    """Marks `function(self, cohort)` as one for `Federation.private_sums`.
+
+    It yields blocks with a row for each of some units, which are users or rows as `cohort.unit`
+    says. A unit must come once, and its values must depend on no other unit's data. The node clips
+    each to a length of 1.
+    """
+    return task(COHORT + name, noised=True)
+
+
 class ExchangeMethod(Method):
     """`personalize` yields one model, which the user's node keeps.
 
@@ -195,6 +214,10 @@ class ExchangeMethod(Method):
         """The tensors that all users start from, given the first weights or the last round's."""
         return shared
 
+    def prepare_after(self, federation: Federation, earlier: Tensors) -> Tensors:
+        """In place of `prepare`, given the tensors of the method that it `starts_from`."""
+        return earlier
+
     def exchange(self, federation: Federation, users: Sequence[str], shared: Tensors) -> None:
         """Bring these users whatever they need from the others."""
 
@@ -202,11 +225,11 @@ class ExchangeMethod(Method):
         """The tensors in which the user's model differs from the shared one."""
         yield {}
 
-    def find_task(self, name: str) -> Callable[..., Tensors]:
+    def find_task(self, name: str) -> Callable[..., Any]:
         for kind in type(self).__mro__:
             for attribute, member in vars(kind).items():
                 if isfunction(member) and getattr(member, "task", None) == name:
-                    found: Callable[..., Tensors] = getattr(self, attribute)
+                    found: Callable[..., Any] = getattr(self, attribute)
                     return found
         raise LookupError(f"`{self.name}` has no task {name!r}")
 

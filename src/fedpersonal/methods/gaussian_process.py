@@ -14,6 +14,7 @@ from fedpersonal.methods.base import Client
 from fedpersonal.methods.exchange import Cohort, ExchangeMethod, Federation, cohort_task, some_users
 from fedpersonal.methods.mixed.effects import Batch, batches
 from fedpersonal.models.gaussian_process import kernel
+from fedpersonal.privacy.settings import PrivacySettings
 from fedpersonal.schema import Schema, Task
 from fedpersonal.settings import Count, Positive
 
@@ -45,6 +46,9 @@ class GaussianProcess(ExchangeMethod):
     @property
     def architecture(self) -> dict[str, Any]:
         return {"name": "gp"}
+
+    def why_no_epsilon(self, privacy: PrivacySettings) -> str | None:
+        return "the gradients that teach its kernel are not clipped; `ridge` sends nothing"
 
     def prepare(self, federation: Federation, shared: Tensors) -> Tensors:
         users, width = some_users(federation, SAMPLED_ROWS), federation.schema.dense_width

@@ -14,6 +14,9 @@ from fedpersonal.privacy.settings import PrivacySettings, Unit, refusal
 # Of delta, kept for private selection, which may name something that a single user has.
 SELECTION_DELTA = 0.5
 
+# The schema is selected in so many rounds, with this share of that delta.
+SCHEMA_ROUNDS, SCHEMA_DELTA = 3, 0.02
+
 Place = Literal["server", "nodes"]
 
 
@@ -173,3 +176,21 @@ class Budget:
 
     def _full(self, name: str) -> str:
         return f"{self.name}: {name}" if self.name else name
+
+
+def charge_schema(budget: Budget) -> Release | None:
+    """It is selected before the run's folder exists, so its release follows from the settings."""
+    if not (share := budget.settings.schema_share):
+        return None
+    where: Place = "server" if budget.settings.trusts_server else "nodes"
+    release = budget.plan("the schema", share, 1, SCHEMA_ROUNDS, SCHEMA_DELTA, where)
+    release.begun = release.steps
+    return release
+
+
+def schema_round(privacy: PrivacySettings, rounds: int) -> tuple[float, float]:
+    """The noise multiplier and the delta of histograms that take so many rounds' budget."""
+    record = PrivacyRecord.of(privacy)
+    release = record and charge_schema(Budget(privacy, record))
+    assert release
+    return release.noise_multiplier / math.sqrt(rounds), release.delta * rounds / SCHEMA_ROUNDS

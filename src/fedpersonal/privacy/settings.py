@@ -6,6 +6,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from fedpersonal.errors import BadInputError
+from fedpersonal.privacy.accountant import calibrate
 from fedpersonal.settings import Natural, Positive, Settings
 
 Unit = Literal["user", "row"]
@@ -29,6 +30,12 @@ class PrivacySettings(Settings):
     seeded: bool | None = None
     """Whether a simulation draws its noise from the seed, as it does by default. Whoever knows the
     seed can take that noise out again. Real nodes never use a seed."""
+    noised_by: Literal["server", "nodes"] | None = None
+    """With `nodes`, each node adds the whole noise itself, so the server need not be trusted, and
+    every user is in every round. Sites always do, and so does `unit: row`."""
+    schema_share: Annotated[float, Field(ge=0, le=0.9)] | None = None
+    """The share of the budget for selecting what `dataset.declared` lacks. `fit` and `host` size it
+    by the numbers of users and columns."""
     secure_sums: bool = False
     """Whether the server learns only the sum over nodes. With an `epsilon`, each node then adds a
     share of the noise."""
@@ -42,6 +49,7 @@ class PrivacySettings(Settings):
     @model_validator(mode="after")
     def _resolve(self) -> Self:
         usual = {"delta": 1e-5, "unit": "user", "clip_norm": None, "seeded": True}
+        usual |= dict.fromkeys(("noised_by", "schema_share"))
         self._only_when(self.epsilon is not None, "`epsilon`", **usual)
         self._only_when(self.unit == "row", "`unit: row`", sampling_rate=0.1)
         self._only_when(self.secure_sums, "`secure_sums`", threshold=None, colluders=0)
@@ -63,7 +71,13 @@ class PrivacySettings(Settings):
     @property
     def trusts_server(self) -> bool:
         """Whether the server sees sums before their noise."""
-        return not (self.secure_sums or self.unit == "row")
+        return not (self.secure_sums or self.unit == "row" or self.noised_by == "nodes")
+
+    @property
+    def whole_noise(self) -> float:
+        """The noise multiplier of a single sum that gets all of the budget."""
+        assert self.epsilon and self.delta
+        return calibrate(self.epsilon, self.delta, 1, 1)
 
 
 def refusal(cause: str) -> BadInputError:

@@ -3,18 +3,25 @@
 import math
 
 from fedpersonal.privacy.budget import PrivacyRecord
+from fedpersonal.privacy.ledger import LEDGER, TOTAL_DELTA, Ledger
+from fedpersonal.privacy.settings import Unit
+from fedpersonal.records import SELECTED
+from fedpersonal.report.results import Results
 
 
 def rounded_up(epsilon: float) -> str:
     return f"{math.ceil(epsilon * 100 - 1e-9) / 100:g}"
 
 
-def privacy_notes(record: PrivacyRecord | None) -> list[str]:
+def privacy_notes(results: Results) -> list[str]:
     """The guarantee in two sentences, and then what lies outside it."""
-    if record is None:
+    if (record := results.manifest.privacy) is None:
         return []
     notes = [f"{_from_others(record)} {_from_server(record)}" if record.releases else _NOTHING]
-    if record.simulated:
+    notes += _total(Ledger.read(results.folder), record.unit)
+    if any(trial.method == SELECTED for trial in results.manifest.cells):
+        notes.append(_OF_A_FIT)
+    elif record.simulated:
         notes.append(
             "This is a simulation. The users' scores, the tables made from them and the users' own "
             "models are the experimenter's view, and lie outside the guarantee."
@@ -30,6 +37,21 @@ def privacy_notes(record: PrivacyRecord | None) -> list[str]:
 
 
 _NOTHING = "No method of this run sends anything, so it has spent none of its privacy budget."
+_OF_A_FIT = (
+    "The guarantee covers models/selected/shared.safetensors, the frozen file beside it, "
+    "codebook.json and config.yaml. All else in this folder lies outside the guarantee: the users' "
+    "own models and stored rows, the scores and this report. The number of users and the columns' "
+    "names are taken to be public."
+)
+
+
+def _total(ledger: Ledger, unit: Unit) -> list[str]:
+    if len(ledger.runs) < 2:
+        return []
+    runs = f"The {len(ledger.runs)} runs of this folder together have"
+    if math.isinf(epsilon := ledger.epsilon(unit)):
+        return [f"{runs} no guarantee for a {unit}, as {LEDGER} shows."]
+    return [f"{runs} epsilon {rounded_up(epsilon)} and delta {TOTAL_DELTA:g} for a {unit}."]
 
 
 def _from_others(record: PrivacyRecord) -> str:

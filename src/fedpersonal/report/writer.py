@@ -57,7 +57,7 @@ def write_files(results: Results, target: float | None, pdfs: bool) -> Path:
         answer=answer(results) if fit else [],
         hosted=is_hosted(results),
         problems=list(map(with_quotes, problems(results))),
-        privacy=list(map(with_quotes, privacy_notes(results.manifest.privacy))),
+        privacy=list(map(with_quotes, privacy_notes(results))),
         parts=shown,
         data=with_quotes(_text(folder / records.UNDERSTOOD)),
         settings=_text(folder / records.CONFIG),

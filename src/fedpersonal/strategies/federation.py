@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import zip_longest
 from logging import getLogger
+from pathlib import Path
 from typing import Any
 
 from flwr.app import ConfigRecord, Message
@@ -19,10 +20,12 @@ from fedpersonal.methods.exchange import COHORT, Call, Result, UserRecord
 from fedpersonal.metrics import metrics_for
 from fedpersonal.privacy.aggregators import Gaussian
 from fedpersonal.privacy.budget import Budget
+from fedpersonal.privacy.settings import refusal
 from fedpersonal.schema import Role, Schema, UserInfo
 from fedpersonal.secure_sums.summands import check_request, is_summed
 from fedpersonal.strategies.directory import UserDirectory
 from fedpersonal.strategies.dispatch import Dispatch
+from fedpersonal.strategies.private_sums import NoisySums
 from fedpersonal.strategies.registration import Nodes
 from fedpersonal.strategies.samples import relay
 from fedpersonal.strategies.schedule import Schedule
@@ -70,6 +73,8 @@ class GridFederation:
         self.stacked, self.stack_error = False, ""
         self._left_out = set[str]()
         self._budget: Budget | None = None
+        # Where noisy sums are kept for a run that resumes.
+        self.sums_folder: Path | None = None
 
     @property
     def budget(self) -> Budget | None:
@@ -120,10 +125,28 @@ class GridFederation:
         users: Sequence[str] | None = None,
     ) -> Tensors:
         """A user who fails is left out. Without a node the sums would change their meaning."""
-        users, label = self._widened(users or self.training_users, self.method), self.method.label
+        if self._budget:
+            raise refusal(f"the sum `{task}` has no bound, and would get no noise")
+        users = self._widened(users or self.training_users, self.method)
+        return self._sum(task, shared, users, refit=refit)
+
+    def private_sums(self, task: str, share: float = 1.0, steps: int = 1) -> NoisySums:
+        if not (budget := self.budget):
+            raise BadInputError("it needs `privacy.epsilon`")
+
+        def ask(shared: Tensors, gaussian: Gaussian) -> Tensors:
+            return self._sum(task, shared, self.training_users, aggregator=gaussian)
+
+        nodes = len(set(map(self.directory.host, self.training_users)))
+        return NoisySums(budget, task, share, steps, self.seed, nodes, ask, self.sums_folder)
+
+    def _sum(
+        self, task: str, shared: Tensors | None, users: Sequence[str], **options: Any
+    ) -> Tensors:
+        label = self.method.label
         self.progress.sums += 1
         results = self.call(
-            COHORT + task, list(map(Call, users)), shared, step=self.progress.sums, refit=refit
+            COHORT + task, list(map(Call, users)), shared, step=self.progress.sums, **options
         )
         failed = {user: own.error for user, own in zip(users, results, strict=True) if own.error}
         if len(failed) == len(users):

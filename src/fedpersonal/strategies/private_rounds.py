@@ -49,7 +49,8 @@ class PrivateRounds:
         what = "gradients of rows" if epochs else "whole updates of users"
         what += " and their clipping norm" * self._adapts
         # A row's budget is spent whether or not its user is asked, so everyone is.
-        rate = 1.0 if self._by_row else min(schedule.users_per_round / max(users, 1), 1.0)
+        everyone = self._by_row or privacy.noised_by == "nodes"
+        rate = 1.0 if everyone else min(schedule.users_per_round / max(users, 1), 1.0)
         self.release = budget.plan(
             what,
             share,
@@ -120,7 +121,7 @@ class PrivateRounds:
             rows = {"sampling_rate": release.sampling_rate, "steps": self._steps}
             return RowGaussian.parse(keys | rows)
         at_nodes = {"sensitivity": 2, "node_variance": 1} if self._by_row else {}
-        if self._budget.settings.secure_sums:
+        if not self._budget.settings.trusts_server:
             at_nodes["node_variance"] = 1
         return Gaussian.parse(keys | at_nodes | {"users": self.expected_users})
 

@@ -29,13 +29,15 @@ class PersonalizedStrategy(RoundStrategy):
     each user in the latest exchange.
     """
 
-    def prepare(self, shared: Tensors) -> Tensors:
+    def prepare(self, shared: Tensors, of_earlier: bool = False) -> Tensors:
         """An ExchangeMethod's work for all users. Returns the tensors that they start from."""
         if not isinstance(self.method, ExchangeMethod):
             return shared
         if self.directory.has_privacy_mods:
             self.check_privacy(shared)
         with self._method_errors("prepare"):
+            if of_earlier:
+                return self.method.prepare_after(self.federation, shared)
             return self.method.prepare(self.federation, shared if self.method.uses_network else {})
 
     @property

@@ -11,7 +11,7 @@ from fedpersonal.methods import Call
 from fedpersonal.schema import Schema, Task
 
 TESTED_APART = "context-mixing", "forest", "knn-per", "nearest", "ngram-cache", "ngram-mix"
-TESTED_APART += "boosting", "class-means", "gp", "mixed", "ridge"
+TESTED_APART += "boosting", "class-means", "gp", "mixed", "private-counts", "ridge"
 PERSONAL = [name for name, m in BUILT_IN.items() if not m.by_epochs and name not in TESTED_APART]
 BORROWING = [name for name in PERSONAL if "budget" in type(BUILT_IN[name]).model_fields]
 SHARING = [name for name in PERSONAL if name != "pl"]

@@ -13,6 +13,7 @@ import pandas as pd
 from fedpersonal.config.own import IN_MEMORY, OwnSettings
 from fedpersonal.datasets.own.codebook import Codebook
 from fedpersonal.datasets.own.dataset import OwnDataset
+from fedpersonal.datasets.own.declared import declared_codebook
 from fedpersonal.datasets.own.files import IMAGES, TABLES, files_under, suffix_of
 from fedpersonal.datasets.own.frames import from_frame
 from fedpersonal.datasets.own.leaf import leaf_files, read_leaf
@@ -106,6 +107,9 @@ def _dataset(settings_json: str, version: object, seed: int, agreed: str | None)
     settings = OwnSettings.model_validate_json(settings_json)
     with _memory_for(settings):
         source, splits = _split_source(settings, version, seed)
+        if not agreed and (settings.declared or settings.privacy_unit):
+            book = declared_codebook(source.header, settings)
+            return coded_as_agreed(source, splits, settings, book)
         if not agreed:
             return OwnDataset(source, splits, settings)
         return coded_as_agreed(source, splits, settings, Codebook.model_validate_json(agreed))

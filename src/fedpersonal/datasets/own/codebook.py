@@ -38,7 +38,8 @@ class Column(BaseModel):
     "". Each of the `categories` has an input that is 1 for it alone, however it is spelt unless
     the column is `exact`; "" stands for a missing value. If it is `sparse`, its one input is 1 plus
     the category's place, or 0. Free text has `ngrams` inputs. With an encoder it has a second
-    Column, whose inputs are the text's `embedding`.
+    Column, whose inputs are the text's `embedding`. Ids that may not be listed are hashed into so
+    many `buckets`, which serve as sparse categories.
     """
 
     name: str
@@ -50,6 +51,7 @@ class Column(BaseModel):
     sparse: bool = False
     ngrams: int = 0
     embedding: int = 0
+    buckets: int = 0
 
     @property
     def has_gaps(self) -> bool:
@@ -68,7 +70,7 @@ class Column(BaseModel):
         if self.sparse and self.ngrams:
             return InputColumn(self.name, "text", self.width, NGRAMS)
         if self.sparse:
-            return InputColumn(self.name, "ids", 1, 1 + len(self.categories))
+            return InputColumn(self.name, "ids", 1, 1 + (self.buckets or len(self.categories)))
         if self.categories:
             return InputColumn(self.name, "categories", self.width)
         return InputColumn(self.name, "plain" if self.ngrams else "number", self.width)

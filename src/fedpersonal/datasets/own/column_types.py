@@ -86,10 +86,10 @@ def type_of_texts(name: str, texts: Statistics) -> ColumnType:
     wordy |= texts.share("phrases") >= MIN_SHARE_OF_PHRASES
     if wordy and (many or are_all_different(texts)):
         return "text"
-    return "ids" if are_all_different(texts) or _is_id_name(name) else "categories"
+    return "ids" if are_all_different(texts) or is_id_name(name) else "categories"
 
 
-def _is_id_name(name: str) -> bool:
+def is_id_name(name: str) -> bool:
     words = _words(name)
     return bool(_ID_NAME.fullmatch(words)) and not _QUANTITY_NAME.search(words)
 
@@ -97,10 +97,10 @@ def _is_id_name(name: str) -> bool:
 def are_ids(name: str, numbers: Statistics, texts: Statistics) -> bool:
     """Of a column that is mostly numbers. An `85123A` among ids is no mistake."""
     if texts.share("numbers") < 1:
-        return _is_id_name(name)
+        return is_id_name(name)
     if numbers.share("whole") < 1 or len(numbers.counts) <= 2:
         return False
-    return _is_id_name(name) or _number_items(numbers)
+    return is_id_name(name) or _number_items(numbers)
 
 
 def _number_items(numbers: Statistics) -> bool:

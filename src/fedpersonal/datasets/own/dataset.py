@@ -48,7 +48,7 @@ class OwnDataset(FederatedDataset):
             self._lags = source.lags(book, parts_of(splits, len(source)))
         self.encode = self._encoder(self._lags)
         # A token or a site's class that is too rare to be kept is only ever tested on.
-        if book.kind == "tokens" or (settings.codebook and book.labels):
+        if book.kind == "tokens" or ((settings.codebook or settings.declared) and book.labels):
             splits = {
                 user: own._replace(
                     train=self._known(own.train), validation=self._known(own.validation)

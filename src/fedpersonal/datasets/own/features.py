@@ -1,8 +1,9 @@
 """How a column becomes a network's inputs: learned from its statistics, applied to its rows."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 from unicodedata import normalize
+from zlib import crc32
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from fedpersonal.datasets.own.codebook import Column, Scaling
 from fedpersonal.datasets.own.column_types import MAX_CATEGORIES, MAX_IDS, MAX_ONE_HOT
 from fedpersonal.datasets.own.ngrams import DENSE_WIDTH, WIDTHS, Ngrams
 from fedpersonal.datasets.own.statistics import Statistics
-from fedpersonal.datasets.own.values import Values, places_in
+from fedpersonal.datasets.own.values import Values, meaning, places_in
 
 EMPTY, CONSTANT = "it is empty", "it is constant"
 RARE = "no site has one of its values in enough rows"
@@ -88,6 +89,14 @@ def categorical_feature(column: Column, values: Values) -> Feature:
     if column.sparse:
         return Feature(lambda rows: places[rows, None] + 1, new, sparse=True)
     return Feature(lambda rows: places[rows, None] == np.arange(column.width), new)
+
+
+def hashed_feature(column: Column, values: Values) -> Feature:
+    def buckets(texts: Iterable[str]) -> list[int]:
+        return [crc32((t if column.exact else meaning(t)).encode()) % column.buckets for t in texts]
+
+    places = values.map(buckets)
+    return Feature(lambda rows: places[rows, None] + 1, {}, sparse=True)
 
 
 def text_feature(column: Column, values: Values) -> Feature:

@@ -7,6 +7,7 @@ from fedpersonal.config.own import OwnSettings
 from fedpersonal.core.seeding import derive_seed
 from fedpersonal.datasets.own.lags import TEST, TRAIN, VALIDATION
 from fedpersonal.datasets.own.source import Source
+from fedpersonal.datasets.own.values import Values
 from fedpersonal.errors import BadInputError
 
 # By chance alone, a part may get this much more or less than its share of the rows.
@@ -14,15 +15,16 @@ TOLERANCE = 0.15
 
 
 def parts_by_group(
-    source: Source, rows: np.ndarray, settings: OwnSettings, seed: int
+    source: Source, named: Values, rows: np.ndarray, settings: OwnSettings, seed: int
 ) -> np.ndarray:
     """Each row's part. Sites cannot compare their groups, so a group's name decides if it can."""
-    assert source.groups
     kept = 1 - settings.test_share
     ends = np.array([kept * (1 - settings.validation_share), kept])
-    codes, key = source.groups.codes, f"{derive_seed(seed, 'groups'):016x}"[-16:]
-    draws = pd.util.hash_array(source.groups.distinct.to_numpy(object), hash_key=key) / 2**64
+    codes, key = named.codes, f"{derive_seed(seed, 'groups'):016x}"[-16:]
+    draws = pd.util.hash_array(named.distinct.to_numpy(object), hash_key=key) / 2**64
     drawn = ends.searchsorted(draws.clip(max=np.nextafter(1, 0)), "right")[codes]
+    if settings.privacy_unit:  # all else below depends on other users' groups
+        return np.asarray(drawn)
     shares = np.diff(ends, prepend=0, append=1)
     time = 0 if source.time is None else source.time[rows]
     table = pd.DataFrame({"user": source.owner[rows], "time": time})

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
+from zlib import crc32
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
@@ -17,7 +18,7 @@ from fedpersonal.datasets.own.codebook import Codebook, Scaling
 from fedpersonal.datasets.own.embedding import lazily_embedded
 from fedpersonal.datasets.own.files import Places, as_text
 from fedpersonal.datasets.own.reader import Reader, parsing
-from fedpersonal.datasets.own.source import Encoder, Source, check_classes
+from fedpersonal.datasets.own.source import Encoder, Header, Source, check_classes
 from fedpersonal.errors import BadInputError
 from fedpersonal.schema import Task
 
@@ -138,6 +139,13 @@ class PictureSource(Source):
         super().__init__(places, users, labels)
         self._pixels, self._levels = pixels, levels or {}
         self.shape = pixels.shape[1], pixels.shape[2], pixels.shape[3]
+
+    @property
+    def header(self) -> Header:
+        return Header(kind="images", label="classes", shape=self.shape)
+
+    def row_keys(self) -> np.ndarray:
+        return np.array([crc32(image.tobytes()) for image in self._pixels])
 
     def is_grey(self, rows: np.ndarray) -> bool:
         return all((image == image[:1]).all() for image in map(self._pixels.__getitem__, rows))

@@ -3,10 +3,11 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 import numpy as np
 import pandas as pd
+from pydantic import BaseModel
 
 from fedpersonal.config.own import OwnSettings
 from fedpersonal.datasets.own import limits
@@ -17,6 +18,20 @@ from fedpersonal.datasets.own.values import Values, factorize
 from fedpersonal.errors import BadInputError
 
 Encoder = Callable[[np.ndarray], np.ndarray]
+
+
+class Header(BaseModel):
+    """The form of some data, which no user's or row's presence changes.
+
+    Of tokens and images, the `label` is the key under which they are declared.
+    """
+
+    kind: Literal["table", "images", "tokens"]
+    label: str
+    inputs: list[str] = []
+    time: str | None = None
+    times_are_dates: bool = False
+    shape: tuple[int, ...] = ()
 
 
 class Source(ABC):
@@ -64,6 +79,17 @@ class Source(ABC):
     def label_counts(self, rows: np.ndarray) -> pd.Series:
         counts = np.bincount(self.label[rows], minlength=len(self.label_names))
         return pd.Series(counts, self.label_names)[counts > 0]
+
+    @property
+    def header(self) -> Header:
+        raise NotImplementedError
+
+    def row_keys(self) -> np.ndarray:
+        """A hash of each row that depends on no other row."""
+        raise BadInputError(
+            "privacy.unit: a token is also the input of those after it, so no single one can be "
+            "protected; set privacy.unit=user"
+        )
 
     def adopt(self, agreed: Codebook) -> Codebook:
         """This site's copy of the codebook that all sites code their rows by."""

@@ -3,11 +3,13 @@
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from fedpersonal.config.own import OwnSettings
 from fedpersonal.datasets.own.groups import parts_by_group
 from fedpersonal.datasets.own.lags import TEST, TRAIN, VALIDATION
 from fedpersonal.datasets.own.source import Source
+from fedpersonal.datasets.own.values import Values
 from fedpersonal.datasets.users import random_for, support_size
 from fedpersonal.errors import BadInputError
 from fedpersonal.schema import Role
@@ -43,7 +45,10 @@ def split_users(source: Source, settings: OwnSettings, seed: int) -> dict[str, S
     is_test = source.is_test
     if is_test is not None and is_test[rows].sum() == sum(newcomers.values()):
         is_test = None  # the files split the users, and no user's rows
-    parts = parts_by_group(source, rows, settings, seed) if source.groups else None
+    groups = source.groups
+    if settings.privacy_unit == "row" and not groups:  # or one more row would reshuffle the rest
+        groups = Values.of(pd.Series(source.row_keys().astype(str)))
+    parts = parts_by_group(source, groups, rows, settings, seed) if groups else None
     # Without lags, rows are split as they always were.
     time = source.time if settings.lags and source.kind == "table" else None
     splits = {}

@@ -23,7 +23,7 @@ from fedpersonal.datasets.own.lags import TEST, Lags
 from fedpersonal.datasets.own.partitioners import partition
 from fedpersonal.datasets.own.reader import Reader
 from fedpersonal.datasets.own.roles import Roles
-from fedpersonal.datasets.own.source import Encoder, Source, only_user
+from fedpersonal.datasets.own.source import Encoder, Header, Source, only_user
 from fedpersonal.datasets.own.table import Table, key
 from fedpersonal.datasets.own.values import Values, places_in
 from fedpersonal.errors import BadInputError
@@ -132,6 +132,26 @@ class TableSource(Source):
             self.time = np.full(len(self), np.nan)
             notes.append(f"`{fitted.time.name}` is missing, so rows count {_AFTER_HISTORY}")
 
+    @property
+    def columns(self) -> Columns:
+        return self._columns
+
+    @property
+    def header(self) -> Header:
+        assert self._roles
+        names, roles = self._table.names, self._roles
+        inputs = sorted(names.keys() - roles.no_inputs - {roles.label, roles.time})
+        return Header(
+            kind="table",
+            inputs=[names[column] for column in inputs],
+            label=names[roles.label],
+            time=names[roles.time] if roles.time else None,
+            times_are_dates=bool(self._times and self._times.are_dates),
+        )
+
+    def row_keys(self) -> np.ndarray:
+        return np.asarray(pd.util.hash_pandas_object(self._table.cells, index=False))
+
     def evidence(self, train: np.ndarray, named: np.ndarray) -> TableEvidence:
         assert self._roles
         return TableEvidence(self._columns, self._roles, self._by_user, self._times, train, named)
@@ -172,6 +192,8 @@ class TableSource(Source):
             return features.numeric_feature(column, values)
         if column.embedding and book.encoder:
             return embedded_feature(book.encoder, values)
+        if column.buckets:
+            return features.hashed_feature(column, values)
         feature = features.text_feature if column.ngrams else features.categorical_feature
         return feature(column, values)
 

@@ -12,7 +12,7 @@ from fedpersonal.datasets.own import limits
 from fedpersonal.datasets.own.codebook import OTHER_TOKEN, UNKNOWN_LABEL, Codebook
 from fedpersonal.datasets.own.files import Places, user_of
 from fedpersonal.datasets.own.reader import Reader
-from fedpersonal.datasets.own.source import Encoder, Source, only_user
+from fedpersonal.datasets.own.source import Encoder, Header, Source, only_user
 from fedpersonal.datasets.own.values import factorize
 from fedpersonal.errors import BadInputError
 from fedpersonal.schema import Task
@@ -105,6 +105,10 @@ class TokenSource(Source):
     @property
     def tokens(self) -> set[str]:
         return {*self._names, *self.label_names}
+
+    @property
+    def header(self) -> Header:
+        return Header(kind="tokens", label="tokens")
 
     def last_tokens(self) -> list[str]:
         return [self._names[code] for code in self._codes[self._streams.ends]]

@@ -26,6 +26,7 @@ from fedpersonal.methods.exchange import (
 from fedpersonal.methods.mixed.basis import histograms
 from fedpersonal.methods.mixed.effects import batches, posterior
 from fedpersonal.models.boosting import BoostedTrees
+from fedpersonal.privacy.settings import PrivacySettings
 from fedpersonal.settings import Count, Positive
 
 # Growing ends after this many rounds' trees that gain nothing on validation rows.
@@ -57,6 +58,9 @@ class Boosting(CohortMethod):
     @property
     def architecture(self) -> dict[str, Any]:
         return {"name": "boosting"}
+
+    def why_no_epsilon(self, privacy: PrivacySettings) -> str | None:
+        return "it needs a sum for each level of each tree, and those are not clipped; use `mixed`"
 
     def prepare(self, federation: Federation, shared: Tensors) -> Tensors:
         users = some_users(federation, self.max_rows)

@@ -139,6 +139,7 @@ def posterior(
     precision: Tensor,
     noise: Tensor,
     earlier: Tensor | None = None,
+    tolerance: float = TOLERANCE,
 ) -> Posterior:
     """For the scores `offsets + terms @ effects`, under normal priors of this `precision`.
 
@@ -169,7 +170,7 @@ def posterior(
                 break
             step[worse] /= 2
         effects, losses = effects + step, new
-        if (gradient * step).sum((1, 2)).max() < TOLERANCE:
+        if (gradient * step).sum((1, 2)).max() < tolerance:
             break
     return Posterior(effects, factor, likelihood, expansion)
 

@@ -1,25 +1,32 @@
 """`mixed` as a Method: the order of its rounds, and each user's model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, ClassVar
 
 import torch
 
 from fedpersonal.core.tensors import Tensors, summed, with_prefix
+from fedpersonal.methods.base import Method
 from fedpersonal.methods.exchange import (
     UNREFITTED,
     Cohort,
     CohortMethod,
     Federation,
+    bounded_task,
     cohort_task,
     some_users,
 )
 from fedpersonal.methods.mixed.basis import first_basis, histograms
 from fedpersonal.methods.mixed.effects import batches, posterior, score_covariance
+from fedpersonal.methods.mixed.private import contributions
+from fedpersonal.methods.mixed.private.variances import slope_inputs, with_effects
+from fedpersonal.methods.mixed.private.weights import SharedWeights
 from fedpersonal.methods.mixed.solver import Solver
 from fedpersonal.methods.mixed.sums import Design, batch_sums
 from fedpersonal.models.mixed import MixedModel, contrasts
+from fedpersonal.privacy.settings import PrivacySettings, refusal
+from fedpersonal.privacy.sums import Blocks
 from fedpersonal.schema import Task
 from fedpersonal.settings import Count, Natural
 
@@ -32,6 +39,8 @@ MIN_ROWS_FOR_LAGS = 40
 SEARCHES, MAX_SEARCHED_TERMS = 5, 600
 # The rounds end once two of them change the loss for each row by less.
 TOLERANCE = 1e-3
+# Under privacy: the variances' budget beside the shared weights', and a user's effects.
+VARIANCES_WEIGHT, PRIVATE_EFFECTS = 0.1, 160
 
 Step = Callable[[Tensors], Tensors]
 
@@ -59,12 +68,36 @@ class Mixed(CohortMethod):
     max_rows: Count = 100_000
     """The shared part learns from a sample of users with about this many train rows. With ids or
     text among the inputs, it learns from all."""
+    after: str | None = None
+    """With `privacy.epsilon`: the label of an earlier `mixed` without effects, whose shared weights
+    then serve at no further cost. Under privacy, `steps`, `interactions` and `max_rows` have no
+    effect."""
+    variance_steps: Natural = 4
+    """With `privacy.epsilon`, this many noisy sums learn how far users differ. With 0, or with
+    `unit: row`, those variances are fixed guesses."""
+
+    @property
+    def starts_from(self) -> str | None:
+        return self.after
+
+    def can_start_from(self, earlier: Method) -> bool:
+        return isinstance(earlier, Mixed) and not earlier.effects
+
+    @property
+    def privacy_weight(self) -> float:
+        return (not self.after) + VARIANCES_WEIGHT * bool(self.effects and self.variance_steps)
+
+    def why_no_epsilon(self, privacy: PrivacySettings) -> str | None:
+        return None
 
     @property
     def architecture(self) -> dict[str, Any]:
         return {"name": "mixed"}
 
     def prepare(self, federation: Federation, shared: Tensors) -> Tensors:
+        if federation.budget:
+            weights = SharedWeights(federation, 1 / self.privacy_weight, self.splines).fitted()
+            return self.prepare_after(federation, weights)
         schema, users = federation.schema, federation.training_users
         if not any(column.size for column in schema.columns):
             users = some_users(federation, self.max_rows)
@@ -89,6 +122,22 @@ class Mixed(CohortMethod):
         final = solver.model()
         changed = {name: own for name, own in first.items() if not torch.equal(own, final[name])}
         return final | with_prefix(UNREFITTED, changed)
+
+    def prepare_after(self, federation: Federation, earlier: Tensors) -> Tensors:
+        if not (budget := federation.budget):
+            return self.prepare(federation, {})
+        if not self.effects:
+            return earlier
+        schema, rows, sums = federation.schema, float(earlier["rows"]), None
+        most = min(
+            self.slopes, PRIVATE_EFFECTS // len(contrasts(schema)) - 1, SLOPES_PER_ROW * rows
+        )
+        inputs = slope_inputs(schema, max(int(most), 0), on_lags=rows >= MIN_ROWS_FOR_LAGS)
+        # A user's effects depend on all of its rows, so no single row's part could be bounded.
+        if self.variance_steps and budget.settings.unit == "user":
+            share = VARIANCES_WEIGHT / self.privacy_weight
+            sums = federation.private_sums("variances", share, self.variance_steps)
+        return with_effects(schema, earlier, inputs, sums, self.variance_steps)
 
     def _fit(
         self, solver: Solver, step: Step, slopes: int, on_lags: bool, interactions: int
@@ -132,6 +181,24 @@ class Mixed(CohortMethod):
             if self.effects and cohort.schema.task is not Task.REGRESSION:
                 cohort.state[key] = scores
         return total
+
+    @bounded_task("sizes")
+    def sizes(self, cohort: Cohort) -> Iterator[Blocks]:
+        return contributions.sizes(cohort)
+
+    @bounded_task("moments")
+    def moments(self, cohort: Cohort) -> Iterator[Blocks]:
+        return contributions.moments(cohort)
+
+    @bounded_task("gradients")
+    def gradients(self, cohort: Cohort) -> Iterator[Blocks]:
+        return contributions.gradients(cohort)
+
+    @bounded_task("variances")
+    def variances(self, cohort: Cohort) -> Iterator[Blocks]:
+        if cohort.unit != "user":
+            raise refusal("a user's effects depend on all of its rows")
+        return contributions.evidence(cohort)
 
     def personalize_all(self, cohort: Cohort) -> list[Tensors]:
         schema, precision = cohort.schema, cohort.shared["precision"]

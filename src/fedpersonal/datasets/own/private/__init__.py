@@ -1,0 +1,1 @@
+"""A schema by private selection: noisy counts where the rows are, and decisions from those."""
