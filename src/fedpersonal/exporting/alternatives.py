@@ -19,7 +19,7 @@ from fedpersonal.report.results import Results, read_results
 def advice(folder: Path, saved: Saved, method: str | None, networks: bool) -> str:
     """The best on validation rows, with both test scores. Without `networks`, one that has none."""
     if not (folder / records.MANIFEST).exists():
-        return "A node keeps no scores, so choose another --method by the run's report"
+        return "Choose another method by the run's report"
     trials = [
         trial
         for trial in _at_hand(folder, saved.user)

@@ -17,7 +17,7 @@ from fedpersonal.experiments.swap import whole_run
 from fedpersonal.exporting.alternatives import advice
 from fedpersonal.exporting.examples import expected_outputs, write_examples
 from fedpersonal.exporting.forms import NotExportableError, SearchesError
-from fedpersonal.exporting.inputs import preprocessing
+from fedpersonal.exporting.pretrained import tokenizer_of, write_tokenizer
 from fedpersonal.exporting.saved import Saved, saved_model
 from fedpersonal.extras import import_extra
 from fedpersonal.models.gaussian_process import KernelModel
@@ -67,8 +67,10 @@ def _write(saved: Saved, folder: Path) -> dict[str, Any]:
     from fedpersonal.exporting.description import README, description
     from fedpersonal.exporting.graph import Whole, write_graph
 
-    whole, target = Whole(preprocessing(saved.schema, saved.book), saved), saved.target
+    whole, target = Whole(saved), saved.target
     write_graph(whole, folder / "model.onnx")
+    if saved.kind != "array" and (tokenizer := tokenizer_of(saved.schema)) is not None:
+        write_tokenizer(tokenizer, folder / "tokenizer.json")
     about = description(saved, whole.inputs.inputs, whole.outputs)
     _write_json(folder / ABOUT, about)
     shutil.copyfile(predict.__file__, folder / "predict.py")

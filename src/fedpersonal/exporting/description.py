@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 from fedpersonal.config.own import OwnSettings
@@ -11,9 +12,16 @@ from fedpersonal.datasets.own.lags import DECAY, RECENT_STEPS
 from fedpersonal.datasets.own.table import key
 from fedpersonal.exporting.inputs import Input
 from fedpersonal.exporting.predict import FORMAT
+from fedpersonal.exporting.pretrained import tokenizer_of
 from fedpersonal.exporting.saved import Saved
+from fedpersonal.pretrained.hub import PREFIX
+from fedpersonal.schema import Task
 
-PACKAGES = {"ngrams": "scikit-learn", "summed-ngrams": "scikit-learn", "pixels": "pillow"}
+PACKAGES = {
+    **dict.fromkeys(["ngrams", "summed-ngrams"], "scikit-learn"),
+    **dict.fromkeys(["pixels", "photo"], "pillow"),
+    **dict.fromkeys(["texts", "prompt"], "tokenizers"),
+}
 README = """\
 # A model from fedpersonal
 
@@ -44,25 +52,40 @@ print(rows[0], model.predict(rows)[0])
 
 
 def description(saved: Saved, inputs: Sequence[Input], outputs: list[str]) -> dict[str, Any]:
-    book = saved.book
+    book, pretrained = saved.book, saved.schema.encoder or saved.schema.base
     about = {
         "format": FORMAT,
         "fedpersonal": metadata.version("fedpersonal"),
         "user": saved.user,
         "methods": saved.shares,
-        "kind": book.kind if book else "array",
+        "kind": saved.kind,
+        "pretrained": pretrained
+        and {"name": _bare(pretrained.name), "revision": pretrained.revision},
         "requires": sorted(
             {"onnxruntime", *(PACKAGES.get(i.kind, "numpy") for i in inputs), "numpy"}
         ),
-        "labels": book.labels
-        if book
-        else list(range(saved.schema.outputs)) * ("probabilities" in outputs),
+        "labels": _labels(saved),
         "outputs": outputs,
         "inputs": [own.as_json() for own in inputs],
     }
     if book and saved.settings and book.kind == "table":
         about["table"] = _table(saved, book, saved.settings)
     return about
+
+
+def _bare(name: str) -> str:
+    """Without the path of a folder on this machine."""
+    bare = name.removeprefix(PREFIX)
+    return Path(bare).name if Path(bare).is_absolute() else bare
+
+
+def _labels(saved: Saved) -> list[str] | list[int]:
+    numbers = list(range(saved.schema.outputs))
+    if saved.book:
+        return saved.book.labels
+    if saved.kind == "text":
+        return list(tokenizer_of(saved.schema).convert_ids_to_tokens(numbers))
+    return [] if saved.schema.task is Task.REGRESSION else numbers
 
 
 def _table(saved: Saved, book: Codebook, settings: OwnSettings) -> dict[str, Any]:

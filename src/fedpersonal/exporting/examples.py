@@ -12,13 +12,18 @@ import numpy as np
 import torch
 from PIL import Image
 
+from fedpersonal.core.inputs import predict
 from fedpersonal.datasets.own import read_source
 from fedpersonal.datasets.own.codebook import Codebook, Column, Scaling
+from fedpersonal.datasets.own.pictures import photo
+from fedpersonal.exporting.pretrained import tokenizer_of
 from fedpersonal.exporting.saved import Saved
 from fedpersonal.fitting.predictions import outputs_of
+from fedpersonal.pretrained.encoders import load_encoder
 from fedpersonal.schema import Task
 
-ROWS, IMAGES = 100, 6
+# Where rows or their outputs are large, few do.
+ROWS, FEW_ROWS = 100, 6
 # Of a table's cells, so many are missing, and as many are new to the fit.
 SHARE_ODD = 0.05
 WORDS = "the a you I is not very good bad no yes what why please thanks it's Café ? ! 42"
@@ -27,10 +32,12 @@ WORDS = "the a you I is not very good bad no yes what why please thanks it's Caf
 def write_examples(saved: Saved, folder: Path) -> list[Path]:
     """They hold nothing of anyone's rows that the model does not."""
     book, random = saved.book, Random(0)
+    if saved.kind == "images":
+        return [_write_image(folder, number) for number in range(1, FEW_ROWS + 1)]
+    if saved.kind == "text":
+        return [_write_text(folder, number, random) for number in range(1, FEW_ROWS + 1)]
     if book is None:
         return [_write_array(saved, folder / "example.npy")]
-    if book.kind == "images":
-        return [_write_image(folder, number) for number in range(1, IMAGES + 1)]
     if book.kind == "tokens":
         separator = {"words": " ", "characters": ""}.get(str(book.tokens), "\n")
         text = separator.join(random.choices([*book.labels[1:], "~"], k=ROWS))
@@ -45,6 +52,8 @@ def write_examples(saved: Saved, folder: Path) -> list[Path]:
 
 def expected_outputs(saved: Saved, files: list[Path]) -> dict[str, np.ndarray]:
     """By the reader and the model that `predict` uses. Without an interval, its ends are NaN."""
+    if saved.kind == "text":
+        return {"probabilities": np.stack([_next_token(saved, file) for file in files])}
     inputs = torch.from_numpy(np.concatenate([_encoded(saved, file) for file in files]))
     outputs = outputs_of(saved.model, inputs, saved.target, saved.width)
     if saved.target:
@@ -54,7 +63,15 @@ def expected_outputs(saved: Saved, files: list[Path]) -> dict[str, np.ndarray]:
     return {"probabilities": outputs.softmax(-1).numpy()}
 
 
+def _next_token(saved: Saved, file: Path) -> np.ndarray:
+    tokens = tokenizer_of(saved.schema)(file.read_text("utf-8"), verbose=False)["input_ids"]
+    last = torch.tensor([tokens[-saved.schema.input_shape[0] :]])
+    return predict(saved.model, last)[0, -1].softmax(0).numpy()
+
+
 def _encoded(saved: Saved, file: Path) -> np.ndarray:
+    if saved.kind == "images" and not saved.book and (info := saved.schema.encoder):
+        return load_encoder(*info[:3]).embed([photo(file.read_bytes(), file, None)]).numpy()
     if not (saved.book and saved.settings):
         return np.asarray(np.load(file))
     of_the_file = {"path": str(file), "decimal": "point", "encoding": "utf-8", "partitioner": None}
@@ -65,7 +82,8 @@ def _encoded(saved: Saved, file: Path) -> np.ndarray:
 
 def _write_array(saved: Saved, file: Path) -> Path:
     schema, random = saved.schema, np.random.default_rng(0)
-    shape = IMAGES if math.prod(schema.input_shape) > ROWS else ROWS, *schema.input_shape
+    size = math.prod(schema.input_shape) + math.prod(schema.target_shape) * schema.outputs
+    shape = FEW_ROWS if size > ROWS else ROWS, *schema.input_shape
     if schema.task.reads_tokens:
         np.save(file, random.integers(schema.outputs, size=shape))
     else:
@@ -82,8 +100,16 @@ def _write_image(folder: Path, number: int) -> Path:
     return file
 
 
+def _write_text(folder: Path, number: int, random: Random) -> Path:
+    file = folder / f"example-{number}.txt"
+    file.write_text(" ".join(random.choices(WORDS.split(), k=number**3)), "utf-8")
+    return file
+
+
 def _row(saved: Saved, book: Codebook, random: Random) -> dict[str, Any]:
-    row = {column.name: _cell(column, random) for column in book.needed}
+    # A text that recurs is also an id, and has a column for each.
+    row = {c.name: _cell(c, random) for c in random.sample(book.needed, len(book.needed))}
+    row = {column.name: row[column.name] for column in book.needed}
     if time := book.time:
         moment = time.scaling.center + time.scaling.scale * random.uniform(-2, 3)
         if random.random() < SHARE_ODD:

@@ -6,11 +6,13 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from fedpersonal.models.adapters import Adapted
 from fedpersonal.models.blend import BlendedModel
 from fedpersonal.models.boosting import BoostedTrees
 from fedpersonal.models.factory import TABLES, WRAPPERS
 from fedpersonal.models.forest import Trees
 from fedpersonal.models.gaussian_process import KernelModel
+from fedpersonal.models.linear_head import LinearHead
 from fedpersonal.models.mixed import MixedModel
 from fedpersonal.models.ridge import HASHED_INPUTS, Linear, hashed_places
 from fedpersonal.models.tables import Tables
@@ -75,6 +77,7 @@ FORMS: dict[object, type[Tables]] = {
     Trees: _Trees,
     BoostedTrees: BoostedTrees,
     KernelModel: KernelModel,
+    LinearHead: LinearHead,
 }
 
 
@@ -94,7 +97,7 @@ class SearchesError(NotExportableError):
 
 
 def exportable(model: nn.Module) -> nn.Module:
-    """A module that gives the same, with the same tensors. `model` stays as it is."""
+    """A module that gives the same. `model` stays as it is."""
     if isinstance(model, BlendedModel):
         blend = _as(_Blend, model)
         blend.parts = nn.ModuleDict({key: exportable(part) for key, part in model.parts.items()})
@@ -111,7 +114,7 @@ def exportable(model: nn.Module) -> nn.Module:
         return form
     if any(isinstance(module, Tables) for module in model.modules()):
         raise SearchesError("it searches the rows or counts that it holds")
-    return model
+    return model.merged() if isinstance(model, Adapted) else model
 
 
 def _as(form: type[Form], model: nn.Module) -> Form:

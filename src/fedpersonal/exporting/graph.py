@@ -12,29 +12,32 @@ import torch
 from onnxscript import ir
 from torch import Tensor, nn
 
-from fedpersonal.core.inputs import call, input_dtype, unpack
+from fedpersonal.core.inputs import blank_row, call, input_dtype, unpack
 from fedpersonal.errors import describe
 from fedpersonal.exporting.forms import NotExportableError, exportable
-from fedpersonal.exporting.inputs import Input, Preprocessing
+from fedpersonal.exporting.inputs import Input, Pixels, Preprocessing
+from fedpersonal.exporting.pretrained import Photos, Prompts
 from fedpersonal.exporting.saved import Saved
+from fedpersonal.exporting.tables import TableInputs
 from fedpersonal.fitting.predictions import interval
 from fedpersonal.models.blend import BlendedModel
 from fedpersonal.schema import Task
 
 OPSET, ML_OPSET, ML = 18, 2, "ai.onnx.ml"
-ROWS = "rows"
+ROWS, LENGTH = "rows", "length"
 TYPES = {"float32": "FLOAT", "float64": "DOUBLE", "int64": "INT64", "string": "STRING"}
 # The exporter would take a size of 0 or 1 for a fixed one.
-EXAMPLE_ROWS = 3
+EXAMPLE_ROWS, EXAMPLE_LENGTH = 3, 5
 
 
 class Whole(nn.Module):
     """Its `outputs` are the probabilities, or the quantity in the label's unit and any interval."""
 
-    def __init__(self, inputs: Preprocessing, saved: Saved) -> None:
+    def __init__(self, saved: Saved) -> None:
         super().__init__()
         model, target, self._width = saved.model, saved.target, saved.width
-        self.inputs, self.model, self._dtype = inputs, exportable(model), input_dtype(model)
+        self.model, self._dtype = exportable(model), input_dtype(model)
+        self.inputs = _preprocessing(saved)
         self.outputs = ["prediction" if saved.schema.task is Task.REGRESSION else "probabilities"]
         if target and (isinstance(model, BlendedModel) or not math.isnan(saved.width)):
             self.outputs += ["lower", "upper"]
@@ -45,16 +48,32 @@ class Whole(nn.Module):
         inputs = self.inputs(*given)
         outputs = call(self.model, unpack(inputs, (), self._dtype))
         if self.outputs == ["probabilities"]:
-            return (outputs.softmax(-1),)
+            return (self.inputs.answers(outputs, *given).softmax(-1),)
         ends = interval(self.model, inputs, outputs, self._width) if self.outputs[1:] else ()
         center, scale = self.scaling
         return tuple((own.double() * scale + center).squeeze(1) for own in (outputs, *ends))
 
 
+def _preprocessing(saved: Saved) -> Preprocessing:
+    schema, book = saved.schema, saved.book
+    if saved.kind == "images" and schema.encoder:
+        return Photos(schema.encoder, book.grey_levels if book else None)
+    if saved.kind == "text":
+        return Prompts(schema)
+    if book is None:
+        dtype = str(blank_row(schema).dtype).removeprefix("torch.")
+        return Preprocessing([[Input("inputs", "array", dtype, schema.input_shape)]])
+    if book.kind == "tokens":
+        tokens = Input("tokens", "tokens", "int64", book.input_shape, {"unit": book.tokens})
+        return Preprocessing([[tokens]])
+    return Pixels(book) if book.kind == "images" else TableInputs(book)
+
+
 def write_graph(whole: Whole, path: Path) -> None:
     groups = whole.inputs.groups
     examples = [_example(group) for group in groups]
-    shapes = [{0: torch.export.Dim.DYNAMIC} for _ in groups]
+    sizes = (enumerate([None, *group[0].shape]) for group in groups)
+    shapes = [{at: torch.export.Dim.DYNAMIC for at, size in own if not size} for own in sizes]
     try:
         with _quietly():
             program = torch.onnx.export(
@@ -79,7 +98,8 @@ def write_graph(whole: Whole, path: Path) -> None:
 def _example(group: Sequence[Input]) -> Tensor:
     first = group[0]
     dtype = torch.int64 if first.type == "string" else getattr(torch, first.type)
-    return torch.ones(EXAMPLE_ROWS, len(group) * first.shape[0], *first.shape[1:], dtype=dtype)
+    width, *others = (size or EXAMPLE_LENGTH for size in first.shape)
+    return torch.ones(EXAMPLE_ROWS, len(group) * width, *others, dtype=dtype)
 
 
 def _name_inputs(graph: ir.Graph, groups: Sequence[Sequence[Input]]) -> None:
@@ -90,7 +110,8 @@ def _name_inputs(graph: ir.Graph, groups: Sequence[Sequence[Input]]) -> None:
         values = []
         for own in group:
             dtype = ir.TensorType(ir.DataType[TYPES[own.type]])
-            value = ir.Value(name=own.name, type=dtype, shape=ir.Shape([ROWS, *own.shape]))
+            shape = ir.Shape([ROWS, *(size or LENGTH for size in own.shape)])
+            value = ir.Value(name=own.name, type=dtype, shape=shape)
             graph.inputs.append(value)
             if own.type == "string":
                 nodes.append(_places(value, own.details["categories"]))

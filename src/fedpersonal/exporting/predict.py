@@ -3,7 +3,8 @@
     python predict.py FILE...
 
 prints a line of JSON for each row. In Python, `Model().predict(rows)` gives the same. A row is a
-dict for a table, a file for an image, the tokens so far for a sequence, or else an array.
+dict for a table, a file for an image, the tokens so far for a sequence, the text so far for a
+language model, or else an array.
 """
 
 import csv
@@ -13,9 +14,10 @@ import re
 import sys
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from decimal import Context
+from functools import cached_property
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -25,7 +27,8 @@ import numpy as np
 import onnxruntime
 
 FORMAT = 1
-ROWS_AT_ONCE = 64
+# A pretrained model needs much memory for each row.
+ROWS_AT_ONCE, ROWS_IF_PRETRAINED = 256, 4
 
 Keys = dict[str, Any]
 
@@ -60,9 +63,10 @@ class Model:
         """The graph's outputs, by name."""
         if self.about["kind"] == "table":
             rows = Table(self.about["table"]).rows(rows)
+        step = ROWS_IF_PRETRAINED if self.about["pretrained"] else ROWS_AT_ONCE
         parts = [
-            self.session.run(None, self._inputs(rows[start : start + ROWS_AT_ONCE]))
-            for start in range(0, len(rows), ROWS_AT_ONCE)
+            self.session.run(None, self._inputs(rows[start : start + step]))
+            for start in range(0, len(rows), step)
         ]
         outputs = zip(self.about["outputs"], zip(*parts, strict=True), strict=False)
         return {name: np.concatenate(own) for name, own in outputs}
@@ -70,16 +74,27 @@ class Model:
     def _inputs(self, rows: Sequence[Any]) -> dict[str, np.ndarray]:
         found = {}
         for own in self.about["inputs"]:
-            values = INPUTS[own["kind"]](rows, own, self)
+            values = list(INPUTS[own["kind"]](rows, own, self))
             array = np.asarray(values, object if own["type"] == "string" else own["type"])
-            found[own["name"]] = array.reshape(len(rows), *own["shape"])
+            found[own["name"]] = array.reshape(len(rows), *(size or -1 for size in own["shape"]))
         return found
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        from tokenizers import Tokenizer
+
+        tokenizer = Tokenizer.from_file(str(self.folder / "tokenizer.json"))
+        tokenizer.no_padding()
+        tokenizer.no_truncation()
+        return tokenizer
 
     def read(self, file: str | Path) -> list[Any]:
         """The rows of a CSV or JSON Lines file, an image, a text or a NumPy file."""
         file, kind = Path(file), self.about["kind"]
         if kind == "images":
             return [file]
+        if kind == "text":
+            return [file.read_text("utf-8-sig")]
         if kind == "array":
             return list(np.load(file))
         if kind == "tokens":
@@ -330,29 +345,84 @@ def summed_ngrams(rows: Sequence[Row], about: Keys, model: Model) -> list[np.nda
     ]
 
 
-# Images and tokens
+def texts(rows: Sequence[Row], about: Keys, model: Model) -> np.ndarray:
+    model.tokenizer.enable_truncation(about["max_tokens"])
+    each = [row.text(column) or " " for row in rows for column in about["columns"]]
+    return padded([own.ids for own in model.tokenizer.encode_batch(each)])
 
 
-def pixels(files: Sequence[Any], about: Keys, model: Model) -> list[np.ndarray]:
-    return [image_pixels(file, about["shape"][-1], about["grey_levels"]) for file in files]
+def padded(tokens: list[list[int]]) -> np.ndarray:
+    length = max(2, *map(len, tokens))
+    return np.array([own + [-1] * (length - len(own)) for own in tokens])
 
 
-def image_pixels(file: Any, side: int, levels: Keys | None) -> np.ndarray:
-    """Upright, on white and squeezed to a square, from 0 to 255, as (colour, row, column)."""
+# Images
+
+
+def pixels(files: Sequence[Any], about: Keys, model: Model) -> Iterator[np.ndarray]:
+    """Squeezed to a square, from 0 to 255, as (colour, row, column)."""
+    from PIL import Image
+
+    side, levels = about["shape"][-1], about["grey_levels"]
+    for image in (upright(file, 4 * side) for file in files):
+        if levels and (values := grey_levels(image)) is not None:
+            values = np.asarray(Image.fromarray(values).resize((side, side)))
+            yield np.stack([((values - levels["center"]) / levels["scale"]).clip(0, 1) * 255] * 3)
+        else:
+            yield np.asarray(in_colour(image, None).resize((side, side))).transpose(2, 0, 1)
+
+
+def photos(files: Sequence[Any], about: Keys, model: Model) -> Iterator[np.ndarray]:
+    """The same, resized as the encoder's own preprocessing does, and cropped around the centre."""
+    (_, height, width), side = about["shape"], about["shorter_side"]
+    for file in files:
+        image = in_colour(upright(file, about["decode_side"]), about["grey_levels"])
+        size = (
+            [side * own // min(image.size) for own in image.size] if side else about["size"][::-1]
+        )
+        left, top = (size[0] - width) // 2, (size[1] - height) // 2
+        image = image.resize(size, about["resample"]).crop((left, top, left + width, top + height))
+        yield np.asarray(image).transpose(2, 0, 1)
+
+
+def upright(file: Any, side: int) -> Any:
+    """A large JPEG is shrunk as it is decoded, to no less than `side`."""
     from PIL import Image, ImageOps
 
-    with Image.open(file) as opened:
-        opened.draft("RGB", (4 * side, 4 * side))
-        image = ImageOps.exif_transpose(opened)
-    if image.mode.startswith(("I", "F")):  # grey, with over 8 bits
-        values = np.nan_to_num(np.asarray(image, np.float64), posinf=0, neginf=0)
+    with Image.open(file) as image:
+        image.draft("RGB", (side, side))
+        return ImageOps.exif_transpose(image)
+
+
+def grey_levels(image: Any) -> np.ndarray | None:
+    """Of an image of over 8 bits."""
+    if not image.mode.startswith(("I", "F")):
+        return None
+    return np.nan_to_num(np.asarray(image, np.float64), posinf=0, neginf=0)
+
+
+def in_colour(image: Any, levels: Keys | None) -> Any:
+    """In RGB, on white."""
+    from PIL import Image
+
+    if (values := grey_levels(image)) is not None:
         if levels:
-            values = np.asarray(Image.fromarray(values).resize((side, side)))
-            return np.stack([((values - levels["center"]) / levels["scale"]).clip(0, 1) * 255] * 3)
-        white = next((top for top in (1, 255) if values.max() <= top), 2**16 - 1)
-        image = Image.fromarray((values * 255 / white).clip(0, 255).astype(np.uint8))
-    image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return np.asarray(image.convert("RGB").resize((side, side))).transpose(2, 0, 1)
+            values = (values - levels["center"]) / levels["scale"] * 255
+        else:
+            values = values * 255 / next((n for n in (1, 255) if values.max() <= n), 2**16 - 1)
+        image = Image.fromarray(values.clip(0, 255).astype(np.uint8))
+    white = Image.new("RGBA", image.size, "white")
+    return Image.alpha_composite(white, image.convert("RGBA")).convert("RGB")
+
+
+# Tokens
+
+
+def prompts(rows: Sequence[str], about: Keys, model: Model) -> np.ndarray:
+    found = [own.ids[-about["max_tokens"] :] for own in model.tokenizer.encode_batch(list(rows))]
+    if not all(found):
+        raise ValueError("a text is empty, so there is nothing to go on from")
+    return padded(found)
 
 
 def split_tokens(text: str, unit: str) -> list[str]:
@@ -379,7 +449,10 @@ INPUTS: dict[str, Any] = {
     "time": lambda rows, *_: [row.time for row in rows],
     "lags": lambda rows, *_: [row.lags for row in rows],
     "last-label": lambda rows, *_: [row.last_label for row in rows],
+    "texts": texts,
     "pixels": pixels,
+    "photo": photos,
+    "prompt": prompts,
     "tokens": tokens,
     "array": lambda rows, *_: rows,
 }

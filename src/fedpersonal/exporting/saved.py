@@ -1,5 +1,6 @@
 """Finding the model to export in the folder of a fit, a site, a run or a node."""
 
+import json
 import math
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -48,6 +49,16 @@ class Saved:
     note: str = ""
 
     @property
+    def kind(self) -> str:
+        """What a row is."""
+        schema = self.schema
+        if self.book:
+            return self.book.kind
+        if schema.base and schema.task.reads_tokens:
+            return "text"
+        return "images" if schema.encoder and not schema.columns else "array"
+
+    @property
     def target(self) -> Scaling | None:
         return self.book.target if self.book else None
 
@@ -59,12 +70,12 @@ def is_fit(folder: Path) -> bool:
     )
 
 
-def saved_model(folder: Path, user: str | None, method: str | None) -> Saved:
-    if not folder.is_dir():
-        raise BadInputError(f"{folder} is no folder; name that of a fit, a site, a run or a node")
-    return (
-        _of_fit(Fitted(folder), user, method) if is_fit(folder) else _of_run(folder, user, method)
-    )
+def saved_model(path: Path, user: str | None, method: str | None) -> Saved:
+    if path.is_file() and path.suffix == ".safetensors":
+        return _of_trial(path, user, method)
+    if not path.is_dir():
+        raise BadInputError(f"{path} is no folder; name that of a fit, a site, a run or a node")
+    return _of_fit(Fitted(path), user, method) if is_fit(path) else _of_run(path, user, method)
 
 
 def _of_file(file: Path, user: str | None, model: nn.Module) -> Saved:
@@ -85,11 +96,33 @@ def _of_run(folder: Path, user: str | None, method: str | None) -> Saved:
             "with `save_personal_models`"
         )
     file = models.file_of(user)
-    saved = _of_file(file, user, network_of(file, REMEDY))
+    return _with_codebook(_of_file(file, user, network_of(file, REMEDY)), folder)
+
+
+def _of_trial(file: Path, user: str | None, method: str | None) -> Saved:
+    """For a run with several seeds or sweep points. Its codebook is that of the first."""
+    if user is not None or method is not None:
+        raise BadInputError(f"{file} is one model, so leave out --user and --method")
+    model = network_of(file, REMEDY)
+    saved = _of_file(file, open_tensors(file, REMEDY)[1].get("user"), model)
+    for folder in (own for own in file.parents[2:4] if (own / records.MANIFEST).exists()):
+        trials = list(records.read_manifest(folder).trials.values())
+        for trial in (trial for trial in trials if file.is_relative_to(folder / trial.models)):
+            if (trial.seed, trial.sweep) == (trials[0].seed, trials[0].sweep):
+                return _with_codebook(saved, folder)
+    return saved
+
+
+def _with_codebook(saved: Saved, folder: Path) -> Saved:
+    """If the folder has all that it takes to code raw rows. A node's lacks a history for lags."""
     if not (path := folder / records.CODEBOOK).exists():
         return saved
     with records.reading(path):
+        if "kind" not in json.loads(path.read_bytes()):  # that of a built-in data set
+            return saved
         book = Codebook.read(path)
+    if not (folder / records.CONFIG).exists():
+        return saved if book.lags else replace(saved, book=book, settings=OwnSettings(path="."))
     settings = read_experiment(folder / records.CONFIG).dataset
     assert isinstance(settings, OwnSettings)
     history = History.read(folder / records.LABEL_HISTORY, REMEDY) if book.lags else None
