@@ -36,8 +36,8 @@ class Round:
     def __init__(self, nodes: int, secure: bool, gone: Collection[int] = (), at: str = "") -> None:
         self._gone, self._at, self.masked = gone, at, b""
         torch.manual_seed(0)
-        # In double precision, so that the fixed point is the only rounding.
-        network = nn.Linear(INPUTS, CLASSES).double()
+        # Dropouts are tried in double precision, so that the fixed point is the only rounding.
+        network = nn.Linear(INPUTS, CLASSES).to(torch.float64 if at else torch.float32)
         serve(app := ClientApp(mods=[self._mod]), network, self._rows)
         strategy = FedAvgFT(
             users_per_round=nodes, evaluate_every=0, quorum=0, privacy={"secure_sums": secure}

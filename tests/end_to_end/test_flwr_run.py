@@ -87,6 +87,17 @@ def test_any_number_of_supernodes_gives_the_inline_result(flwr_run, tmp_path, ap
 
 
 @pytest.mark.exhaustive
+def test_secure_sums_give_the_plain_result(flwr_run, tmp_path):
+    settings = [*TINY, "methods=[{name: fedavg-ft, local_rate: 0.03}]", "rounds=2"]
+    output = flwr_run(tmp_path / "flower", [*settings, "privacy.secure_sums=true"], *ONE_CPU_EACH)
+    assert manifest(tmp_path / "flower")["status"] == "finished", output
+    inline = run(tmp_path / "inline", *settings, "runtime.nodes=2")
+    assert_same(saved_tensors(tmp_path / "flower"), saved_tensors(inline), 1e-6)
+    sent = [history(each)[0]["message_bytes_up"] for each in (tmp_path / "flower", inline)]
+    assert sent[0] > 1.8 * sent[1]
+
+
+@pytest.mark.exhaustive
 def test_a_killed_server_resumes(flwr, flwr_run, processes, tmp_path):
     settings = [*TINY, "methods=[afml]", "rounds=40"]
     flwr(".", run_config(tmp_path / "flower", settings), *ONE_CPU_EACH)

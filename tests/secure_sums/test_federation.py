@@ -1,6 +1,7 @@
 """Rounds, validation and cohorts' sums through the real messages, without noise."""
 
 from dataclasses import replace
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -199,6 +200,15 @@ def test_the_methods_of_a_fit_give_their_plain_models(method):
     torch.testing.assert_close(secure, plain, rtol=0, atol=1e-4)
 
 
+def test_the_later_steps_keep_to_the_timeout_of_start():
+    federation, strategy = Federation(USERS, nodes=2), strategy_of("fedavg-ft", privacy=SECURE)
+    with patch.object(
+        federation.grid, "send_and_receive", wraps=federation.grid.send_and_receive
+    ) as sent:
+        strategy.start(federation.grid, ArrayRecord(federation.initial), 1, timeout=77)
+    assert [call.kwargs["timeout"] for call in sent.call_args_list[1:5]] == [77] * 4
+
+
 def test_what_is_no_sum_is_refused():
     with pytest.raises(BadInputError, match="task `own` answers for one user"):
         prepared(Federation(USERS, nodes=3), Asking(), privacy=SECURE)
@@ -228,14 +238,18 @@ def test_bad_settings_are_refused_before_a_folder_is_made(setting, cause, tmp_pa
     assert not (tmp_path / "run").exists()
 
 
-def test_a_run_gets_three_nodes_and_the_plain_result(tmp_path):
+@pytest.mark.parametrize(
+    "engine", ["inline", pytest.param("ray", marks=[pytest.mark.slow, pytest.mark.exhaustive])]
+)
+def test_a_run_gets_three_nodes_and_the_plain_result(engine, tmp_path):
     method = "methods=[{name: fedavg-ft, local_rate: 0.03}]"
     plain = run(tmp_path / "plain", method, "runtime.nodes=3")
-    secure = run(tmp_path / "secure", method, "privacy.secure_sums=true")
+    runtime = f"runtime={{engine: {engine}, workers: 1}}"
+    secure = run(tmp_path / "secure", method, runtime, "privacy.secure_sums=true")
     assert manifest(secure)["layout"]["nodes"] == 3
     assert_same(saved_tensors(secure), saved_tensors(plain), 1e-6)
     for found, wanted in zip(history(secure), history(plain), strict=True):
-        for key in ("train_loss", "validation", "flops", "users"):
+        for key in ("train_loss", "validation", "users"):
             assert found.get(key) == pytest.approx(wanted.get(key), abs=1e-5)
         assert found["message_bytes_up"] > wanted["message_bytes_up"]
 

@@ -54,7 +54,7 @@ def on_enough_nodes(
     users: Sequence[str], asked: Iterable[int], directory: UserDirectory, fewest: int, seed: int
 ) -> list[str]:
     """With a training user of each further node that a sum needs beside those that are `asked`."""
-    asked = set(asked) - directory.away
+    asked = set(asked)
     if len(asked) >= fewest:
         return list(users)
     others = sorted(set(directory.users[Role.TRAINING]) - set(users))

@@ -92,6 +92,8 @@ class PersonalizedStrategy(RoundStrategy):
         validation score is the last entry of the result's metrics."""
         rounds = self.method.rounds_of(num_rounds)
         self.reset(rounds)
+        if self.schedule.privacy.secure_sums:  # whose later steps Flower's loop does not send
+            self.connect(grid, train_config or ConfigRecord()).timeout = timeout
         configs = train_config, evaluate_config
         result = super().start(grid, initial_arrays, rounds, timeout, *configs, evaluate_fn)
         if not self.method.round_method:
