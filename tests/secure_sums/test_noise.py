@@ -5,13 +5,20 @@ from dataclasses import replace
 
 import pytest
 import torch
+from flwr.app import ArrayRecord
 from helpers import Federation, assert_same, distance, user
-from secure_sums.dropping import SECURE, dropping, steps
+from secure_sums.dropping import SECURE, dropping, step_of, steps
 from torch import nn
 
+from fedpersonal import protocol
+from fedpersonal.errors import BadInputError, MethodFailedError
+from fedpersonal.methods.exchange import ExchangeMethod, bounded_task
 from fedpersonal.privacy.accountant import Mechanism, epsilon_of
+from fedpersonal.privacy.settings import PrivacySettings
 from fedpersonal.secure_sums.ring import NARROW, Ring
-from fedpersonal.secure_sums.summands import Updates
+from fedpersonal.secure_sums.summands import Updates, check_request
+from fedpersonal.secure_sums.wire import SumRequest
+from fedpersonal.strategies import PersonalizedStrategy
 
 pytestmark = pytest.mark.usefixtures("made_up_flops")
 
@@ -107,9 +114,57 @@ def test_against_the_server_sampling_counts_for_nothing():
     assert record["epsilon"] <= 4 < record["epsilon_against_server"] == whole
 
 
+@pytest.mark.exhaustive
 def test_what_dp_sgd_has_noised_is_only_masked():
     plain, secure = (
         federation(3).start("fedavg-ft", privacy=PRIVATE | {"unit": "row", "secure_sums": on})
         for on in (False, True)
     )
     assert_same(secure, plain, NARROW.step)
+
+
+class Ones(ExchangeMethod):
+    """Each user adds 1 to the first value."""
+
+    @property
+    def privacy_weight(self):
+        return 1.0
+
+    def prepare(self, federation, shared):
+        sums = federation.private_sums("ones")
+        self.__dict__["found"] = sums.next({}, 40_000), sums.deviation
+        return shared
+
+    @bounded_task("ones")
+    def ones(self, cohort):
+        yield [torch.eye(1, 40_000).expand(len(cohort.train), -1)]
+
+
+@pytest.mark.parametrize(("colluders", "variance"), [(0, 1), (1, 3 / 2)])
+def test_a_cohorts_noise_is_shared_by_all_honest_nodes(colluders, variance):
+    found, privacy = federation(3), SECURE | {"epsilon": 50.0, "colluders": colluders}
+    strategy = PersonalizedStrategy(method := Ones(), privacy=privacy)
+    strategy.start(found.grid, ArrayRecord(found.initial))
+    (total, deviation), (release,) = method.__dict__["found"], strategy.privacy["releases"]
+    assert deviation == pytest.approx(release["noise_multiplier"] * math.sqrt(variance))
+    assert total[1:].std() == pytest.approx(deviation, rel=0.02)
+    assert total[0] == pytest.approx(len(USERS), abs=6 * deviation)
+
+
+def test_a_node_lets_no_share_of_the_noise_pass_for_the_whole():
+    found = federation()
+    deliver = found.grid.deliver
+
+    def altered(message):
+        if step_of(message) == "unmask":
+            body = protocol.read_body(message.content, SumRequest)
+            body.step.survivors = body.step.survivors[:3]
+            message.content = protocol.write(body)
+        return deliver(message)
+
+    found.grid.deliver = altered
+    with pytest.raises(MethodFailedError, match="fewer nodes are left"):
+        found.start("fedavg-ft", users_per_round=6, privacy=PRIVATE)
+    request = protocol.read_body(found.traffic[6][0].content, protocol.Request)
+    with pytest.raises(BadInputError, match="a share of the noise is too little"):
+        check_request(request.model_copy(update={"privacy": PrivacySettings(epsilon=4.0)}))

@@ -17,7 +17,7 @@ from fedpersonal.privacy.aggregators import Gaussian
 from fedpersonal.privacy.noise import Noise
 from fedpersonal.protocol import Refusal, Reply, Request
 from fedpersonal.secure_sums import ring, wire
-from fedpersonal.secure_sums.messages import Mask, Model, Share, Unmask
+from fedpersonal.secure_sums.messages import Mask, Model, Unmask
 from fedpersonal.secure_sums.node import Participant
 from fedpersonal.secure_sums.ring import Ring, Vector
 from fedpersonal.secure_sums.summands import check_request, is_summed, summand
@@ -32,7 +32,7 @@ def conceal(node: Node, asked: RecordDict, answer: RecordDict) -> RecordDict:
     """What leaves the node in place of its plain `answer` to a request."""
     request = protocol.read_body(asked, Request)
     check_request(request)
-    if not (is_summed(request) or getattr(request.aggregator, "masked", False)):
+    if not is_summed(request):
         return answer
     reply = protocol.read_body(answer, Reply)
     kind = summand(request, protocol.read_tensors(asked), node.network.buffers)
@@ -78,8 +78,8 @@ def answer_step(node: Node, asked: RecordDict) -> RecordDict:
         kept, vector = vault.load()
         if not kept or kept.invitation.id != request.id:
             raise BadMessageError(LOST)
-        if isinstance(step, Share) and step.threshold < kept.invitation.fewest:
-            raise BadMessageError("the threshold is lower than the server said")
+        if isinstance(step, Unmask) and len(set(step.survivors)) < kept.invitation.fewest:
+            raise BadMessageError("fewer nodes are left in the secure sum than the server promised")
         answer = kept.participant.answer(step)
     except BadMessageError as error:
         return protocol.write(Refusal(reason=str(error)))

@@ -92,7 +92,9 @@ class Participant(Model):
     def _reveal(self, step: Unmask) -> Answer:
         """Never both seeds of one node, so a vector that arrives late stays masked."""
         survivors, half = set(step.survivors), keys.SEED_BYTES
-        self._check_enough(survivors & self.held.keys())
+        self._check_enough(survivors)
+        if not survivors <= self.held.keys():
+            raise BadMessageError("a survivor of a secure sum has shared nothing with this node")
         revealed = {
             owner: both[:half] if owner in survivors else both[half:]
             for owner, both in self.held.items()

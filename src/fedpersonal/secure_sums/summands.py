@@ -156,6 +156,8 @@ def is_summed(request: protocol.Request) -> bool:
 def check_request(request: protocol.Request) -> None:
     """Server and node both refuse what would pass a secure sum by."""
     if not request.privacy.secure_sums:
+        if isinstance(request.aggregator, Gaussian) and request.aggregator.masked:
+            raise BadInputError("a share of the noise is too little without `privacy.secure_sums`")
         return
     if request.private:
         raise BadInputError(

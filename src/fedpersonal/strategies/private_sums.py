@@ -41,8 +41,8 @@ class NoisySums:
         where = "nodes" if self._at_nodes else "server"
         self._release = budget.plan(task, share, steps=steps, noised_by=where)  # type: ignore[arg-type]
         copies = nodes if self._at_nodes else 1.0
-        if privacy.secure_sums:  # the fewest honest nodes' shares make up the whole noise
-            copies /= privacy.threshold_for(nodes) - (privacy.colluders or 0)
+        if privacy.secure_sums:  # it needs every node, so all honest ones share the noise
+            copies /= max(nodes - (privacy.colluders or 0), 1)
         self.deviation = self._release.noise_multiplier * math.sqrt(copies)
 
     def next(self, shared: Tensors, size: int) -> Tensor:

@@ -88,7 +88,9 @@ class SecureDispatch(Dispatch):
             # Or the size of the noise would tell how many nodes had a user in the sample.
             calls = {node: calls.get(node, []) for node in directory.nodes}
         count = max(len(calls), privacy.fewest_nodes)
-        fewest = privacy.threshold_for(count) if self._kind.noise else privacy.fewest_nodes
+        fewest = privacy.fewest_nodes
+        if self._kind.noise:  # each share is sized for so many nodes
+            fewest = count if self._kind.needs_every_node else privacy.threshold_for(count)
         self._invitation = Invitation(id=secrets.token_hex(16), nodes=count, fewest=fewest)
         self._offers: dict[int, Offer] = {}
         self._answered, self._unmasking = set[int](), False
@@ -129,10 +131,10 @@ class SecureDispatch(Dispatch):
         silent = [node for node in self.calls if node not in self._answered]
         absent = [n for n in silent if any(r.error in ABSENCES for r in self.results[n])]
         threshold = self.request.privacy.threshold_for(len(self._offers) + len(silent))
-        threshold, ring = max(threshold, self._invitation.fewest), self._kind.ring
         whole = len(self._members) + len(absent) if self._kind.needs_every_node else 0
         keys = [self._offers[node].keys for node in self._members]
-        server = Coordinator(keys, threshold, self._ask, whole)
+        server = Coordinator(keys, threshold, self._ask, max(whole, self._invitation.fewest))
+        ring = self._kind.ring
         try:
             vector = server.sum(ring.words, sum(wire.sizes(layout)))
         except (TooFewNodesError, BadMessageError) as error:
