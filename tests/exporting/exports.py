@@ -4,8 +4,18 @@ import runpy
 
 import numpy as np
 import pandas as pd
+from torch import nn
 
 import fedpersonal
+
+
+class Branching(nn.Linear):
+    def forward(self, inputs):
+        return super().forward(inputs if inputs.sum() > 0 else -inputs)
+
+
+def branching(input_shape, outputs):
+    return Branching(input_shape[0], outputs)
 
 
 def opened(folder):

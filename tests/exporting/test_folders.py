@@ -2,16 +2,19 @@
 
 import json
 import tarfile
+from operator import itemgetter
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
-from exporting.exports import assert_same, diary, opened
+from exporting.exports import assert_predicts_as_the_fit, assert_same, diary, opened
+from fitting.making import write
 from helpers import matrix, user_rows
 from PIL import Image
 from releases import scenarios
+from sites import together
 from typer.testing import CliRunner
 
 import fedpersonal
@@ -174,3 +177,44 @@ def test_an_earlier_export_is_replaced_and_other_files_stay(release, tmp_path):
     fedpersonal.export(release / "fits/classes", out=tmp_path)
     files = json.loads((tmp_path / "model.json").read_text())["files"]
     assert {file.name for file in tmp_path.iterdir()} == {*files, "example-of-mine.png"}
+
+
+@pytest.mark.exhaustive
+def test_a_site_that_is_one_user_and_lacks_a_column_is_exported(tmp_path):
+    files = {
+        name: write(
+            tmp_path / f"{name}.csv",
+            [pick(row) for row in together.rows(at)],
+            pick(together.HEADER),
+        )
+        for at, (name, pick) in enumerate(
+            {"north": itemgetter(1, 2, 3), "south": itemgetter(1, 3)}.items()
+        )
+    }
+    together.Together(tmp_path, files, columns={"label": "answer"}).run()
+    export = fedpersonal.export(tmp_path / "south", "south", out=tmp_path / "export")
+    assert_predicts_as_the_fit(export, tmp_path / "south", pd.read_csv(files["south"]))
+    with pytest.raises(BadInputError, match="an organizer's"):
+        fedpersonal.export(tmp_path / "server", "south")
+
+
+@pytest.mark.exhaustive
+def test_a_nodes_model_and_one_file_of_a_run_are_exported(release, tmp_path):
+    node = release / "unbroken/federation/node-1"
+    export = fedpersonal.export(node, "training-001", method="ditto", out=tmp_path)
+    rows, model = (
+        torch.rand(3, 1, 8, 8),
+        fedpersonal.load_model(node, "training-001", method="ditto"),
+    )
+    found = opened(export).run(rows.numpy())["probabilities"]
+    np.testing.assert_allclose(found, model(rows).softmax(1).detach(), atol=1e-4)
+    (file,) = release.glob("runs/tokens/models/000-*/unseen/*.safetensors")
+    assert saved_model(file, None, None).kind == "tokens"
+
+
+@pytest.mark.exhaustive
+def test_a_network_that_branches_on_its_rows_is_refused_for_a_model_without_one(tmp_path):
+    settings = ["model=exporting.exports:branching", "rounds=2", "methods=[mixed]"]
+    fit = train(plain_rows(), COLUMNS, tmp_path / "fit", settings, report=False)
+    with pytest.raises(BadInputError, match=r"PyTorch cannot write it .* give --method mixed$"):
+        fedpersonal.export(fit, "bo", method="local", out=tmp_path / "export")

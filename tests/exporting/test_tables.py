@@ -95,6 +95,22 @@ def test_a_cell_that_could_be_misread_is_refused(export, change, message):
 def test_a_missing_column_is_refused(export):
     with pytest.raises(ValueError, match="row 1 has no column 'sleep'"):
         opened(export).predict([{"slept": 7, "item_id": 3}])
+    with pytest.raises(ValueError, match="the table has no column 'note'"):
+        opened(export).predict(new_rows().rename(columns={"note": "notes"}))
+
+
+@pytest.mark.parametrize(
+    ("text", "order", "wanted"),
+    [
+        ("2024/2/1 9:30", None, "2024-02-01 09:30"),
+        ("1.2.2024", None, "2024-02-01"),
+        ("01/02/2024", "day-first", "2024-02-01"),
+        ("01/02/2024 10:00", "month-first", "2024-01-02 10:00"),
+        ("9:30", None, "1970-01-01 09:30"),
+    ],
+)
+def test_dates_are_read_in_the_order_of_the_fits(text, order, wanted):
+    assert predict.as_iso(text, order) == wanted
 
 
 def test_the_script_runs_where_only_ordinary_libraries_can_be_imported(export):
@@ -161,3 +177,14 @@ def test_numbers_and_categories_go_into_the_graph_as_they_are(tmp_path):
     (found,) = onnxruntime.InferenceSession(export / "model.onnx").run(None, inputs)
     wanted = fedpersonal.predict(fit, own).filter(like="probability of")
     np.testing.assert_allclose(found, wanted, atol=1e-4)
+
+
+@pytest.mark.exhaustive
+def test_a_private_fit_with_hashed_ids_is_exported(tmp_path):
+    rows = diary([f"u{n}" for n in range(12)], 12)[["person", "sleep", "item_id", "mood"]]
+    declared = "dataset.declared={mood: [low, mid, high], sleep: {low: 0, high: 12}, item_id: ids}"
+    columns = {"user": "person", "label": "mood"}
+    fit = train(rows, columns, tmp_path / "fit", ["privacy.epsilon=8", declared], report=False)
+    export = fedpersonal.export(fit, "u3", out=tmp_path / "export")
+    assert "hashed-id:item_id" in (export / "model.json").read_text()
+    assert_predicts_as_the_fit(export, fit, rows.assign(person="u3", item_id=rows.item_id / 1))

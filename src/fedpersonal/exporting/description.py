@@ -46,7 +46,7 @@ print(rows[0], model.predict(rows)[0])
 | --- | --- |
 | `model.onnx` | The model, for any number of rows at once |
 | `model.json` | Its inputs, outputs and labels, and the settings of its preprocessing |
-| `predict.py` | The steps from a row to those inputs |
+| `predict.py` | The steps from a row to those inputs, with any `tokenizer.json` |
 | `example*`, `expected.jsonl` | Made-up rows, and fedpersonal's outputs for them |
 """
 
@@ -93,12 +93,14 @@ def _table(saved: Saved, book: Codebook, settings: OwnSettings) -> dict[str, Any
     return {
         "user": saved.user,
         "user_column": settings.user,
+        "columns": list(dict.fromkeys(column.name for column in book.needed)),
         "missing": sorted(missing_markers(settings)),
         "decimal": "," if book.decimal == "comma" else ".",
         "time": time
         and {
             "column": time.name,
             "are_dates": time.are_dates,
+            "order": settings.dates or book.dates,
             "gap": time.gap,
             "usual": time.usual,
         },

@@ -14,7 +14,7 @@ import re
 import sys
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from decimal import Context
 from functools import cached_property
@@ -22,6 +22,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 from unicodedata import normalize
+from zlib import crc32
 
 import numpy as np
 import onnxruntime
@@ -104,24 +105,33 @@ class Model:
         with file.open(encoding="utf-8-sig", newline="") as lines:
             if file.suffix.lower() in (".jsonl", ".ndjson"):
                 return [json.loads(line) for line in lines if line.strip()]
-            return read_csv(list(lines))
+            return read_csv(list(lines), self.about["table"])
 
 
 # Tables
 
 
-def read_csv(lines: list[str]) -> list[Keys]:
+def read_csv(lines: list[str], table: Keys) -> list[Keys]:
     """The separator is the one that gives the header the most columns."""
     readers = [csv.reader(lines, delimiter=each, skipinitialspace=True) for each in ",;\t|"]
     header, reader = max(((next(filter(None, r), []), r) for r in readers), key=lambda h: len(h[0]))
+    check_header(header, table)
     rows = []
-    for cells in filter(None, reader):
+    for cells in (own for own in reader if own[1:] or "".join(own).strip()):
         if len(cells) < len(header) or any(cells[len(header) :]):
             raise ValueError(
                 f"line {reader.line_num} does not have the header's {len(header)} cells"
             )
         rows.append(dict(zip(header, cells, strict=False)))
     return rows
+
+
+def check_header(header: Iterable[Any], table: Keys) -> None:
+    """A single row may leave out a value that is missing, but a whole table has all columns."""
+    given = set(map(key, header))
+    for column in table["columns"]:
+        if key(column) not in given and key(column).partition(".")[0] not in given:
+            raise ValueError(f"the table has no column {column!r}")
 
 
 def key(column: Any) -> str:
@@ -202,10 +212,24 @@ class Row:
                 if 3e8 <= float(text) / unit < 2**32:
                     return float(text) / unit
         try:
-            moment = datetime.fromisoformat(re.sub(r"^(?=\d\d:)", "1970-01-01 ", text))
+            moment = datetime.fromisoformat(as_iso(text, self._table["time"]["order"]))
         except ValueError:
             raise self.problem(column, "is no date; write it as 2024-12-31 23:59") from None
         return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+
+
+def as_iso(text: str, order: str | None) -> str:
+    """Where the day and the month could be swapped, they have the `order` of the fit's dates."""
+    text = re.sub(r"(^|\s)(?=\d:)", r"\g<1>0", text)
+    if not (found := re.fullmatch(r"(\d{1,4})([-/.])(\d\d?)\2(\d{1,4})(\D.*)?", text)):
+        return re.sub(r"^(?=\d\d:)", "1970-01-01 ", text)
+    first, mark, second, third, rest = found.groups("")
+    if len(first) == 4:
+        return f"{first}-{second:0>2}-{third:0>2}{rest}"
+    if order == "day-first" or (mark == "." and not order):
+        return f"{third}-{second:0>2}-{first:0>2}{rest}"
+    swapped = order == "month-first" and mark != "."
+    return f"{third}-{first:0>2}-{second:0>2}{rest}" if swapped else text
 
 
 def flat(cells: Mapping[Any, Any], prefix: str = "") -> Keys:
@@ -237,8 +261,12 @@ class Table:
         self._about, self._time, self._lags = about, about["time"], about["lags"]
 
     def rows(self, given: Any) -> list[Row]:
-        records = given.to_dict("records") if hasattr(given, "to_dict") else given
-        rows = [Row(number, cells, self._about) for number, cells in enumerate(records, 1)]
+        if hasattr(given, "to_dict"):  # a DataFrame
+            check_header(given.columns, self._about)
+            given = given.to_dict("records")
+        if isinstance(given, Mapping | str):
+            raise ValueError("give a list of rows, each a dict, or a DataFrame")
+        rows = [Row(number, cells, self._about) for number, cells in enumerate(given, 1)]
         by_user: dict[str, list[Row]] = {}
         for row in rows:
             by_user.setdefault(self._user(row), []).append(row)
@@ -312,6 +340,11 @@ class Table:
 def categories(rows: Sequence[Row], about: Keys, model: Model) -> list[str]:
     names = Names(about["categories"], about["exact"])
     return [names.find(row.text(about["column"], about["required"])) for row in rows]
+
+
+def hashed_ids(rows: Sequence[Row], about: Keys, model: Model) -> Iterator[int]:
+    for text in (row.text(about["column"], about["required"]) for row in rows):
+        yield 1 + crc32((text if about["exact"] else meaning(text)).encode()) % about["buckets"]
 
 
 def ngrams(rows: Sequence[Row], about: Keys) -> list[np.ndarray]:
@@ -444,6 +477,7 @@ INPUTS: dict[str, Any] = {
         row.number(own["column"], own["unit"], own["required"]) for row in rows
     ],
     "category": categories,
+    "hashed-id": hashed_ids,
     "ngrams": listed_ngrams,
     "summed-ngrams": summed_ngrams,
     "time": lambda rows, *_: [row.time for row in rows],

@@ -73,6 +73,9 @@ def _of_column(column: Column, book: Codebook) -> Input:
     elif column.categories:
         kind, dtype, width = "category", "string", 1
         details |= {"categories": column.categories, "exact": column.exact}
+    elif column.buckets:
+        kind, dtype, width = "hashed-id", "int64", 1
+        details |= {"buckets": column.buckets, "exact": column.exact}
     else:
         kind, dtype = ("ngrams", "int64") if column.sparse else ("summed-ngrams", "float32")
         width = column.width
