@@ -33,7 +33,8 @@ def load_users(context: Context) -> dict[str, UserData]:
         pairs = [(draw.randrange(4), draw.randrange(4)) for _ in range(count)]
         texts = [f"the {THINGS[thing]} {STATES[state]}" for thing, state in pairs]
         labels = [int(state < 2 and thing != user % 4) for thing, state in pairs]
-        return {**tokenizer(texts, padding="max_length", max_length=8), "labels": labels}
+        inputs = tokenizer(texts, padding="max_length", max_length=8, truncation=True)
+        return {**inputs, "labels": labels}
 
     first = USERS_PER_NODE * int(context.node_config["partition-id"])
     return {

@@ -12,6 +12,7 @@ import psutil
 import pytest
 from experiments.running import FEDPROX, WITH_MINE, beside_fedprox
 from helpers import TINY, assert_same, history, manifest, run, saved_tensors, user_rows
+from huggingface_hub import try_to_load_from_cache
 
 from fedpersonal.deployment.apps import write_project
 from fedpersonal.runtime.local_ray import end_processes
@@ -129,6 +130,17 @@ def test_the_stand_alone_apps_learn(flwr, app, config, lowest, highest):
     output = flwr(f"strategies/{app}", config, "--stream", *ONE_CPU_EACH)
     assert (found := re.search(r"Mean test \w+: ([\d.]+)", output)), output
     assert lowest <= float(found[1]) <= highest
+
+
+@pytest.mark.exhaustive
+def test_the_app_with_a_peft_model_learns_each_users_rule(flwr):
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    if not isinstance(file := try_to_load_from_cache(name, "model.safetensors"), str):
+        pytest.skip(f"{name} is not in the Hugging Face cache")
+    output = flwr("strategies/adapters", f"model='{Path(file).parent}'", "--stream", *ONE_CPU_EACH)
+    assert (found := re.search(r"Mean test accuracy: ([\d.]+)", output)), output
+    assert float(found[1]) > 0.95  # no rule for all users passes 0.875
+    assert "frozen weights differ" not in output
 
 
 @pytest.mark.exhaustive
