@@ -1,6 +1,6 @@
 """Each role's perplexity in a run of shakespeare-lora.yaml, and the bytes that a round sends.
 
-    python experiments/roles.py RUN_FOLDER > experiments/results/shakespeare-lora.md
+python experiments/roles.py RUN_FOLDER > experiments/results/shakespeare-lora.md
 """
 
 import sys

@@ -198,10 +198,13 @@ def export(
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="By default, under exports/.")
     ] = None,
+    format: Annotated[
+        str, typer.Option(metavar="onnx|peft", help="With peft, write the model's adapter alone.")
+    ] = "onnx",
 ) -> None:
     """Write a user's whole model as ONNX, for use without fedpersonal."""
     with _exit_status(resumes=False):
-        fedpersonal.export(folder, user, method=method, out=out)
+        fedpersonal.export(folder, user, method=method, out=out, format=format)
 
 
 @app.command()

@@ -36,13 +36,14 @@ class InputColumn(NamedTuple):
 
     A `number` is the asinh of a scaled value, perhaps with a flag for a missing one. `plain`
     inputs are numbers as they are, and so are `lags`, which stem from the user's earlier labels.
+    A text's `tokens` are those of the `base` model, padded with -1.
     An `embedding` is an encoder's, of a text. `categories` are one-hot. `ids` and `text` are
     sparse: their inputs name one value or several distinct n-grams, from 1 to `size` - 1, and 0
     names none.
     """
 
     name: str
-    kind: Literal["number", "plain", "lags", "embedding", "categories", "ids", "text"]
+    kind: Literal["number", "plain", "lags", "embedding", "tokens", "categories", "ids", "text"]
     width: int
     size: int = 0
 

@@ -3,8 +3,10 @@
 import copy
 import json
 import random
+from unittest.mock import patch
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 import transformers
@@ -25,9 +27,9 @@ from fedpersonal.datasets.loader import load_dataset
 from fedpersonal.datasets.shards import Shard
 from fedpersonal.deployment.shards import write_shards
 from fedpersonal.experiments.launch import launch
+from fedpersonal.exporting.adapters import HEAD, save_for_peft
 from fedpersonal.methods import Client, Method
 from fedpersonal.models.factory import initial_network
-from fedpersonal.models.peft_files import HEAD, save_for_peft
 from fedpersonal.pretrained.encoders import load_encoder
 from fedpersonal.schema import EncoderInfo, Schema, Task
 
@@ -149,8 +151,11 @@ def test_a_fit_on_texts_gives_perplexities_that_stock_peft_confirms(fitted, lang
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder_of(language))
     tokens = tokenizer((fitted.parent / "stories/bob.txt").read_text())["input_ids"]
     test = torch.tensor(tokens[: 33 * 9]).view(33, 9)[-7:]
-    save_for_peft(load_model(fitted, "bob"), tmp_path)
-    adapted = AutoPeftModelForCausalLM.from_pretrained(tmp_path)
+    for _ in range(2):  # the second takes the first one's place
+        out = fedpersonal.export(fitted, "bob", out=tmp_path / "bob", format="peft")
+    with pytest.raises(BadInputError, match="holds other files"):
+        fedpersonal.export(fitted, "bob", out=tmp_path, format="peft")
+    adapted = AutoPeftModelForCausalLM.from_pretrained(out)
     assert adapted(test, labels=test).loss.exp().item() == pytest.approx(own["bob"], rel=1e-4)
     with adapted.disable_adapter():
         assert adapted(test, labels=test).loss.exp().item() == pytest.approx(stock["bob"], rel=1e-4)
@@ -216,6 +221,62 @@ def test_a_fit_on_photos_keeps_an_adapter_for_each_user(images, tmp_path):
         assert found["prediction"] == [file.split("/")[-2] for file in found["file"]]
     assert json.loads((out / "codebook.json").read_text())["input_shape"] == [3, 16, 16]
     assert not [name for name in saved_tensors(out) if "attention" in name]
+
+
+@pytest.fixture(scope="module")
+def table(texts, tmp_path_factory):
+    """A label that needs the text and the number, and a fit of it."""
+    draw, home = random.Random(0), tmp_path_factory.mktemp("table")
+    rows = []
+    for user in ["ann", "bob"] * 30:
+        word, size = draw.choice(["zzzz zz", "qq qqqq"]), draw.uniform(1, 2) * draw.choice([-1, 1])
+        note = f"{word} {'abc ' * draw.randint(1, 3)}{draw.randint(0, 99)}"
+        rows.append({"user": user, "note": note, "size": size, "label": f"{word[0]}{size > 0}"})
+    settings = {"model": {"name": texts, "adapter": "lora"}, "dataset.types.note": "text"}
+    settings |= {"dataset.ngrams": False, "rounds": 6, "methods.shared.rate": 0.05}
+    settings |= {"methods.lora.epochs": 1, "methods.local.epochs": 0}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FEDPERSONAL_DATA", str(home / "data"))
+        patch.setattr("fedpersonal.clients.flops.UpdateCost._probe", lambda *_: 1)
+        patch.setattr("fedpersonal.fitting.selection.write_report", lambda _: None)
+        frame = pd.DataFrame(rows)
+        return frame, fedpersonal.fit(
+            frame, user="user", label="label", out=home / "out", settings=settings
+        )
+
+
+def test_a_fit_on_a_table_reads_its_text_and_its_numbers(table, texts, tmp_path):
+    frame, out = table
+    right = fedpersonal.predict(out, frame)["prediction"] == frame["label"]
+    assert right.mean() > 0.8  # either alone tells half
+    folder = fedpersonal.export(out, out=tmp_path / "shared", format="peft")
+    stock = PeftModel.from_pretrained(
+        transformers.AutoModel.from_pretrained(folder_of(texts)), folder
+    )
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder_of(texts))
+    inputs = fedpersonal.encode(out, frame[:6])
+    means = [
+        stock(torch.tensor([tokenizer(note)["input_ids"]])).last_hidden_state.mean(1)
+        for note in frame["note"][:6]
+    ]
+    features = torch.cat([torch.nn.functional.normalize(torch.cat(means)), inputs[:, :1]], 1)
+    expected = torch.nn.functional.linear(features, **load_file(folder / HEAD))
+    torch.testing.assert_close(load_model(out)(inputs), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.exhaustive
+def test_such_a_model_is_exported_whole(table, tmp_path):
+    about = fedpersonal.export(table[1], "ann", out=tmp_path / "ann") / "model.json"
+    assert json.loads(about.read_text())["check"]["difference"] < 1e-4
+
+
+def test_adapters_train_under_differential_privacy(stories, language, tmp_path):
+    changes = ["privacy={epsilon: 8, unit: user}", "rounds=2", "runtime.engine=inline"]
+    changes += ["methods.lora.epochs=1", "evaluation.populations=[seen]"]
+    with patch("fedpersonal.experiments.runner.write_report"):
+        folder = launch(on_texts(stories, language, *changes), tmp_path / "out")
+    assert {row["user"] for row in user_rows(folder)} == WORDS.keys()
+    assert all(own.lora_B.all() for own in load_model(folder).adapter)
 
 
 def test_any_method_trains_b_and_the_head_alone(images, tmp_path):

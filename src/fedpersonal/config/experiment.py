@@ -221,9 +221,9 @@ class Experiment(Settings):
     @model_validator(mode="after")
     def _embed_own_data(self) -> Self:
         """As a default, which `resolved` leaves out where a sweep varies the model."""
-        if isinstance(self.dataset, OwnSettings) and (encoder := self.model.encoder):
+        if isinstance(self.dataset, OwnSettings) and self.model.is_pretrained:
             self.__dict__["dataset"] = self.dataset.model_copy()
-            self.dataset.__dict__["encoder"] = encoder
+            self.dataset.__dict__.update(self.model.for_own_data)
         return self
 
     @model_validator(mode="after")

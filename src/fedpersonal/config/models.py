@@ -150,9 +150,15 @@ class ModelSettings(Settings):
     @property
     def encoder(self) -> EncoderSettings | None:
         """The frozen encoder, on whose embeddings the methods run."""
-        if not self.is_pretrained or self.adapter:
-            return None
-        return EncoderSettings(name=self.name, revision=self.revision, image_size=self.image_size)
+        return self.for_own_data.get("encoder")
+
+    @property
+    def for_own_data(self) -> dict[str, EncoderSettings]:
+        """The key by which someone's own data is told of a pretrained model."""
+        if not self.is_pretrained:
+            return {}
+        own = EncoderSettings(name=self.name, revision=self.revision, image_size=self.image_size)
+        return {"base" if self.adapter else "encoder": own}
 
     def network(self, schema: Schema) -> dict[str, Any]:
         """The arguments of `build_network`."""

@@ -147,6 +147,9 @@ class OwnSettings(SplitSettings):
     encoder: EncoderSettings | None = None
     """A frozen [pretrained encoder](#encoder), whose embeddings are the inputs for images and for
     free text. `fit --encoder` sets it, and so does a pretrained `model`."""
+    base: EncoderSettings | None = None
+    """The pretrained encoder in which an adapter is trained. Free text is then given in its
+    tokens. `model.adapter` sets it."""
     test_share: Annotated[float, Field(ge=0, lt=1)] = 0.2
     """This share of each user's rows is kept for testing."""
     validation_share: Annotated[float, Field(ge=0, lt=1)] = 0.2
@@ -160,7 +163,7 @@ class OwnSettings(SplitSettings):
     def chosen_encoder(self) -> EncoderSettings | None:
         """With a name in place of `auto`. Only a table has a column of labels."""
         if not self.encoder:
-            return None
+            return self.base
         name = self.encoder.name_for("text" if self.label else "images")
         return self.encoder.model_copy(update={"name": name})
 
@@ -168,7 +171,7 @@ class OwnSettings(SplitSettings):
     def identity(self) -> dict[str, Any]:
         # Shards that were written before these keys existed must still match.
         newer = ["types", "exact", "drop_duplicates", "encoding", "sheet"]
-        newer += ["group", "sparse", "ngrams", "calendar", "lags", "encoder"]
+        newer += ["group", "sparse", "ngrams", "calendar", "lags", "encoder", "base"]
         newer += ["declared", "privacy_unit"]
         unset = {key for key in newer if not getattr(self, key)} | {"site", "codebook"}
         return {key: value for key, value in super().identity.items() if key not in unset}

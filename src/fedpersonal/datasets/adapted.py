@@ -6,7 +6,6 @@ import numpy as np
 import torch
 
 from fedpersonal.config.experiment import Job
-from fedpersonal.config.models import EncoderSettings
 from fedpersonal.core.examples import Examples
 from fedpersonal.datasets.embeddings import encoder_info
 from fedpersonal.datasets.pixels import as_bytes, has_images
@@ -23,9 +22,9 @@ from fedpersonal.storage import digest
 def for_an_adapter(dataset: FederatedDataset, job: Job) -> FederatedDataset:
     """Its schema names the `base` model, so that all nodes must have the same revision of it."""
     model, schema = job.model, dataset.schema
-    if schema.base:  # a shard holds tokens already
+    if schema.base:  # own data and a shard's tokens come that way
         if schema.base.name != model.name:
-            raise BadInputError(f"model.name: the shard has the tokens of {schema.base.name}")
+            raise BadInputError(f"model.name: the data was prepared for {schema.base.name}")
         return dataset
     if isinstance(dataset, SequenceDataset) and dataset.texts:
         return _tokenized(dataset, job)
@@ -61,15 +60,10 @@ class _Images(FederatedDataset):
     """With pixels from -2 to 2, as our own data sets have them."""
 
     def __init__(self, images: FederatedDataset, job: Job) -> None:
-        settings = EncoderSettings(
-            **job.model.model_dump(include=set(EncoderSettings.model_fields))
-        )
-        base = encoder_info(settings, "images")
+        base = encoder_info(job.model.for_own_data["base"], "images")
         self._images, self._is_built_in = images, job.dataset.name in DATASETS.built_in
         self.schema, self.users = replace(images.schema, base=base), images.users
         self.data_hash = digest(f"{images.data_hash} {base.revision}")
-        if job.dataset.name == "own":  # whose folder knows it by its files alone
-            self.data_hash = images.data_hash
         self.codebook = images.codebook
 
     def load(self, index: int) -> User:

@@ -14,6 +14,7 @@ import numpy as np
 from fedpersonal.core.devices import using_threads
 from fedpersonal.errors import BadInputError, describe
 from fedpersonal.experiments.swap import whole_run
+from fedpersonal.exporting.adapters import export_adapter
 from fedpersonal.exporting.alternatives import advice
 from fedpersonal.exporting.examples import expected_outputs, write_examples
 from fedpersonal.exporting.forms import NotExportableError, SearchesError
@@ -21,10 +22,12 @@ from fedpersonal.exporting.pretrained import tokenizer_of, write_tokenizer
 from fedpersonal.exporting.saved import Saved, saved_model
 from fedpersonal.extras import import_extra
 from fedpersonal.models.gaussian_process import KernelModel
+from fedpersonal.settings import nearest
 from fedpersonal.storage import model_file, writing
 from fedpersonal.terminal_text import harmless
 
 ABOUT, EXPORTS = "model.json", "exports"
+FORMATS = "onnx", "peft"
 # In a probability, or in standard deviations of a quantity.
 TOLERANCE = 1e-4
 
@@ -35,15 +38,21 @@ def export(
     *,
     method: str | None = None,
     out: str | os.PathLike[str] | None = None,
+    format: str = "onnx",
 ) -> Path:
     """Writes `user`'s whole model, or else the shared one, as ONNX. Returns the folder with it.
 
-    `method` is a label, whose model takes the place of a fit's blend.
+    `method` is a label, whose model takes the place of a fit's blend. With the `format` `peft`,
+    it writes the model's adapter alone.
     """
-    for module in ("onnx", "onnxruntime", "onnxscript"):
+    if format not in FORMATS:
+        raise BadInputError(f"--format {format}: {nearest(format, FORMATS)}")
+    for module in ("onnx", "onnxruntime", "onnxscript") if format == "onnx" else ():
         import_extra(module, "export", "`export`")
     user = None if user is None else str(user)
     target = Path(out).expanduser() if out else Path(EXPORTS, Path(model_file(user)).stem)
+    if format == "peft":
+        return export_adapter(Path(folder).expanduser().absolute(), user, method, target)
     earlier = _earlier_files(target)
     with whole_run(Path(folder).expanduser().absolute()) as path, using_threads(1):
         saved = saved_model(path, user, method)

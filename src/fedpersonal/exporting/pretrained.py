@@ -73,6 +73,19 @@ class Embeddings(nn.Module):
         return found.reshape(tokens.shape[0], -1)
 
 
+class Tokens(nn.Module):
+    """Of several columns' texts, each padded to its `width`, for an encoder with an adapter."""
+
+    def __init__(self, columns: Sequence[str], width: int) -> None:
+        super().__init__()
+        details, self._width = {"columns": list(columns), "max_tokens": width}, width
+        self.input = Input("texts", "texts", "int64", (len(columns), None), details)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        padded = nn.functional.pad(tokens, (0, self._width), value=-1)
+        return padded[..., : self._width].flatten(1)
+
+
 class Prompts(Preprocessing):
     """The last tokens of a text. -1 pads it at its end, which no earlier token can see."""
 
@@ -91,8 +104,8 @@ def tokenizer_of(schema: Schema) -> Any:
     """That of a language model or of a table's encoder, or None."""
     if schema.base and schema.task.reads_tokens:
         return load_tokenizer(locate(schema.base.name, schema.base.revision))
-    if schema.encoder and schema.columns:
-        return load_encoder(*schema.encoder[:3]).processor
+    if (encoder := schema.encoder or schema.base) and schema.columns:
+        return load_encoder(*encoder[:3]).processor
     return None
 
 

@@ -10,7 +10,7 @@ from fedpersonal.datasets.own import ngrams
 from fedpersonal.datasets.own.calendars import DAY, STRAIGHT, YEAR
 from fedpersonal.datasets.own.codebook import HARMONICS, Codebook, Column, Time
 from fedpersonal.exporting.inputs import Input, Preprocessing
-from fedpersonal.exporting.pretrained import Embeddings
+from fedpersonal.exporting.pretrained import Embeddings, Tokens
 
 
 class TableInputs(Preprocessing):
@@ -35,10 +35,12 @@ class TableInputs(Preprocessing):
         if categories:
             steps.append((Categories(categories), [_of_column(own, book) for own in categories]))
             places |= {id(column): take(column.width) for column in categories}
-        if book.encoder:
-            texts = [column for column in columns if column.embedding]
-            embeddings = Embeddings(book.encoder, [column.name for column in texts])
-            steps.append((embeddings, [embeddings.input]))
+        if texts := [column for column in columns if column.embedding or column.tokens]:
+            names = [column.name for column in texts]
+            read = (
+                Embeddings(book.encoder, names) if book.encoder else Tokens(names, texts[0].width)
+            )
+            steps.append((read, [read.input]))
             places |= {id(column): take(column.width) for column in texts}
         for column in (column for column in columns if id(column) not in places):
             steps.append((nn.Identity(), [_of_column(column, book)]))

@@ -96,8 +96,8 @@ def dataset_keys(
     model = overridden({}, _starting("model", overrides)).get("model")
     model = {"name": model} if isinstance(model, str) else model
     if isinstance(model, dict) and "name" in model:
-        encoder = ModelSettings.parse(model, "model").encoder
-        keys |= {"encoder": encoder.model_dump()} if encoder else {}
+        pretrained = ModelSettings.parse(model, "model").for_own_data
+        keys |= {key: own.model_dump() for key, own in pretrained.items()}
     unit = privacy_of(overrides).unit
     return keys | ({"privacy_unit": unit} if unit else {})
 

@@ -165,9 +165,34 @@ class AdaptedImageEncoder(AdaptedEncoder):
         return logits
 
 
+class AdaptedTextEncoder(AdaptedEncoder):
+    """For a table. The head reads each text's embedding, and then the row's other inputs."""
+
+    def __init__(self, schema: Schema, rank: int, targets: Sequence[str]) -> None:
+        others = [column.width for column in schema.columns if column.kind != "tokens"]
+        super().__init__(schema, rank, targets, len(schema.columns) - len(others), sum(others))
+
+    def forward(self, rows: Tensor) -> Tensor:
+        columns = self.schema.columns
+        parts = list(zip(columns, rows.split([column.width for column in columns], 1), strict=True))
+        texts = [self._of_text(part.long()) for column, part in parts if column.kind == "tokens"]
+        others = [part for column, part in parts if column.kind != "tokens"]
+        logits: Tensor = self.head(torch.cat([*texts, *others], 1))
+        return logits
+
+    def _of_text(self, tokens: Tensor) -> Tensor:
+        if not torch.compiler.is_compiling():  # padding that all rows have is time lost
+            tokens = tokens[:, : max(int((tokens >= 0).any(0).sum()), 1)]
+        mask = (tokens >= 0).long()
+        return self.embedded(tokens.device, input_ids=tokens.clamp(min=0), attention_mask=mask)
+
+
 def adapted(schema: Schema, *, rank: int, target_modules: Sequence[str] = ()) -> Adapted:
-    kind = AdaptedLanguageModel if schema.task.reads_tokens else AdaptedImageEncoder
-    return kind(schema, rank, target_modules)
+    if schema.task.reads_tokens:
+        return AdaptedLanguageModel(schema, rank, target_modules)
+    return (AdaptedTextEncoder if schema.columns else AdaptedImageEncoder)(
+        schema, rank, target_modules
+    )
 
 
 def _layers_to_adapt(model: Any, targets: Sequence[str]) -> list[str]:

@@ -38,7 +38,8 @@ class Column(BaseModel):
     "". Each of the `categories` has an input that is 1 for it alone, however it is spelt unless
     the column is `exact`; "" stands for a missing value. If it is `sparse`, its one input is 1 plus
     the category's place, or 0. Free text has `ngrams` inputs. With an encoder it has a second
-    Column, whose inputs are the text's `embedding`. Ids that may not be listed are hashed into so
+    Column, whose inputs are the text's `embedding` or, for an adapter, its `tokens` in the
+    codebook's `base` model, padded with -1. Ids that may not be listed are hashed into so
     many `buckets`, which serve as sparse categories.
     """
 
@@ -51,6 +52,7 @@ class Column(BaseModel):
     sparse: bool = False
     ngrams: int = 0
     embedding: int = 0
+    tokens: int = 0
     buckets: int = 0
 
     @property
@@ -61,10 +63,12 @@ class Column(BaseModel):
     def width(self) -> int:
         if self.categories:
             return 1 if self.sparse else len(self.categories)
-        return self.ngrams or self.embedding or 1 + self.flags_missing
+        return self.ngrams or self.embedding or self.tokens or 1 + self.flags_missing
 
     @property
     def inputs(self) -> InputColumn:
+        if self.tokens:
+            return InputColumn(self.name, "tokens", self.width)
         if self.embedding:
             return InputColumn(self.name, "embedding", self.width)
         if self.sparse and self.ngrams:
@@ -157,6 +161,7 @@ class Codebook(BaseModel):
     tokens: Unit | None = None
     grey_levels: Scaling | None = None
     encoder: EncoderInfo | None = None
+    base: EncoderInfo | None = None
     absent: list[str] = []
     only_user: str | None = None
 
@@ -211,6 +216,7 @@ class Codebook(BaseModel):
             columns=columns,
             ordered=self.ordered,
             encoder=self.encoder,
+            base=self.base,
         )
 
     def numbers_of(self, names: list[str], unknown: int = UNKNOWN_LABEL) -> np.ndarray:

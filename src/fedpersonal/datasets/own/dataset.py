@@ -41,8 +41,8 @@ class OwnDataset(FederatedDataset):
             book.encoding = settings.encoding
             self.notes += notes
         self.book, self.schema = book, book.data_schema
-        if book.encoder:
-            self.data_hash += f"+{book.encoder.revision}"
+        if pretrained := book.encoder or book.base:
+            self.data_hash += f"+{pretrained.revision}"
         self.targets, self._lags = source.targets(book), None
         if book.lags and isinstance(source, TableSource):
             self._lags = source.lags(book, parts_of(splits, len(source)))

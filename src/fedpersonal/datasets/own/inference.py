@@ -81,7 +81,7 @@ class Inference:
         if may_drop and kind == "dates":
             return kind, "it holds dates; to split by them, give it to --time"
         sparse = self._settings.sparse
-        reads_text = sparse or self._settings.ngrams or self._settings.encoder
+        reads_text = sparse or self._settings.ngrams or self._settings.chosen_encoder
         if kind == "text" and reads_text and texts.distinct > 1:
             return kind, features.text_column(name, texts, sparse)
         if may_drop and column_types.are_all_different(texts):

@@ -116,15 +116,16 @@ def _columns(book: Codebook, limit: int) -> list[Line]:
 
 
 def _encoder(book: Codebook) -> list[Line]:
-    if not (encoder := book.encoder):
+    if not (encoder := book.encoder or book.base):
         return []
-    what = some([column.name for column in book.columns if column.embedding])
+    what = some([column.name for column in book.columns if column.embedding or column.tokens])
     if book.kind == "images":
         size = f"{encoder.image_size} pixels" if encoder.image_size else "its own size"
-        what = f"the images, at {size} (see dataset.encoder.image_size)"
+        section = "model" if book.base else "dataset.encoder"
+        what = f"the images, at {size} (see {section}.image_size)"
     return [
         ("Encoder", f"{encoder.name}, at the revision {encoder.revision[:12]}"),
-        ("", f"embeds {what}"),
+        ("", f"embeds {what}" + ", and has an adapter" * bool(book.base)),
     ]
 
 

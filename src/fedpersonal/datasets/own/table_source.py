@@ -11,7 +11,7 @@ from fedpersonal.datasets.own import features
 from fedpersonal.datasets.own.calendars import calendar_feature
 from fedpersonal.datasets.own.codebook import UNKNOWN_LABEL, Codebook, Column
 from fedpersonal.datasets.own.columns import Columns, Times
-from fedpersonal.datasets.own.embedding import embedded_feature
+from fedpersonal.datasets.own.embedding import embedded_feature, tokens_feature
 from fedpersonal.datasets.own.evidence import TableEvidence
 from fedpersonal.datasets.own.files import user_of
 from fedpersonal.datasets.own.formats import read_table
@@ -114,7 +114,7 @@ class TableSource(Source):
     def _read_fitted(self, fitted: Codebook) -> None:
         table = self._table
         for column in fitted.needed if table.omits_missing else ():
-            if (column.has_gaps or column.ngrams or column.embedding) and (
+            if (column.has_gaps or column.ngrams or column.embedding or column.tokens) and (
                 name := key(column.name)
             ) not in table.names:
                 table.cells[name], table.names[name] = "", column.name
@@ -192,6 +192,8 @@ class TableSource(Source):
             return features.numeric_feature(column, values)
         if column.embedding and book.encoder:
             return embedded_feature(book.encoder, values)
+        if column.tokens and book.base:
+            return tokens_feature(book.base, column, values)
         if column.buckets:
             return features.hashed_feature(column, values)
         feature = features.text_feature if column.ngrams else features.categorical_feature
