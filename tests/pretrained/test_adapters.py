@@ -28,6 +28,7 @@ from fedpersonal.datasets.shards import Shard
 from fedpersonal.deployment.shards import write_shards
 from fedpersonal.experiments.launch import launch
 from fedpersonal.exporting.adapters import HEAD, save_for_peft
+from fedpersonal.fitting.texts import plan_texts
 from fedpersonal.methods import Client, Method
 from fedpersonal.models.factory import initial_network
 from fedpersonal.pretrained.encoders import load_encoder
@@ -277,6 +278,18 @@ def test_adapters_train_under_differential_privacy(stories, language, tmp_path):
         folder = launch(on_texts(stories, language, *changes), tmp_path / "out")
     assert {row["user"] for row in user_rows(folder)} == WORDS.keys()
     assert all(own.lora_B.all() for own in load_model(folder).adapter)
+
+
+def test_a_private_fit_on_texts_has_no_seed_and_tells_no_length(stories, language, tmp_path):
+    changes = [f"model={{name: '{language}', adapter: lora}}", "dataset.window=8"]
+    (longer := tmp_path / "longer").mkdir()
+    for file in stories.iterdir():
+        (longer / file.name).write_text(file.read_text() * 9)
+    short, long = (
+        plan_texts(each, {}, [*changes, "privacy.epsilon=4"])[0] for each in (stories, longer)
+    )
+    assert short.privacy.seeded is False
+    assert short.model_dump(exclude={"dataset"}) == long.model_dump(exclude={"dataset"})
 
 
 def test_any_method_trains_b_and_the_head_alone(images, tmp_path):

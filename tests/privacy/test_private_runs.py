@@ -7,12 +7,22 @@ import pytest
 import torch
 from experiments.running import assert_same_run, stopped_in_round
 from flwr.app import ArrayRecord
-from helpers import Federation, distance, history, manifest, run, saved_tensors, strategy_of, user
+from helpers import (
+    Federation,
+    assert_same,
+    distance,
+    history,
+    manifest,
+    run,
+    saved_tensors,
+    strategy_of,
+    user,
+)
 from strategies.apps import grid_of, network, start
 
 from fedpersonal import protocol
 from fedpersonal.errors import BadInputError
-from fedpersonal.methods.exchange import Call
+from fedpersonal.methods.exchange import COHORT, Call
 from fedpersonal.privacy.accountant import Mechanism, epsilon_of
 from fedpersonal.privacy.aggregators import Gaussian
 from fedpersonal.privacy.noise import Noise
@@ -126,6 +136,26 @@ def test_a_real_node_tells_no_count_score_or_error(unit, real_nodes, caplog):
     assert "31337" not in json.dumps(bodies)
 
     assert federation.exported(weights, "t0") == {}
+
+
+@pytest.mark.parametrize("method", ["fedavg-ft", "fedper", "ditto"])
+def test_under_dp_sgd_no_row_decides_whether_its_user_answers(method, real_nodes):
+    users = {"t0": user(0, rows=0, support=0), "t1": user(1)}
+    users["t1"].train.all.inputs[0] = torch.inf
+    federation = Federation(users)
+    federation.start(method, 2, privacy=EPSILON | {"unit": "row"})
+    for _, reply in federation.exchanges(protocol.TRAIN):
+        (result,) = protocol.read_body(reply.content, protocol.Reply).results
+        assert result.weight > 1
+        assert protocol.read_tensors(reply.content)
+
+
+def test_a_real_node_without_a_folder_repeats_a_noisy_sum(real_nodes):
+    federation = Federation()
+    federation.start("mixed", privacy=EPSILON | {"noised_by": "nodes"})
+    asked, first = federation.exchanges(COHORT + "gradients")[0]
+    (again,) = federation.grid.send_and_receive([asked])
+    assert_same(*(protocol.read_tensors(each.content) for each in (first, again)))
 
 
 def test_a_node_refuses_to_train_without_the_noise():

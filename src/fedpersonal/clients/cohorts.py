@@ -81,7 +81,8 @@ class Cohorts:
         if not isinstance(gaussian := request.aggregator, Gaussian):
             raise refusal(f"`{request.task}` needs `privacy.epsilon`")
         # New noise on the same sum would tell more, so a message that comes again gets the old.
-        keeps = gaussian.node_variance and node.folder and not gaussian.masked
+        seen = node.folder or not node.simulated
+        keeps = gaussian.node_variance and seen and not gaussian.masked
         asked = digest(repr([request.task, request.users, size, checksum(storable(shared))]))
         asked += gaussian.model_dump_json()
         if keeps and self._store.has(SUM, asked):

@@ -179,7 +179,8 @@ class Tasks:
         def too_few_rows(user: User) -> str:
             count, support = len(user.train.all), user.train.support_size
             enough = 0 < support < count if method.needs_query else count > 0
-            return "" if enough else "too few train rows"
+            # To skip a user under DP-SGD would tell whether it has a first row.
+            return "" if enough or isinstance(aggregator, RowGaussian) else "too few train rows"
 
         def step(group: Group) -> None:
             generator = group.generator(request.seed, "train", request.round)
@@ -189,6 +190,8 @@ class Tasks:
             tensors, loss, weight = checks.client_update(method, client, personal)
             if isinstance(aggregator, PrivateAggregator):  # a user's number of rows is a secret
                 weight = client.dp_sgd.rows if client.dp_sgd else 1
+            if client.dp_sgd:  # a row that spoils a personal tensor must not stop the update
+                tensors = {n: t for n, t in tensors.items() if n in uploaded or t.isfinite().all()}
             check_finite(tensors | {"the loss": loss}, "update")
             shares = [weight] * len(group.users) if isinstance(weight, int | float) else weight
             each = zip(group.users.items(), shares, loss.view(-1).tolist(), strict=True)

@@ -77,6 +77,18 @@ def privacy_of(overrides: Sequence[str]) -> PrivacySettings:
     return privacy.model_copy(update={"seeded": False}) if unseeded else privacy
 
 
+def as_planned(users: Sequence[UserInfo], privacy: PrivacySettings) -> Sequence[UserInfo]:
+    """Under an epsilon, settings that followed the numbers of rows would tell them."""
+    if not privacy.epsilon:
+        return users
+    return [replace(user, train_rows=SUPPOSED_ROWS) for user in users]
+
+
+def private_rounds(users: Sequence[UserInfo], privacy: PrivacySettings) -> Keys:
+    """Each round costs, and a larger sum hides a user better."""
+    return {"rounds": PRIVATE_ROUNDS, "users_per_round": len(users)} if privacy.epsilon else {}
+
+
 def with_selected(
     dataset: Keys, overrides: Sequence[str], selected: Keys, privacy: PrivacySettings
 ) -> tuple[Keys, list[str]]:
@@ -136,9 +148,8 @@ def experiment_for(
     networks: bool,
     first_release: bool = False,
 ) -> Experiment:
-    if (privacy := privacy_of(overrides)).epsilon:  # the settings would tell the numbers of rows
-        users = [replace(user, train_rows=SUPPOSED_ROWS) for user in outline.users]
-        outline = outline._replace(users=users)
+    privacy = privacy_of(overrides)
+    outline = outline._replace(users=as_planned(outline.users, privacy))
     usual = _with_networks(outline) if networks else _with_sums(outline.kind, privacy)
     if outline.kind == "images" and dataset.get("encoder") and not names_networks(overrides):
         usual = _with_heads()
@@ -153,8 +164,8 @@ def experiment_for(
         own = with_adapters(outline.users, ADAPTERS_BATCH)
         settings |= own | {"evaluation": settings["evaluation"] | own["evaluation"]}
         usual = own["methods"]
-    if privacy.epsilon and networks:  # each round costs, and a larger sum hides a user better
-        settings |= {"rounds": PRIVATE_ROUNDS, "users_per_round": len(outline.users)}
+    if networks:
+        settings |= private_rounds(outline.users, privacy)
     labels = {method_label(each.partition("=")[0].strip()) for each in overrides}
     methods = [m for m in usual if m["label"] in labels or first_release or _suits(m, outline)]
     keys = overridden({**settings, "dataset": dataset, "methods": methods}, overrides)

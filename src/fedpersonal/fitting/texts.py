@@ -29,7 +29,7 @@ from fedpersonal.experiments.saved_models import REMEDY, ModelFolder, network_of
 from fedpersonal.experiments.swap import link_files
 from fedpersonal.fitting.adapters import PERSONAL, adapted_model, with_adapters
 from fedpersonal.fitting.predictions import LIKELIEST, UNKNOWN_USER
-from fedpersonal.fitting.recipes import LOCAL, SHARED
+from fedpersonal.fitting.recipes import LOCAL, SHARED, as_planned, private_rounds, privacy_of
 from fedpersonal.models.adapters import Adapted
 from fedpersonal.pretrained.encoders import kind_of
 from fedpersonal.pretrained.hub import locate
@@ -69,12 +69,15 @@ def plan_texts(
     first = parse_experiment(overridden({**given, "methods": "lora-local"}, of_the_data))
     job = first.trials[0].job
     dataset = as_model_reads(load_dataset(job.dataset, job.seed), job)
-    keys = with_adapters([u for u in dataset.users if u.role is Role.TRAINING], BATCH_SIZE)
+    privacy = privacy_of(overrides)
+    users = as_planned([user for user in dataset.users if user.role is Role.TRAINING], privacy)
+    keys = with_adapters(users, BATCH_SIZE) | private_rounds(users, privacy)
     keys["methods"].insert(0, {"name": "lora-local", "label": STOCK, "epochs": 0})
     populations = ["seen"] + ["unseen"] * any(user.role is Role.UNSEEN for user in dataset.users)
     keys["evaluation"] |= {"epochs": [0], "populations": populations}
     keys["evaluation"] |= {"metrics": ["perplexity", "accuracy"]}
     keys = overridden({**given, **keys, "save_personal_models": populations}, overrides)
+    keys["privacy"] = privacy.model_dump(exclude_unset=True)
     experiment = parse_experiment(keys)
     labels = [method.label for method in experiment.methods]
     if experiment.sweep or not {SHARED, PERSONAL} <= set(labels):

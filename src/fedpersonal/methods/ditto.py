@@ -31,7 +31,9 @@ class Ditto(Averaging):
         # Copied first, because training changes buffers in place.
         before = replace(client, weights=client.learner.working_copy(client.weights))
         update = super().client_update(client)
-        for own in islice(self.personalize(before), self.personal_epochs):
+        # Under DP-SGD a user without rows takes part too.
+        epochs = self.personal_epochs if len(client.rows.all) else 0
+        for own in islice(self.personalize(before), epochs):
             update = update._replace(tensors=update.tensors | with_prefix(OWN, own))
         return update
 

@@ -53,8 +53,10 @@ def _epsilon(parts: tuple[Mechanism, ...], delta: float) -> float:
     *_, rough = RDP(variables).compute_epsilon(delta, steps)
     if rough > MAX_EPSILON:
         return math.inf
+    if rough <= 0:  # delta alone covers so much noise
+        return 0.0
     accountant = prv.PRVAccountant(variables, PRECISION * rough, delta / 1000, steps)
-    return float(accountant.compute_epsilon(delta, steps)[2])
+    return max(float(accountant.compute_epsilon(delta, steps)[2]), 0.0)
 
 
 def _at_whole_orders(rdp: Callable[[float], float]) -> Callable[[float], float]:

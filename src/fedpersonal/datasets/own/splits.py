@@ -43,7 +43,8 @@ def split_users(source: Source, settings: OwnSettings, seed: int) -> dict[str, S
     roles = dict(zip((at for at in drawn if at not in newcomers), apart, strict=False))
     roles |= dict.fromkeys(newcomers, Role.UNSEEN)
     is_test = source.is_test
-    if is_test is not None and is_test[rows].sum() == sum(newcomers.values()):
+    apart_only = is_test is not None and is_test[rows].sum() == sum(newcomers.values())
+    if apart_only and not settings.privacy_unit:
         is_test = None  # the files split the users, and no user's rows
     groups = source.groups
     if settings.privacy_unit == "row" and not groups:  # or one more row would reshuffle the rest
@@ -95,7 +96,8 @@ def _split(
     if role is not Role.TRAINING:
         support, query = _cut_at(rows, max(support_size(len(rows), settings.support), 1), time)
         return Split(role, support, rows[:0], query)
-    if is_test is None:
+    # Under privacy, no other user's files decide whether this one's rows are cut.
+    if is_test is None or (settings.privacy_unit and not is_test[rows].any()):
         own, test = _cut(rows, settings.test_share, time)
     else:
         own, test = rows[~is_test[rows]], rows[is_test[rows]]
