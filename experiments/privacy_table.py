@@ -27,7 +27,7 @@ from fedpersonal.fitting.recipes import plan
 from fedpersonal.fitting.update import Arguments
 from fedpersonal.report.results import read_results
 
-TABLE, EPSILONS, SEEDS = MAIN["InstEval"], (1, 2, 4, 8, None), (0, 1, 2)
+TABLE, EPSILONS, SEEDS = MAIN["InstEval"], (None, 4, 1, 2, 8), (0, 1)
 # What the columns mean is public. Which values occur in them is not.
 TYPES = "dataset.types={d: ids, dept: categories}"
 PSEUDO_COUNTS = 0.5, 1, 2, 3, 5, 10, 30
@@ -37,11 +37,16 @@ OWN_FREQUENCIES = "own frequencies"
 def privacy_table(out: Path, seeds: Sequence[int] = SEEDS) -> list[dict[str, Any]]:
     """Writes a row for each method and epsilon, where null stands for no privacy."""
     found: dict[tuple[str, float | None], list[float]] = {}
-    with TemporaryDirectory() as work:
-        for seed in seeds:
+    for seed in seeds:
+        with TemporaryDirectory() as work:
             for method, epsilon, score in _scores(Path(work), seed):
                 print(f"seed {seed}, {method}, epsilon {epsilon}: {score:.4f}", flush=True)
                 found.setdefault((method, epsilon), []).append(score)
+        rows = _written(found, out)
+    return rows
+
+
+def _written(found: dict[tuple[str, float | None], list[float]], out: Path) -> list[dict[str, Any]]:
     rows = [
         {"method": method, "epsilon": epsilon, "score": round(fmean(own), 4)}
         | {"by_seed": [round(each, 4) for each in own]}
@@ -106,5 +111,5 @@ if __name__ == "__main__":
     given = parser.parse_args()
     table = privacy_table(given.out, given.seeds)
     for name in ("shared", "mixed"):
-        kept = ", ".join(f"{lead_kept(table, name, e):.0%} at {e}" for e in EPSILONS if e)
+        kept = ", ".join(f"{lead_kept(table, name, e):.0%} at {e}" for e in sorted(EPSILONS[1:]))
         print(f"`{name}` keeps of its lead: {kept}")

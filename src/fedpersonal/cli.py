@@ -329,6 +329,13 @@ def join(
     share_samples: Annotated[
         int, typer.Option(min=0, metavar="N", help="Let so many rows leave, as AdvPL needs.")
     ] = 0,
+    max_epsilon: Annotated[
+        float | None,
+        typer.Option(metavar="E", help="Cap a user's epsilon, over all runs of this folder."),
+    ] = None,
+    max_row_epsilon: Annotated[
+        float | None, typer.Option(metavar="E", help="The same for a row, as privacy.unit=row has.")
+    ] = None,
     imports: Annotated[
         list[str] | None,
         typer.Option(
@@ -355,9 +362,10 @@ def join(
         invited = read_invitation(invitation.expanduser())
 
         from fedpersonal.sites.choices import Choices
-        from fedpersonal.sites.join import announce, join, read_site
+        from fedpersonal.sites.join import check_site, join
 
         allowed = [name.strip() for names in imports or () for name in names.split(",")]
+        caps: dict[Any, float | None] = {"user": max_epsilon, "row": max_row_epsilon}
         choices = Choices(
             data.expanduser(),
             user,
@@ -366,9 +374,10 @@ def join(
             share_samples,
             share_scores,
             allowed,
+            {unit: cap for unit, cap in caps.items() if cap is not None},
         )
         if check:
-            announce(invited, read_site(invited, choices))
+            check_site(invited, choices, out and out.expanduser().absolute())
             print("Nothing has been sent.")
         else:
             join(invited, choices, out and out.expanduser().absolute(), update, _for_a_service())

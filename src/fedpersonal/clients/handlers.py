@@ -11,7 +11,7 @@ from fedpersonal import protocol
 from fedpersonal.clients import secure_sums, wrappers
 from fedpersonal.clients.consent import Consent, allowed_imports, is_simulated, state_folder
 from fedpersonal.clients.node import Node
-from fedpersonal.clients.privacy import check_counted, withheld
+from fedpersonal.clients.privacy import check_counted, withheld, without_row_counts
 from fedpersonal.clients.tasks import Tasks
 from fedpersonal.errors import BadInputError
 from fedpersonal.frozen import Frozen
@@ -70,7 +70,7 @@ def add_handlers(
 def register(node: Node, has_epsilon: bool = False) -> RecordDict:
     users = list(node.users())
     if has_epsilon and not node.simulated:
-        users = [replace(user, train_rows=1, validation_rows=0) for user in users]
+        users = without_row_counts(users)
     if node.has_privacy_mods:  # whether a user can train is all that the server needs
         users = [replace(u, train_rows=min(u.train_rows, 2), validation_rows=0) for u in users]
     return protocol.write(
@@ -92,7 +92,8 @@ def register(node: Node, has_epsilon: bool = False) -> RecordDict:
     )
 
 
-def reply(node: Node, message_type: str, content: RecordDict) -> RecordDict:
+def reply(node: Node, message_type: str, content: RecordDict, withhold: bool = True) -> RecordDict:
+    """A site does not `withhold` here, since it keeps its users' scores and errors first."""
     request, received = protocol.read_body(content, Request), protocol.read_tensors(content)
     if node.has_privacy_mods and not wrappers.stays_private(request, message_type):
         raise BadInputError(wrappers.NOT_PRIVATE)
@@ -101,7 +102,7 @@ def reply(node: Node, message_type: str, content: RecordDict) -> RecordDict:
     if request.privacy.epsilon:
         check_counted(request, node.simulated)
     tasks = Tasks(node, request, received)
-    withholds = bool(request.privacy.epsilon) and not node.simulated
+    withholds = withhold and bool(request.privacy.epsilon) and not node.simulated
     with wrappers.withholding_errors(request.private or withholds):
         results = tasks.run()
     if request.private:

@@ -1,5 +1,6 @@
 """What a node keeps to itself in a run with an epsilon."""
 
+from dataclasses import replace
 from logging import getLogger
 
 from fedpersonal import protocol
@@ -8,6 +9,7 @@ from fedpersonal.errors import NO_ROWS
 from fedpersonal.methods.exchange import COHORT, ExchangeMethod, Result, is_noised
 from fedpersonal.privacy.aggregators import PrivateAggregator, RowGaussian
 from fedpersonal.privacy.settings import refusal
+from fedpersonal.schema import UserInfo
 
 logger = getLogger("fedpersonal")
 
@@ -36,15 +38,19 @@ def check_counted(request: protocol.Request, simulated: bool) -> None:
         raise refusal(f"the answer to `{task}` would leave the node without noise")
 
 
+def without_row_counts(users: list[UserInfo]) -> list[UserInfo]:
+    return [replace(user, train_rows=1, validation_rows=0) for user in users]
+
+
 def withheld(request: protocol.Request, results: list[Result]) -> list[Result]:
     """A real node's results, without a score, a count or an error's text."""
     for user, result in zip(request.users, results, strict=True):
         if result.error:
             logger.warning("%s failed in `%s`: %s", user, request.task, result.error)
-    return [_withheld(request, result) for result in results]
+    return [withheld_result(request, result) for result in results]
 
 
-def _withheld(request: protocol.Request, result: Result) -> Result:
+def withheld_result(request: protocol.Request, result: Result) -> Result:
     training = request.task == protocol.TRAIN
     if training and isinstance(request.aggregator, RowGaussian) and result.weight:
         return Result(weight=result.weight)

@@ -101,15 +101,12 @@ def keep_total(home: Path, folder: RunFolder, privacy: PrivacySettings, ended: b
     charged its whole budget."""
     if not (privacy.epsilon or (home / LEDGER).exists()):
         return
-    ledger, record = Ledger.read(home), folder.manifest.privacy
+    ledger = Ledger.read(home)
     if (home / records.MANIFEST).exists():
         earlier = records.read_manifest(home)
         ledger.runs.setdefault(earlier.id, _spending(earlier))
-    spending = ledger.runs[folder.manifest.id] = _spending(folder.manifest)
-    if record and not ended:
-        spending.releases = [
-            Charge(what="a fit that has not ended", noise_multiplier=privacy.whole_noise)
-        ]
+    own = _spending(folder.manifest) if ended else Spending.whole(privacy)
+    ledger.runs[folder.manifest.id] = own
     for each in dict.fromkeys((home, folder.path)):
         ledger.write(each)
 

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ValidationError
 
 from fedpersonal.errors import BadInputError
 from fedpersonal.privacy.accountant import Mechanism, epsilon_of
-from fedpersonal.privacy.settings import Unit
+from fedpersonal.privacy.settings import PrivacySettings, Unit
 from fedpersonal.settings import Count, NonNegative, Positive
 from fedpersonal.storage import check_format, replace_file
 
@@ -27,10 +27,19 @@ class Charge(BaseModel):
 
 
 class Spending(BaseModel):
-    """Of one run. One without a `unit` had no privacy."""
+    """Of one run. One without a `unit` had no privacy. `latest` names a site's last answer."""
 
     unit: Unit | None
     releases: list[Charge] = []
+    latest: str | None = None
+
+    @classmethod
+    def whole(cls, privacy: PrivacySettings) -> Self:
+        """Of a run that has not ended."""
+        if not privacy.epsilon:
+            return cls(unit=None)
+        charge = Charge(what="the whole budget", noise_multiplier=privacy.whole_noise)
+        return cls(unit=privacy.unit, releases=[charge])
 
     def add(self, new: Charge) -> None:
         kind = {"what", "noise_multiplier", "sampling_rate"}

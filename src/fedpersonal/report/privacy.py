@@ -18,7 +18,7 @@ def privacy_notes(results: Results) -> list[str]:
     if (record := results.manifest.privacy) is None:
         return []
     notes = [f"{_from_others(record)} {_from_server(record)}" if record.releases else _NOTHING]
-    notes += _total(Ledger.read(results.folder), record.unit)
+    notes += total_notes(Ledger.read(results.folder), record.unit)
     if any(trial.method == SELECTED for trial in results.manifest.cells):
         notes.append(_OF_A_FIT)
     elif record.simulated:
@@ -45,10 +45,10 @@ _OF_A_FIT = (
 )
 
 
-def _total(ledger: Ledger, unit: Unit) -> list[str]:
+def total_notes(ledger: Ledger, unit: Unit, opening: str = "The") -> list[str]:
     if len(ledger.runs) < 2:
         return []
-    runs = f"The {len(ledger.runs)} runs of this folder together have"
+    runs = f"{opening} {len(ledger.runs)} runs of this folder together have"
     if math.isinf(epsilon := ledger.epsilon(unit)):
         return [f"{runs} no guarantee for a {unit}, as {LEDGER} shows."]
     return [f"{runs} epsilon {rounded_up(epsilon)} and delta {TOTAL_DELTA:g} for a {unit}."]

@@ -19,7 +19,7 @@ class Totals(BaseModel):
 
 
 class SiteRecord(BaseModel):
-    """`rows` are those that were learned from."""
+    """`rows` are those that were learned from, or 0 in a private run."""
 
     users: int
     rows: int

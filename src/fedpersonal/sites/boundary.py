@@ -13,6 +13,7 @@ from pydantic import TypeAdapter
 from fedpersonal import protocol, records
 from fedpersonal.clients import handlers
 from fedpersonal.clients.node import Node
+from fedpersonal.clients.privacy import withheld_result, without_row_counts
 from fedpersonal.clients.tasks import NO_CONSENT
 from fedpersonal.config.experiment import Experiment
 from fedpersonal.datasets.own.dataset import OwnDataset
@@ -28,6 +29,8 @@ from fedpersonal.storage import digest, replace_file
 KEPT = "the site has the details"
 # They would send a user's model or state, or replace it.
 NEVER = protocol.EXPORT, protocol.BLEND, protocol.BACKUP, protocol.RESTORE
+# Under privacy, their answers are the same whatever the site's rows are.
+SILENT = protocol.EVALUATE, protocol.PERSONALIZE, protocol.FORGET, protocol.HELD
 _OF_THE_MACHINE = re.compile(r"MemoryError|\w+Error: \[Errno \d+\] cannot write ")
 _RESULTS = TypeAdapter(dict[str, Result])
 
@@ -36,14 +39,18 @@ def pseudonyms(site: str, dataset: OwnDataset) -> dict[str, UserInfo]:
     """The users, by their places in an order that their labels decide.
 
     The organizer cannot work that out. With a random key, other users would be sampled in each run.
+    Under privacy the ids decide, or the order would tell of the rows.
     """
     key, width = hashlib.sha256(dataset.targets.tobytes()).hexdigest(), len(str(len(dataset.users)))
+    if dataset.settings.privacy_unit:
+        key = digest(repr(sorted(user.id for user in dataset.users)))
     users = sorted(dataset.users, key=lambda user: digest(key + user.id))
     return {f"{site}/{place:0{width}}": user for place, user in enumerate(users, 1)}
 
 
-def disguised(users: dict[str, UserInfo]) -> list[UserInfo]:
-    return [replace(user, id=pseudonym) for pseudonym, user in users.items()]
+def disguised(users: dict[str, UserInfo], has_epsilon: bool) -> list[UserInfo]:
+    found = [replace(user, id=pseudonym) for pseudonym, user in users.items()]
+    return without_row_counts(found) if has_epsilon else found
 
 
 def beyond(what: str) -> BadInputError:
@@ -53,10 +60,10 @@ def beyond(what: str) -> BadInputError:
     )
 
 
-def check_secure_sums(asked: PrivacySettings, told: PrivacySettings) -> None:
-    keys = {"secure_sums", "threshold", "colluders"}
-    if asked.model_dump(include=keys) != told.model_dump(include=keys):
-        raise beyond("other settings of secure sums")
+def check_privacy(asked: PrivacySettings, told: PrivacySettings) -> None:
+    """The schema's share follows from all sites' headers, so no invitation can state it."""
+    if asked.model_dump(exclude={"schema_share"}) != told.model_dump(exclude={"schema_share"}):
+        raise beyond("other settings of secure sums or privacy")
 
 
 class Boundary:
@@ -79,9 +86,8 @@ class Boundary:
 
     def register(self, data_hash: str) -> RecordDict:
         changes = {"partition": None, "partitions": None, "data_hash": data_hash}
-        return handlers.register(
-            replace(self.node, users=lambda: disguised(self._users), **changes)  # type: ignore[arg-type]
-        )
+        users = disguised(self._users, bool(self._experiment.privacy.epsilon))
+        return handlers.register(replace(self.node, users=lambda: users, **changes))  # type: ignore[arg-type]
 
     def reply(self, message_type: str, content: RecordDict) -> RecordDict:
         request = protocol.read_body(content, Request)
@@ -90,13 +96,15 @@ class Boundary:
         parts = {self._users[user].id: count for user, count in request.parts.items()}
         request = request.model_copy(update={"users": users, "parts": parts})
         asked = protocol.write(request, content.array_records["arrays"])
-        answer = handlers.reply(self.node, message_type, asked)
+        answer = handlers.reply(self.node, message_type, asked, withhold=False)
         reply = protocol.read_body(answer, Reply)
         self._keep(request, reply)
         told = Reply(
             results=_without_own_figures(request, reply.results),
             stack_error=_kind(reply.stack_error),
         )
+        if request.privacy.epsilon:
+            told = Reply(results=_under_privacy(request, reply.results))
         return protocol.write(told, answer.array_records["arrays"])
 
     def _check(self, request: Request) -> None:
@@ -115,7 +123,7 @@ class Boundary:
             raise beyond("scores on test rows")
         if request.seed != experiment.seeds[0]:
             raise beyond("another seed")
-        check_secure_sums(request.privacy, experiment.privacy)
+        check_privacy(request.privacy, experiment.privacy)
 
     def _keep(self, request: Request, reply: Reply) -> None:
         """The errors, and for the site's own report the validation scores of its candidates."""
@@ -146,6 +154,13 @@ class Boundary:
     def _validation(self) -> Path:
         assert self.node.folder
         return self.node.folder / records.VALIDATION
+
+
+def _under_privacy(request: Request, results: list[Result]) -> list[Result]:
+    """Not even who failed. A site makes any model that it lacks when it finishes."""
+    if request.task == protocol.TRAIN:
+        return [withheld_result(request, result) for result in results]
+    return [Result(note=NO_ROWS * (request.task == protocol.EVALUATE))] * len(results)
 
 
 def _without_own_figures(request: Request, results: list[Result]) -> list[Result]:

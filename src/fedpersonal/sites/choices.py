@@ -1,14 +1,16 @@
 """What a site decides for itself. No invitation or message can change it."""
 
+import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from fedpersonal.config.files import overridden
 from fedpersonal.errors import BadInputError
 from fedpersonal.fitting.fitted import OF_THE_FILE
+from fedpersonal.privacy.settings import Unit
 from fedpersonal.registry import importing_only
 from fedpersonal.settings import listed
 
@@ -17,7 +19,10 @@ OWN_SETTINGS = *(f"dataset.{key}" for key in OF_THE_FILE), "runtime.device", "ru
 
 @dataclass(frozen=True)
 class Choices:
-    """`samples` is how many rows may ever leave, and `scores` whether its test figures may."""
+    """`samples` is how many rows may ever leave, and `scores` whether its test figures may.
+
+    `caps` has the largest epsilon that all of its runs together may reach, for a user or a row.
+    """
 
     data: Path
     user: str | None = None
@@ -26,8 +31,11 @@ class Choices:
     samples: int = 0
     scores: bool = False
     imports: Sequence[str] = ()
+    caps: dict[Unit, float] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        if not all(0 < cap < math.inf for cap in self.caps.values()):
+            raise BadInputError("a cap on epsilon must be a number above 0")
         for setting in self.settings:
             if setting.partition("=")[0].strip() not in OWN_SETTINGS:
                 raise BadInputError(

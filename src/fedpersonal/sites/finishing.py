@@ -22,6 +22,7 @@ from fedpersonal.fitting.blending import blend_file
 from fedpersonal.fitting.selection import run_and_select
 from fedpersonal.fitting.stored_rows import store_rows_of_fit
 from fedpersonal.fitting.update import update_fit
+from fedpersonal.privacy.ledger import LEDGER, Ledger
 from fedpersonal.records import RoundRecord, TrialRecord
 from fedpersonal.runtime.inline import InlineGrid
 from fedpersonal.sites.boundary import Boundary
@@ -49,7 +50,10 @@ def finish(
         shutil.rmtree(staged, ignore_errors=True)
         with RunFolder.open(staged, experiment) as folder:
             folder.manifest.id, folder.manifest.data_hash = outcome.run, dataset.data_hash
+            folder.manifest.privacy = outcome.privacy if experiment.privacy.epsilon else None
             with folder.running({"engine": records.SITES_ENGINE}):
+                if (path / LEDGER).exists():  # for the report
+                    Ledger.read(path).write(staged)
                 describe_own_data(experiment, staged)
                 store_rows_of_fit(staged, dataset)
                 for trial, record in zip(trials, outcome.trials, strict=True):

@@ -9,6 +9,8 @@ from fedpersonal.errors import BadInputError
 
 # A site's state until the run has ended.
 WORK = ".work"
+# Its noisy answers, which outlast a change of plan.
+ANSWERS = ".answers"
 
 
 def check_folder(folder: Path, own: str) -> None:

@@ -17,9 +17,12 @@ from fedpersonal.deployment.site import MESSAGES, serve
 from fedpersonal.errors import BadInputError, one_line
 from fedpersonal.experiments.swap import finish_swap
 from fedpersonal.experiments.terminal import show_results
+from fedpersonal.privacy.ledger import LEDGER, Ledger, Spending
+from fedpersonal.report.privacy import total_notes
 from fedpersonal.report.results import read_results
+from fedpersonal.sites.budget import check_caps
 from fedpersonal.sites.choices import Choices
-from fedpersonal.sites.folders import WORK, check_folder
+from fedpersonal.sites.folders import ANSWERS, WORK, check_folder
 from fedpersonal.sites.site import PLAN, Site, SiteData, SiteStopped, kind_of
 from fedpersonal.sites.terms import Terms
 from fedpersonal.storage import digest
@@ -58,6 +61,28 @@ def announce(invitation: Invitation, data: SiteData) -> None:
     print(data.notice(), flush=True)
 
 
+def check_site(invitation: Invitation, choices: Choices, out: Path | None) -> None:
+    """As if a new run began. It writes nothing and connects to nobody."""
+    announce(invitation, data := read_site(invitation, choices))
+    _admit(_folder(data, out), data)
+
+
+def _folder(data: SiteData, out: Path | None) -> Path:
+    return out or Path("runs", data.name).absolute()
+
+
+def _admit(folder: Path, data: SiteData) -> Ledger:
+    """The earlier runs, if the caps allow a new one. One that left no ledger had no privacy."""
+    ledger, privacy = Ledger.read(folder), data.privacy
+    if (folder / JOINED).exists() and not (folder / LEDGER).exists():
+        ledger.runs["earlier"] = Spending(unit=None)
+    after = Ledger(runs=ledger.runs | {"": Spending.whole(privacy)})
+    check_caps(after, data.choices.caps)
+    if privacy.unit and ledger.runs:
+        print(*total_notes(after, privacy.unit, "With this one, the"))
+    return ledger
+
+
 def join(
     invitation: Invitation,
     choices: Choices,
@@ -67,7 +92,7 @@ def join(
 ) -> Path:
     """With `update`, it takes part again after a run has finished."""
     data = read_site(invitation, choices)
-    check_folder(folder := out or Path("runs", data.name).absolute(), JOINED)
+    check_folder(folder := _folder(data, out), JOINED)
     with occupied(folder):
         (folder / records.LOCK).touch()  # so that no reader takes the folder's files for data
         finish_swap(folder)
@@ -79,9 +104,9 @@ def join(
         data.download_encoder()
         print(f"Folder: {folder}, where {MESSAGES} lists each message", flush=True)
         write_unit(folder, "site", command)
-        if _take_part(invitation, Site(data, folder, joined.version), folder, update):
+        if _take_part(invitation, Site(data, folder, joined.version, update), folder, update):
             joined.model_copy(update={"ended": True}).write(folder / JOINED)
-            rmtree(folder / WORK, ignore_errors=True)
+            _tidy(folder)
     show_results(read_results(folder))
     print(f"Next:   fedpersonal predict {shlex.quote(str(folder))} NEW_ROWS")
     return folder
@@ -104,12 +129,24 @@ def _begin(folder: Path, data: SiteData, invitation: Invitation, update: bool) -
             )
         if (old.data, old.invitation) == (data.digest, asked) and not (old.ended and update):
             if old.ended:
-                rmtree(folder / WORK, ignore_errors=True)
+                _tidy(folder)
+            else:
+                check_caps(Ledger.read(folder), data.choices.caps)
             return old
+    ledger = _admit(folder, data)
     (folder / PLAN).unlink(missing_ok=True)
     joined = Joined(data=data.digest, invitation=asked, version=secrets.token_hex(16))
+    if not data.privacy.epsilon:
+        ledger.runs[joined.version] = Spending(unit=None)
+    if data.privacy.epsilon or (folder / LEDGER).exists():
+        ledger.write(folder)
     joined.write(path)
     return joined
+
+
+def _tidy(folder: Path) -> None:
+    for name in (WORK, ANSWERS):
+        rmtree(folder / name, ignore_errors=True)
 
 
 def _take_part(invitation: Invitation, site: Site, folder: Path, update: bool) -> bool:

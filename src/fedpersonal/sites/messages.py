@@ -5,7 +5,10 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from fedpersonal.datasets.own.codebook import Codebook
+from fedpersonal.datasets.own.private.counts import Counts, Histogram
+from fedpersonal.datasets.own.source import Header
 from fedpersonal.methods.exchange import Reason
+from fedpersonal.privacy.budget import SCHEMA_ROUNDS, PrivacyRecord
 from fedpersonal.protocol import Body
 from fedpersonal.records import TrialRecord
 from fedpersonal.report.diagnostics import Diagnostics
@@ -13,8 +16,8 @@ from fedpersonal.report.sites import Totals
 from fedpersonal.schema import UserInfo
 
 # Flower's message types, in the order in which they are sent.
-SUMMARY, AGREEMENT, PLAN, OUTCOME = (
-    f"query.{action}" for action in ("summary", "agreement", "plan", "outcome")
+SUMMARY, COUNTING, AGREEMENT, PLAN, OUTCOME = (
+    f"query.{action}" for action in ("summary", "counting", "agreement", "plan", "outcome")
 )
 
 Identifier = Annotated[str, Field(pattern=r"^[0-9a-f]{16,64}$")]
@@ -25,6 +28,26 @@ class Summary(Body):
 
     summary: str
     version: Identifier
+
+
+class PrivateSummary(Body):
+    """Under privacy, all that a Summary holds."""
+
+    header: Header
+    users: Annotated[int, Field(ge=1)]
+
+
+class Counting(Body):
+    """Under privacy: histograms that take so many of the `rounds` of the schema's `share`."""
+
+    data_hash: Identifier
+    share: Annotated[float, Field(gt=0, lt=1)]
+    rounds: Annotated[int, Field(ge=1, le=SCHEMA_ROUNDS)]
+    histograms: Annotated[list[Histogram], Field(min_length=1)]
+
+
+class Counted(Body):
+    counts: Counts
 
 
 class Agreement(Body):
@@ -55,6 +78,7 @@ class Outcome(Body):
 
     run: Identifier
     trials: list[TrialRecord]
+    privacy: PrivacyRecord | None = None
 
 
 class Done(Body):

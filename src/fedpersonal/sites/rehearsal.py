@@ -29,7 +29,8 @@ def rehearse(data: Path, terms: Terms, out: Path, update: bool = False) -> None:
     for key, given in terms.columns.items():
         options += [f"--{key}={each}" for each in (given if key == "drop" else [given])]
     options += [f"--set={setting}" for setting in terms.settings]
-    consent = ["--share-scores", *(f"--imports={name}" for name in experiment.imports), *again]
+    consent = [*(f"--imports={name}" for name in experiment.imports), *again]
+    consent += ["--share-scores"] * (not experiment.privacy.epsilon)
     if any(method.shares_samples for method in experiment.methods):
         consent.append(f"--share-samples={EVERY_SAMPLE}")
     print(f"Starting an organizer and {len(sites)} site(s) in {out}", flush=True)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
+from functools import partial
 from logging import getLogger
 from pathlib import Path
 from shutil import rmtree
@@ -23,20 +24,23 @@ from fedpersonal.core.devices import using_threads
 from fedpersonal.datasets.own import coded_as_agreed, reading_anew, split_source
 from fedpersonal.datasets.own.dataset import OwnDataset
 from fedpersonal.datasets.own.sites import summarize
-from fedpersonal.errors import describe, one_line
+from fedpersonal.errors import BadInputError, describe, one_line
 from fedpersonal.pretrained.hub import locate
+from fedpersonal.privacy.ledger import Ledger, Spending
 from fedpersonal.registry import check_allowed
 from fedpersonal.report.diagnostics import read_diagnostics
 from fedpersonal.report.fit.sites import totals_of
 from fedpersonal.report.results import read_results
 from fedpersonal.secure_sums import wire
 from fedpersonal.sites import messages
-from fedpersonal.sites.boundary import Boundary, beyond, check_secure_sums, disguised, pseudonyms
+from fedpersonal.sites.boundary import Boundary, beyond, check_privacy, disguised, pseudonyms
+from fedpersonal.sites.budget import SiteBudget, charge_of, check_caps
 from fedpersonal.sites.choices import Choices
 from fedpersonal.sites.finishing import finish
 from fedpersonal.sites.folders import WORK
-from fedpersonal.sites.messages import Agreement, Done, Outcome, Plan
-from fedpersonal.sites.notice import notice, sends
+from fedpersonal.sites.messages import Agreement, Done, Outcome, Plan, PrivateSummary
+from fedpersonal.sites.notice import notice, private_notice, sends
+from fedpersonal.sites.private_schema import counted
 from fedpersonal.sites.terms import Terms
 from fedpersonal.storage import digest, replace_file, writing
 
@@ -60,11 +64,21 @@ class SiteData:
     def __init__(self, name: str, terms: Terms, choices: Choices) -> None:
         self.name, self._terms, self.choices = name, terms, choices
         self.runtime = RuntimeSettings.parse(choices.runtime | {"engine": "inline"}, "runtime")
+        self.privacy = terms.privacy
+        check_caps(Ledger(runs={"": Spending.whole(self.privacy)}), choices.caps)
+        if self.privacy.epsilon and choices.scores:
+            raise BadInputError(
+                "--share-scores: test scores get no noise; remove it in a private run"
+            )
         with choices.importing(), reading_anew():
             seed = terms.check()[0].seeds[0]
             settings = self._settings(terms.names_networks, "table")
-            self.summary = summarize(settings, seed)
             self._source, self._splits = split_source(settings, seed)
+            self.summary = (
+                PrivateSummary(header=self._source.header, users=len(self._splits))
+                if self.privacy.epsilon
+                else summarize(settings, seed)
+            )
             self.possible = terms.possible(self._source.kind)
             for imported in self.possible[0].imports:
                 check_allowed(imported)
@@ -77,7 +91,13 @@ class SiteData:
             locate(encoder.name, encoder.revision)
 
     def notice(self) -> str:
+        if isinstance(self.summary, PrivateSummary):
+            settings = self._settings(False, self._source.kind)
+            return private_notice(self.name, self.summary, settings, self.possible, self.choices)
         return notice(self.name, self.summary, self.possible, self.choices)
+
+    def counted(self, content: RecordDict, budget: SiteBudget) -> RecordDict:
+        return counted(content, self._source, self._splits, self.privacy, budget)
 
     def coded(self, agreement: Agreement, folder: Path) -> OwnDataset:
         own = self._settings(agreement.networks, self._source.kind)
@@ -95,7 +115,7 @@ class SiteData:
             raise beyond(f"the method `{method.label}`")
         if experiment.seeds != [self.seed] or experiment.sweep:
             raise beyond("other seeds or a sweep")
-        check_secure_sums(experiment.privacy, self.possible[0].privacy)
+        check_privacy(experiment.privacy, self.possible[0].privacy)
         return experiment
 
     def _settings(self, networks: bool, kind: str) -> OwnSettings:
@@ -104,10 +124,14 @@ class SiteData:
 
 
 class Site:
-    """`version` names the data to the organizer. `has_models` is of the run that was planned."""
+    """`version` names the data to the organizer. `has_models` is of the run that was planned.
 
-    def __init__(self, data: SiteData, folder: Path, version: str) -> None:
+    If it `renews`, it grants a new privacy budget to a run that the organizer has begun anew.
+    """
+
+    def __init__(self, data: SiteData, folder: Path, version: str, renews: bool = False) -> None:
         self._data, self._folder, self._version = data, folder, version
+        self._budget = SiteBudget(folder, version, data.privacy, data.choices.caps, renews)
         self._plan: Plan | None = None
         self._coded: tuple[Agreement, OwnDataset] | None = None
         self._failure: Exception | None = None
@@ -115,6 +139,7 @@ class Site:
         self.has_models, self.app = False, ClientApp()
         answers: dict[str, Callable[[Message], RecordDict]] = {
             messages.SUMMARY: self._summary,
+            messages.COUNTING: self._counting,
             messages.AGREEMENT: self._agreement,
             messages.PLAN: self._planned,
             messages.OUTCOME: self._outcome,
@@ -143,16 +168,23 @@ class Site:
             self._failure = error
             with suppress(OSError):
                 self._log(describe(error))
-            content = protocol.write(messages.Stopped(kind=type(error).__name__))
+            kind = "Error" if self._data.privacy.epsilon else type(error).__name__
+            content = protocol.write(messages.Stopped(kind=kind))
         return Message(content, reply_to=message)
 
     def _summary(self, message: Message) -> RecordDict:
         summary = self._data.summary.model_dump_json()
         return protocol.write(messages.Summary(summary=summary, version=self._version))
 
+    def _counting(self, message: Message) -> RecordDict:
+        if not self._data.privacy.epsilon:
+            raise beyond("histograms")
+        return self._data.counted(message.content, self._budget)
+
     def _agreement(self, message: Message) -> RecordDict:
         dataset = self._dataset(protocol.read_body(message.content, Agreement))
-        return protocol.write(messages.Users(users=disguised(pseudonyms(self._data.name, dataset))))
+        users = disguised(pseudonyms(self._data.name, dataset), bool(self._data.privacy.epsilon))
+        return protocol.write(messages.Users(users=users))
 
     def _dataset(self, agreement: Agreement) -> OwnDataset:
         if agreement.version != self._version:
@@ -201,7 +233,15 @@ class Site:
     def _request(self, message: Message) -> RecordDict:
         if _about(message).get("run", "").partition("/")[0] != self._following.run:
             raise _OutOfStep
-        plain = self._boundary.reply(message.metadata.message_type, message.content)
+        reply, charge = (
+            partial(self._boundary.reply, message.metadata.message_type, message.content),
+            None,
+        )
+        if self._data.privacy.epsilon:
+            request = protocol.read_body(message.content, protocol.Request)
+            charge = charge_of(request, self._boundary.node.schema)
+        versions = self._following.data_hash
+        plain = self._budget.answer(versions, charge, message.content, reply) if charge else reply()
         return secure_sums.conceal(self._boundary.node, message.content, plain)
 
     def _secure_sum(self, message: Message) -> RecordDict:

@@ -12,6 +12,7 @@ from fedpersonal.fitting import recipes
 from fedpersonal.fitting.api import encoder_keys, overrides_of
 from fedpersonal.fitting.recipes import Keys, Outline
 from fedpersonal.fitting.update import Arguments
+from fedpersonal.privacy.settings import PrivacySettings
 from fedpersonal.schema import Role, Schema, Task, UserInfo
 
 # No invitation may say what a site reads, or have it import a partitioner.
@@ -33,6 +34,19 @@ class Terms(Arguments):
     def names_networks(self) -> bool:
         return recipes.names_networks(self.settings)
 
+    @property
+    def privacy(self) -> PrivacySettings:
+        """Sites add their own noise, from the system's source."""
+        privacy = recipes.privacy_of(self.settings)
+        if privacy.seeded or privacy.noised_by == "server":
+            key = "seeded" if privacy.seeded else "noised_by"
+            raise BadInputError(f"privacy.{key}: each site draws its own noise; remove the setting")
+        return privacy.model_copy(update={"noised_by": "nodes"}) if privacy.epsilon else privacy
+
+    def with_selected(self, selected: Keys, privacy: PrivacySettings) -> Self:
+        columns, settings = recipes.with_selected(self.columns, self.settings, selected, privacy)
+        return self.model_copy(update={"columns": columns, "settings": settings})
+
     def dataset(self, networks: bool, kind: str = "table") -> Keys:
         """Of data that is nowhere, as the organizer's is."""
         keys = recipes.dataset_keys(self.columns, self.settings, networks, kind)
@@ -46,13 +60,16 @@ class Terms(Arguments):
     def experiment(self, outline: Outline) -> Experiment:
         networks = self.names_networks or recipes.needs_networks(outline)
         keys = self.own_settings(networks, outline.kind).model_dump(exclude_unset=True)
-        experiment = recipes.experiment_for(outline, keys, self.settings, networks)
+        settings = self.settings + ["privacy.noised_by=nodes"] * bool(self.privacy.epsilon)
+        experiment = recipes.experiment_for(outline, keys, settings, networks)
         runtime = experiment.runtime
         refused = {
             "seeds: a run among sites has one seed": len(experiment.seeds) > 1,
             "save_personal_models: models stay at the sites": experiment.save_personal_models,
             "runtime.min_nodes: a run waits for all of its --sites": runtime.min_nodes,
             "runtime.address: a run among sites uses no Ray": runtime.address,
+            "methods: a site cannot count what its samples tell": self.privacy.epsilon
+            and any(method.shares_samples for method in experiment.methods),
         }
         for reason in (reason for reason, applies in refused.items() if applies):
             raise BadInputError(f"{reason}; remove the setting")

@@ -10,6 +10,7 @@ from fedpersonal.config.files import overridden, parse_experiment
 from fedpersonal.core.devices import using_threads
 from fedpersonal.core.tensors import Tensors, with_prefix
 from fedpersonal.datasets.own.codebook import Codebook
+from fedpersonal.datasets.own.declared import declared_codebook
 from fedpersonal.datasets.own.sites import SiteSummary, agree
 from fedpersonal.datasets.own.summary import summary_of_codebook
 from fedpersonal.errors import BadInputError, RunFailedError
@@ -27,6 +28,7 @@ from fedpersonal.report.sites import SiteRecord, SiteRecords
 from fedpersonal.sites import messages
 from fedpersonal.sites.grid import OutOfStepError, SitesGrid
 from fedpersonal.sites.messages import Agreement, Done, Outcome, Plan, Summary, Users
+from fedpersonal.sites.private_schema import agreed_header, select_among
 from fedpersonal.sites.terms import Terms
 from fedpersonal.storage import digest, replace_file
 from fedpersonal.terminal_text import harmless
@@ -55,7 +57,10 @@ class _Training:
         empty = RecordDict()
         self._summaries = grid.ask(messages.SUMMARY, dict.fromkeys(grid.sites, empty), Summary)
         self._networks = terms.names_networks
-        self._book, self._notes = self._agree()
+        self._data_hash = digest(repr([(s, own.version) for s, own in self._summaries.items()]))
+        # With what private selection adds to them.
+        self._whole_terms = terms
+        self._book, self._notes = self._select() if terms.privacy.epsilon else self._agree()
         contents = {site: protocol.write(self._agreement(site)) for site in grid.sites}
         answers = grid.ask(messages.AGREEMENT, contents, Users)
         self._users = {site: answer.users for site, answer in answers.items()}
@@ -72,20 +77,32 @@ class _Training:
         self._networks = True
         return agree(parsed, self._terms.own_settings(self._networks, kind))
 
+    def _select(self) -> tuple[Codebook, list[str]]:
+        terms = self._terms
+        header, users = agreed_header({s: own.summary for s, own in self._summaries.items()})
+        settings = terms.own_settings(self._networks, header.kind)
+        found = select_among(self._grid, self._data_hash, header, users, settings, terms.privacy)
+        terms = self._whole_terms = terms.with_selected(*found)
+        book = declared_codebook(header, terms.own_settings(self._networks, header.kind))
+        self._networks |= recipes.needs_networks(Outline(header.kind, book.data_schema, []))
+        return declared_codebook(header, terms.own_settings(self._networks, header.kind)), []
+
     def _agreement(self, site: str) -> Agreement:
         version = self._summaries[site].version
         return Agreement(codebook=self._book, networks=self._networks, version=version)
 
     def run(self) -> None:
         everyone = [user for users in self._users.values() for user in users]
-        if not any(user.validation_rows for user in everyone):
+        if not (self._terms.privacy.epsilon or any(user.validation_rows for user in everyone)):
             grouped = self._terms.own_settings(self._networks, self._book.kind).group
             raise BadInputError(
                 f"--group: no site has enough values of `{grouped}` to keep some for validation"
                 if grouped
                 else "no site has a user with three labelled rows; is --user right?"
             )
-        planned = self._terms.experiment(Outline(self._book.kind, self._book.data_schema, everyone))
+        planned = self._whole_terms.experiment(
+            Outline(self._book.kind, self._book.data_schema, everyone)
+        )
         metrics_for(self._book.task, planned.evaluation.metrics)
         # Only the sites score test rows, once they have their models.
         experiment = parse_experiment(overridden(planned.resolved(), ["evaluation.populations=[]"]))
@@ -100,8 +117,7 @@ class _Training:
             self._record(self._hand_out(experiment, folder, sorted(u.id for u in everyone)))
 
     def _open(self, experiment: Experiment) -> RunFolder:
-        data_hash = digest(repr([(site, own.version) for site, own in self._summaries.items()]))
-        begun = (self._folder / records.MANIFEST).exists()
+        data_hash, begun = self._data_hash, (self._folder / records.MANIFEST).exists()
         if not begun or records.read_manifest(self._folder).data_hash != data_hash:
             discard_run(self._folder)
             if begun:
@@ -147,7 +163,8 @@ class _Training:
             record.model_copy(update={"unscored": {}, "unsaved": {}})
             for record in manifest.trials.values()
         ]
-        content = protocol.write(Outcome(run=manifest.id, trials=trials), protocol.pack(learned))
+        outcome = Outcome(run=manifest.id, trials=trials, privacy=manifest.privacy)
+        content = protocol.write(outcome, protocol.pack(learned))
         return self._grid.ask(messages.OUTCOME, dict.fromkeys(self._users, content), Done)
 
     def _record(self, answers: dict[str, Done]) -> None:
@@ -160,6 +177,7 @@ class _Training:
                 print(harmless(f"The figures of {site} do not fit the data, and are left out"))
                 totals = None
             rows = sum(user.train_rows + user.validation_rows for user in users)
+            rows *= not self._terms.privacy.epsilon  # they are not told
             sites[site] = SiteRecord(users=len(users), rows=rows, totals=totals)
         replace_file(self._folder / records.DIAGNOSTICS, sums.model_dump_json() + "\n")
         SiteRecords(sites=sites).write(self._folder)

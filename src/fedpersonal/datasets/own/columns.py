@@ -73,6 +73,17 @@ class Columns:
                 self.check_numbers(column, remedy)
             self._check_signs(column, numbers, units[column])
 
+    def any_numbers(self, columns: list[str]) -> dict[str, Values]:
+        """With NaN for any other cell, and no check. The numeric columns show the decimal mark."""
+        given = {
+            c: own._replace(distinct=plain(own.distinct))
+            for c in columns
+            for own in [self.values(c)]
+        }
+        numeric = {c: own for c, own in given.items() if own.map(are_numbers).mean() > 0.5}
+        mark = read_numbers(self.table, numeric, self._settings.decimal, None)[1]
+        return read_numbers(self.table, given, mark or self._settings.decimal or "point", None)[0]
+
     def check_numbers(self, column: str, remedy: str) -> None:
         filled = self.values(column).map(lambda texts: texts != "")
         unread = self.numbers[column].map(np.isnan) & filled

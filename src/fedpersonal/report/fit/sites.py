@@ -56,7 +56,7 @@ def site_tables(fit: FitResults) -> Iterator[Table]:
         return [
             name,
             f"{sum(site.users for site in sites):,}",
-            f"{sum(site.rows for site in sites):,}",
+            f"{rows:,}" if (rows := sum(site.rows for site in sites)) else "",
             *(score(sites, method, metric) for method in (SELECTED, *FLOORS)),
             *(f"{own.total:,.0f} of {own.size:,}" if own.size else "" for own in worse),
         ]
@@ -70,7 +70,11 @@ def site_tables(fit: FitResults) -> Iterator[Table]:
             *(f"Worse off than with {floor}" for floor in FLOORS),
         ],
         rows=[*(line(name, [own]) for name, own in fit.sites.items()), line("All", everyone)],
-        caption="Rows are those that were learned from."
+        caption=(
+            "Rows are those that were learned from."
+            if any(s.rows for s in everyone)
+            else "The sites tell no numbers of rows."
+        )
         + f" The scores are {metric_name(metric)} on test rows, as means over users, of the sites "
         "that share them." * shared,
     ).without_empty_columns()

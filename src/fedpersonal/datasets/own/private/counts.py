@@ -1,5 +1,6 @@
 """Noisy histograms of some columns. All of one user or row together has a length of at most 1."""
 
+from collections.abc import Iterator
 from statistics import NormalDist
 from typing import Annotated, Literal
 
@@ -60,8 +61,8 @@ def clean_counts(
     learned = (own for own in splits.values() if own.role is Role.TRAINING)
     rows = np.concatenate([part for own in learned for part in (own.train, own.validation)])
     units, found = source.owner[rows] if unit == "user" else rows, []
-    for histogram in asked:
-        cells = pd.DataFrame({"unit": units, "bin": _bins(source, histogram)[rows]}).dropna()
+    for histogram, bins in zip(asked, _bins(source, asked), strict=True):
+        cells = pd.DataFrame({"unit": units, "bin": bins[rows]}).dropna()
         counts = cells.groupby(["unit", "bin"]).size().sort_values(ascending=False, kind="stable")
         counts = counts.groupby(level="unit").head(MAX_VALUES)
         # By roots, a user's rarer values get more of its weight, and so more of them are selected.
@@ -89,25 +90,27 @@ def noisy_counts(
     ]
 
 
-def _bins(source: Source, histogram: Histogram) -> np.ndarray:
-    """For each row, with None where it counts for nothing."""
+def _bins(source: Source, asked: list[Histogram]) -> Iterator[np.ndarray]:
+    """For each histogram and row, with None where the row counts for nothing."""
     if not isinstance(source, TableSource):
-        return np.array(source.label_names, object)[source.label]
-    header, column = source.header, key(histogram.column)
-    if column not in (key(name) for name in [*header.inputs, header.label, header.time] if name):
-        return np.full(len(source), None)
-    values = source.columns.values(column)
-    if histogram.of == "values":
-        return values.map(lambda texts: texts.to_numpy(object))
-    if histogram.of == "kinds":
-        return values.map(_kinds)
-    if header.time and column == key(header.time):
-        numbers = np.asarray(source.time)
-    else:
-        source.columns.read_numbers({column: None})
-        numbers = source.columns.numbers[column].map(np.asarray)
-    places = np.searchsorted(histogram.edges[1:-1], numbers, "right")
-    return np.where(np.isnan(numbers), np.array(None), np.array(histogram.bins, object)[places])
+        yield from [np.array(source.label_names, object)[source.label]] * len(asked)
+        return
+    header, time = source.header, key(source.header.time or "")
+    here = {key(name) for name in [*header.inputs, header.label, header.time] if name}
+    wanted = {key(each.column) for each in asked if each.of == "numbers"} & here - {time}
+    read = source.columns.any_numbers(sorted(wanted))
+    for histogram in asked:
+        if (column := key(histogram.column)) not in here:
+            yield np.full(len(source), None)
+        elif histogram.of == "values":
+            yield source.columns.values(column).map(lambda texts: texts.to_numpy(object))
+        elif histogram.of == "kinds":
+            yield source.columns.values(column).map(_kinds)
+        else:
+            numbers = np.asarray(source.time) if column == time else read[column].map(np.asarray)
+            places = np.searchsorted(histogram.edges[1:-1], numbers, "right")
+            names = np.array([*histogram.bins, None], object)
+            yield names[np.where(np.isnan(numbers), -1, places)]
 
 
 def _kinds(texts: pd.Series) -> np.ndarray:

@@ -40,7 +40,7 @@ def agree(
 
 
 def _agreed(sites: dict[str, SiteSummary], settings: OwnSettings) -> tuple[Codebook, list[str]]:
-    _alike({name: own.kind for name, own in sites.items()}, "the data", "give all one kind")
+    alike({name: own.kind for name, own in sites.items()}, "the data", "give all one kind")
     labels = _added(own.labels for own in sites.values())
     if all(own.table for own in sites.values()):
         evidence = MergedEvidence(sites, labels, settings)
@@ -52,16 +52,16 @@ def _agreed(sites: dict[str, SiteSummary], settings: OwnSettings) -> tuple[Codeb
         shapes = {
             name: "{} channel(s) of {} by {}".format(*own.shape) for name, own in images.items()
         }
-        _alike(shapes, "an image", "give all one size")
+        alike(shapes, "an image", "give all one size")
         grey, shape = all(own.grey for own in images.values()), next(iter(images.values())).shape
         levels = [level for own in images.values() for level in own.levels or ()]
         return image_codebook(sorted(labels.index), grey, shape, levels, "the sites"), []
     units = {name: own.tokens for name, own in sites.items() if own.tokens}
-    unit = _alike(units, "what a token is", "say which, as in --set dataset.tokens=lines")
+    unit = alike(units, "what a token is", "say which, as in --set dataset.tokens=lines")
     return token_codebook(labels, unit, settings), []
 
 
-def _alike(by_site: Mapping[str, T], what: str, remedy: str) -> T:
+def alike(by_site: Mapping[str, T], what: str, remedy: str) -> T:
     (site, first), *others = by_site.items()
     for other, own in others:
         if own != first:
@@ -165,7 +165,7 @@ class MergedEvidence(Evidence):
     def _merge_times(self) -> None:
         times = {site: own.time for site, own in self._tables.items()}
         names = {site: f"`{key(own.name)}`" if own else "not given" for site, own in times.items()}
-        _alike(names, "the column of times", "give all the same --time")
+        alike(names, "the column of times", "give all the same --time")
         found = {site: own for site, own in times.items() if own}
         self.times, self.times_are_dates = None, False
         if found:
@@ -173,9 +173,7 @@ class MergedEvidence(Evidence):
             self.names.setdefault(key(name), name)
             self._settings = self._settings.model_copy(update={"time": name})
             kinds = {site: "dates" if own.are_dates else "numbers" for site, own in found.items()}
-            self.times_are_dates = (
-                _alike(kinds, f"the column `{name}`", "write it alike") == "dates"
-            )
+            self.times_are_dates = alike(kinds, f"the column `{name}`", "write it alike") == "dates"
             if (sums := _summed(own.sums for own in found.values()))["filled"]:
                 self.times = Statistics(sums, _added(own.counts for own in found.values()))
 
@@ -220,7 +218,7 @@ class MergedEvidence(Evidence):
             held = {"dates": "dates", "ids": "ids"}.get(str(told[other].type), "text")
             setting = "task=classification" if is_label else f"types.{name}=categories"
             remedy = f"write it alike, or give --set dataset.{setting}"
-            _alike({one: "numbers", other: held}, f"the column `{name}`", remedy)
+            alike({one: "numbers", other: held}, f"the column `{name}`", remedy)
         found = column_types.type_of_texts(name, self.texts[column])
         return "ids" if found == "numbers" else found
 
@@ -233,7 +231,7 @@ class MergedEvidence(Evidence):
             )
             units |= dict.fromkeys(small, "in fractions")
         what = f"the column `{self.names[column]}`"
-        return _alike(units, what, "write it alike").removeprefix("in ") if units else ""
+        return alike(units, what, "write it alike").removeprefix("in ") if units else ""
 
     def numbers(self, units: dict[str, str]) -> dict[str, Statistics]:
         return {column: self._numbers(column) for column in units}
