@@ -84,7 +84,7 @@ def test_but_for_the_noisy_sums_other_rows_give_the_same_answers(tmp_path, setti
                 body.pop(random, None)
             for result in body.get("results", ()) if unit == "row" else ():
                 result.pop("weight", None)  # a noisy count
-        return bodies
+        return sorted(map(json.dumps, bodies))  # sites register in any order
 
     assert answers("few", 9, 0) == answers("many", 40, 3)
 
