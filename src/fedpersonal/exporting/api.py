@@ -18,7 +18,7 @@ from fedpersonal.exporting.adapters import export_adapter
 from fedpersonal.exporting.alternatives import advice
 from fedpersonal.exporting.examples import expected_outputs, write_examples
 from fedpersonal.exporting.forms import NotExportableError, SearchesError
-from fedpersonal.exporting.pretrained import tokenizer_of, write_tokenizer
+from fedpersonal.exporting.pretrained import write_tokenizer
 from fedpersonal.exporting.saved import Saved, saved_model
 from fedpersonal.extras import import_extra
 from fedpersonal.models.gaussian_process import KernelModel
@@ -78,8 +78,8 @@ def _write(saved: Saved, folder: Path) -> dict[str, Any]:
 
     whole, target = Whole(saved), saved.target
     write_graph(whole, folder / "model.onnx")
-    if saved.kind != "array" and (tokenizer := tokenizer_of(saved.schema)) is not None:
-        write_tokenizer(tokenizer, folder / "tokenizer.json")
+    if saved.kind != "array":
+        write_tokenizer(saved.schema, folder / "tokenizer.json")
     about = description(saved, whole.inputs.inputs, whole.outputs)
     _write_json(folder / ABOUT, about)
     shutil.copyfile(predict.__file__, folder / "predict.py")
@@ -96,11 +96,16 @@ def _write(saved: Saved, folder: Path) -> dict[str, Any]:
     rows = zip(*(own.tolist() for own in expected.values()), strict=True)
     lines = (json.dumps(dict(zip(expected, row, strict=True))) + "\n" for row in rows)
     (folder / "expected.jsonl").write_text("".join(lines))
-    readme = README.format(packages=" ".join(about["requires"]), example=examples[0].name)
+    readme = README.format(packages=_quoted(about["requires"]), example=examples[0].name)
     (folder / "README.md").write_text(readme)
     about["files"] = sorted(file.name for file in folder.iterdir())
     _write_json(folder / ABOUT, about)
     return about
+
+
+def _quoted(requirements: list[str]) -> str:
+    """In the quotation marks that every shell knows."""
+    return " ".join(f'"{own}"' if "<" in own else own for own in requirements)
 
 
 def _write_json(path: Path, content: dict[str, Any]) -> None:
@@ -167,6 +172,6 @@ def _summary(saved: Saved, about: dict[str, Any], folder: Path) -> list[str]:
         *filter(None, [saved.note]),
         f"On made-up rows it is within {about['check']['difference']:.1g}{unit} of fedpersonal's.",
         *(f"It holds the user's {what}, so guard it as you would those." for what in private),
-        f"Next:  pip install {' '.join(about['requires'])}",
+        f"Next:  pip install {_quoted(about['requires'])}",
         f"       {shlex.join(['python', *files])}",
     ]

@@ -20,7 +20,7 @@ from fedpersonal.schema import Task
 PACKAGES = {
     **dict.fromkeys(["ngrams", "summed-ngrams"], "scikit-learn"),
     **dict.fromkeys(["pixels", "photo"], "pillow"),
-    **dict.fromkeys(["texts", "prompt"], "tokenizers"),
+    **dict.fromkeys(["texts", "prompt"], "tokenizers<1"),  # 1.0 has another interface
 }
 README = """\
 # A model from fedpersonal

@@ -84,10 +84,7 @@ class Model:
     def tokenizer(self) -> Any:
         from tokenizers import Tokenizer
 
-        tokenizer = Tokenizer.from_file(str(self.folder / "tokenizer.json"))
-        tokenizer.no_padding()
-        tokenizer.no_truncation()
-        return tokenizer
+        return Tokenizer.from_file(str(self.folder / "tokenizer.json"))
 
     def read(self, file: str | Path) -> list[Any]:
         """The rows of a CSV or JSON Lines file, an image, a text or a NumPy file."""
@@ -379,9 +376,8 @@ def summed_ngrams(rows: Sequence[Row], about: Keys, model: Model) -> list[np.nda
 
 
 def texts(rows: Sequence[Row], about: Keys, model: Model) -> np.ndarray:
-    model.tokenizer.enable_truncation(about["max_tokens"])
     each = [row.text(column) or " " for row in rows for column in about["columns"]]
-    return padded([own.ids for own in model.tokenizer.encode_batch(each)])
+    return padded([list(model.tokenizer.encode(text).ids) for text in each])
 
 
 def padded(tokens: list[list[int]]) -> np.ndarray:
@@ -452,7 +448,7 @@ def in_colour(image: Any, levels: Keys | None) -> Any:
 
 
 def prompts(rows: Sequence[str], about: Keys, model: Model) -> np.ndarray:
-    found = [own.ids[-about["max_tokens"] :] for own in model.tokenizer.encode_batch(list(rows))]
+    found = [list(model.tokenizer.encode(text).ids)[-about["max_tokens"] :] for text in rows]
     if not all(found):
         raise ValueError("a text is empty, so there is nothing to go on from")
     return padded(found)

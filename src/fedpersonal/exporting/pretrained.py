@@ -1,6 +1,7 @@
 """The inputs of a pretrained model: photos after its resizing, and texts in its tokens."""
 
 from collections.abc import Sequence
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -109,7 +110,16 @@ def tokenizer_of(schema: Schema) -> Any:
     return None
 
 
-def write_tokenizer(tokenizer: Any, path: Path) -> None:
+def write_tokenizer(schema: Schema, path: Path) -> None:
+    """If there is one. The file says where an encoder's texts are cut, and pads none."""
+    if (tokenizer := tokenizer_of(schema)) is None:
+        return
     if not tokenizer.is_fast:
         raise NotExportableError("its tokenizer is not one of the library `tokenizers`")
-    tokenizer.backend_tokenizer.save(str(path), pretty=False)
+    own = deepcopy(tokenizer.backend_tokenizer)
+    own.no_padding()
+    own.no_truncation()
+    if schema.encoder:
+        length = load_encoder(*schema.encoder[:3]).max_tokens
+        own.enable_truncation(length, direction=tokenizer.truncation_side)
+    own.save(str(path), pretty=False)
