@@ -62,4 +62,6 @@ def withheld_result(request: protocol.Request, result: Result) -> Result:
         return Result(weight=1)
     if request.task == protocol.EVALUATE:
         return Result(note=NO_ROWS)
+    if request.method.shares_samples and request.task not in _SILENT:
+        return Result(note=result.note, tensors=result.tensors)  # it speaks of consent or budget
     return result if request.task == protocol.HELD else Result(tensors=result.tensors)

@@ -5,12 +5,10 @@ This is the only file that knows the wrappers' private methods.
 
 import inspect
 import math
-import secrets
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
-import numpy as np
 import torch
 from flwr.app import ArrayRecord, Message
 from flwr.serverapp.strategy.dp_adaptive_clipping import DifferentialPrivacyAdaptiveBase
@@ -19,6 +17,7 @@ from flwr.serverapp.strategy.dp_fixed_clipping import DifferentialPrivacyFixedCl
 from fedpersonal import protocol
 from fedpersonal.core.tensors import Tensors, check_like, descend, norm
 from fedpersonal.errors import BadMessageError
+from fedpersonal.privacy.noise import Noise
 
 _WRAPPERS = DifferentialPrivacyFixedClippingBase, DifferentialPrivacyAdaptiveBase
 
@@ -35,7 +34,6 @@ class Clipping:
         self.passed_over: list[Message] = []
         self._wrapper, self._arrays = wrapper, arrays
         self.noise_only(arrays, {})
-        self._random = np.random.default_rng(secrets.randbits(128))
         self._replaced = {
             "aggregate_train": self._aggregate,
             "_add_noise_to_aggregated_arrays": self._noised,
@@ -86,15 +84,14 @@ class Clipping:
         """By the norm that clipped. An adaptive wrapper has already moved on to the next."""
         deviation = self._wrapper.noise_multiplier * self.norm / self.users
         arrays = dict(mean.to_torch_state_dict())
-        for name in self._names:
-            noise = self._random.normal(0, deviation, arrays[name].shape)
-            arrays[name] = arrays[name] + torch.as_tensor(noise).to(arrays[name])
+        arrays |= Noise().added({name: arrays[name] for name in self._names}, deviation)
         return ArrayRecord({name: arrays[self._aliases.get(name, name)] for name in arrays})
 
     def _noisy_fraction(self, clipped: int, replies: int) -> float:
         """Each reply counts +1/2 or -1/2, as the noise of Andrew et al. (2021) assumes."""
-        noise = self._random.normal(0, self._wrapper.clipped_count_stddev)
-        return float(0.5 + (clipped - replies / 2 + noise) / self.users)
+        votes = {"votes": torch.tensor(clipped - replies / 2)}
+        noisy = Noise().added(votes, self._wrapper.clipped_count_stddev)["votes"]
+        return 0.5 + float(noisy) / int(self.users)
 
     def _adapt(self, clipped: float) -> None:
         """The norm grows if too many updates were clipped. Flower's own rule shrinks it."""

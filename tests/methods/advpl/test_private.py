@@ -2,7 +2,7 @@
 
 from collections import Counter
 from dataclasses import replace
-from itertools import permutations
+from itertools import permutations, product
 
 import pytest
 import torch
@@ -46,6 +46,13 @@ SCHEMAS = {
     "numbers": Schema(Task.REGRESSION, (4,), 1),
 }
 every_schema = pytest.mark.parametrize("schema", SCHEMAS.values(), ids=SCHEMAS)
+every_selector = pytest.mark.parametrize(
+    ("name", "kind"),
+    matrix(
+        product(["advpl", "advpl-paper", "pl-euc"], SCHEMAS),
+        lambda name, kind: kind == "last token" or (name, kind) == ("advpl", "images"),
+    ),
+)
 
 
 def rows_of(schema, count, seed=0):
@@ -123,9 +130,9 @@ class Watched(DPSGD):
         return super().gradient(loss, weights, names, rows)
 
 
-@every_schema
-@pytest.mark.parametrize("name", ["advpl", "advpl-paper", "pl-euc"])
-def test_one_row_moves_each_sum_of_a_selector_by_at_most_1(name, schema, monkeypatch):
+@every_selector
+def test_one_row_moves_each_sum_of_a_selector_by_at_most_1(name, kind, monkeypatch):
+    schema = SCHEMAS[kind]
     # The same draws for both sums.
     monkeypatch.setattr(private_training, "_some", lambda values, axis: values.narrow(axis, 0, 8))
     selector, moves = Method.resolve({"name": name, **quick(name)}).new_selector(schema), []
@@ -146,10 +153,10 @@ def test_a_rows_pieces_are_corrupted_with_nothing_of_other_rows(schema):
     assert torch.equal(last_row(rows[:3]), last_row(rows_of(schema, 3, seed=1)))
 
 
-@every_schema
-@pytest.mark.parametrize("name", ["advpl", "advpl-paper", "pl-cos"])
-def test_a_selector_learns_of_rows_through_the_noisy_sums_alone(name, schema):
+@every_selector
+def test_a_selector_learns_of_rows_through_the_noisy_sums_alone(name, kind):
     """With batches that are always empty, other rows or none give the same selector."""
+    schema = SCHEMAS[kind]
 
     def fitted(rows):
         torch.manual_seed(0)
@@ -197,7 +204,7 @@ def test_each_release_gets_the_noise_and_the_steps_that_the_ledger_states(monkey
         assert len({float(noise[0]) for noise in noises}) == len(noises)
 
 
-@pytest.mark.parametrize("method", matrix(BORROWING, lambda name: name in ("pl-rand", "pl-cos")))
+@pytest.mark.parametrize("method", matrix(BORROWING, lambda name: name in ("pl-rand", "advpl")))
 def test_the_releases_compose_to_the_epsilon(method):
     federation = private(method)
     stated = releases(federation)
@@ -208,6 +215,7 @@ def test_the_releases_compose_to_the_epsilon(method):
     assert {(each.received, each.error) for each in federation.records.values()} == {(12, "")}
 
 
+@pytest.mark.exhaustive
 def test_a_run_shares_its_budget_between_a_federated_start_and_borrowing(tmp_path):
     method = {"name": "advpl", "start": "fedavg-ft", "neighbours": 2, **quick("advpl")}
     run(
@@ -270,6 +278,12 @@ def test_real_nodes_tell_neither_a_score_nor_how_many_rows_they_have(tmp_path):
         assert "would leave the node without noise" in result.error
 
 
+def test_a_real_node_still_needs_its_consent(tmp_path):
+    federation = private("pl-rand", node_configs=real(tmp_path) | {1: {}})
+    assert {owner for owner, _ in federation.samples_sent()} == {"t0", "t2"}
+    assert federation.records["t1"].notes == ["trained alone: its node does not allow sharing"]
+
+
 def test_a_real_node_takes_no_seed_and_answers_the_same_question_in_the_same_way(tmp_path):
     def selector(federation):
         (result,) = federation.server.call(offers.SELECTOR, [Call("t0")])
@@ -290,9 +304,10 @@ def test_a_real_node_takes_no_seed_and_answers_the_same_question_in_the_same_way
 
 
 def test_a_neighbour_scores_for_no_more_selectors_than_were_paid_for():
-    federation = private("pl-euc")
+    federation = private()
     asked = dict(answers(federation, offers.SELECTOR))["t1"]
-    known, new = ({"selector/mean": asked["selector/mean"] + more} for more in (0, 1))
+    del asked["scores"]
+    known, new = ({name: tensor + more for name, tensor in asked.items()} for more in (0, 1))
     again, beyond = federation.server.call(offers.SCORES, [Call("t0", known), Call("t0", new)])
     earlier = [each["scores"] for name, each in answers(federation, offers.SCORES)[:12]]
     assert any(torch.equal(again.tensors["scores"], each) for each in earlier)
