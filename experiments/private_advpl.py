@@ -31,10 +31,9 @@ from fedpersonal.privacy.noise import Noise
 from fedpersonal.report.results import read_results
 
 EPSILONS, USERS, SELECTORS = (1, 2, 4, 8, None), 12, 6
-# A window has only the six commands that the network reads, so that no noise is spent on others.
+# The paper's rows, cut to six inputs: each further token would take a share of a sample's budget.
+DATASET = {"name": "schonlau", "labels": "last", "split": "random", "window": 6, "stride": 30}
 SETTINGS = {
-    "dataset": {"name": "schonlau", "labels": "last", "split": "random", "window": 6, "stride": 30}
-    | {"training_users": USERS},
     "rounds": 4,
     "users_per_round": USERS,
     "evaluation": {"populations": ["seen"]},
@@ -47,28 +46,35 @@ ALONE = {
     "pl": {"name": "pl", **STEPS},
     "ngram-cache": {"name": "ngram-cache"},
 }
-# Each with its unit of privacy, its private form and its plain one.
 NETWORK = {
     "name": "pl",
     "start": {"name": "fedavg-ft", "local_rate": 1.0, "local_epochs": 1},
-    **STEPS,
-}
+} | STEPS
+COUNTS, POOLED = {"name": "private-counts"}, {"name": "ngram"}
+# Each with its unit of privacy, its users, its floor, and its private and plain forms.
 SHARING = {
-    "advpl": ("row", ADVPL, ADVPL),
-    "shared-network": ("row", NETWORK, NETWORK),
-    "shared-counts": ("user", {"name": "private-counts"}, {"name": "ngram"}),
+    "advpl": ("row", USERS, "pl", ADVPL, ADVPL),
+    "shared-network": ("row", USERS, "pl", NETWORK, NETWORK),
+    "shared-counts": ("user", USERS, "ngram-cache", COUNTS, POOLED),
+    "shared-counts-of-50": ("user", 50, "ngram-cache", COUNTS, POOLED),
 }
 
 
-def experiment(method: dict[str, Any], epsilon: float | None = None, unit: str = "") -> Experiment:
+def experiment(
+    method: dict[str, Any], epsilon: float | None = None, unit: str = "", users: int = USERS
+) -> Experiment:
     privacy = {"epsilon": epsilon, "unit": unit} if epsilon else {}
-    return Experiment.parse(SETTINGS | {"methods": [method], "privacy": privacy})
+    dataset = DATASET | {"training_users": users}
+    return Experiment.parse(
+        SETTINGS | {"dataset": dataset, "methods": [method], "privacy": privacy}
+    )
 
 
 def accuracies(folder: Path, planned: Experiment) -> list[float]:
     with redirect_stdout(sys.stderr):
         (row,) = read_results(launch(planned, folder, work=run_trials)).rows
-    return [100 * score for _, score in sorted(row.trials[0].final_scores("seen").items())]
+    scores = row.trials[0].final_scores("seen")
+    return [100 * scores[f"User{number}"] for number in range(1, USERS + 1)]
 
 
 def against(own: list[float], floor: list[float]) -> str:
@@ -125,11 +131,12 @@ def main() -> None:
     print(", ".join(f"{name} {fmean(own):.1f}" for name, own in alone.items()), end="\n\n")
     rows: dict[str, list[str]] = {name: [] for name in given.methods}
     for name in given.methods:
-        unit, private, plain = SHARING[name]
-        floor = alone["ngram-cache" if name == "shared-counts" else "pl"]
+        unit, users, floor, private, plain = SHARING[name]
         for epsilon in EPSILONS:
-            planned = experiment(private if epsilon else plain, epsilon, unit)
-            rows[name].append(against(accuracies(given.runs / f"{name}-{epsilon}", planned), floor))
+            planned = experiment(private if epsilon else plain, epsilon, unit, users)
+            rows[name].append(
+                against(accuracies(given.runs / f"{name}-{epsilon}", planned), alone[floor])
+            )
     show("Accuracy (%), and the lead over its floor", rows)
     if "advpl" in given.methods:
         found = [what_survives(given.runs / f"advpl-{epsilon}") for epsilon in EPSILONS]
