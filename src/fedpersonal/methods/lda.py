@@ -22,7 +22,7 @@ from fedpersonal.errors import BadInputError
 from fedpersonal.methods.base import Client, ClientUpdate, Method, Server
 from fedpersonal.methods.exchange import ExchangeMethod
 from fedpersonal.models.linear_head import dense_inputs
-from fedpersonal.schema import NetworkInfo
+from fedpersonal.schema import NetworkInfo, Schema
 from fedpersonal.settings import Positive, Share
 
 logger = getLogger("fedpersonal")
@@ -31,6 +31,7 @@ MAX_INPUTS = 4096
 DEVIATIONS = 0.01, 0.1, 0.3, 1.0
 # Inputs are not quite normal, so a class's mean is weaker evidence than the likelihood says.
 EVIDENCE = 0.3
+MAX_STRETCH = 2
 # What the server derives from the statistics. Users are sent it, and never send it back.
 DERIVED = "center", "axes", "spread", "means", "variances", "shares", "weights", "intercept"
 # A statistic counts only if it is this many of the noise's standard deviations.
@@ -52,15 +53,15 @@ class LDA(Method):
 
     own_rows: bool = True
     """Whether users adapt the head to their own rows. Without that it is one model for all."""
-    shrinkage: Share = 0.1
+    shrinkage: Share = 0.4
     """How far the covariance within classes is drawn towards a sphere, at least."""
-    novelty: Positive = 0.5
+    novelty: Positive = 0.2
     """How far a user's classes may differ in directions in which no others' do, as a multiple of
     the mean over all directions."""
-    new_classes: Positive = 0.5
+    new_classes: Positive = 0.1
     """How many of a user's rows the shared classes' frequencies count for. More favours the classes
     of which the user has no row."""
-    sharpness: Positive = 0.3
+    sharpness: Positive = 0.2
     """The factor on the log likelihood in the logits, which alone would be overconfident."""
 
     @property
@@ -104,8 +105,9 @@ class LDA(Method):
             cause = "privacy noise drowns them" if noise else "no user's class has unlike rows"
             logger.warning("%s cannot use the statistics, since %s. %s", self.label, cause, ALONE)
             return mean
+        assert server.schema
         prior = self._prior(exact, noise.double(), server.users)
-        head = self._head(prior, prior["means"], prior["shares"])
+        head = self._head(prior, prior["means"], prior["shares"], server.schema)
         return mean | {name: own.float().contiguous() for name, own in (prior | head).items()}
 
     def _prior(self, mean: Tensors, noise: Tensor, users: int) -> Tensors:
@@ -159,10 +161,11 @@ class LDA(Method):
         means[shown], agreement = _posterior(prior, shown, own, counts[shown])
         # Under other names than the shared ones, a label that the user has not shown means nothing.
         shares = counts + self.new_classes * agreement.clamp(min=1e-6) * prior["shares"]
-        means[counts == 0] *= agreement
-        yield self._head(prior, means, shares / shares.sum())
+        yield self._head(prior, means, shares / shares.sum(), client.schema)
 
-    def _head(self, prior: Tensors, means: Tensor, shares: Tensor) -> Tensors:
+    def _head(self, prior: Tensors, means: Tensor, shares: Tensor, schema: Schema) -> Tensors:
+        if schema.encoder:
+            means = _equally_long(prior, means, shares)
         weights = self.sharpness * means @ prior["axes"].T
         lengths = self.sharpness * means.square().sum(1) / 2
         intercept = shares.clamp(min=TINY).log() - lengths - weights @ prior["center"]
@@ -186,6 +189,16 @@ def statistics(inputs: Tensor, targets: Tensor, classes: int) -> Tensors:
         "one": rows,
     }
     return {name: (total / rows).float() for name, total in totals.items()}
+
+
+def _equally_long(prior: Tensors, means: Tensor, shares: Tensor) -> Tensor:
+    """An encoder puts unclear rows near the middle, where the shortest mean would take them all."""
+    even = normalize(prior["shares"].clamp(max=1 / len(means)), p=1, dim=0)
+    middle = even @ prior["means"]
+    lengths = (means - middle).norm(dim=1).clamp(min=TINY)
+    factors = (shares @ lengths / lengths).clamp(1 / MAX_STRETCH, MAX_STRETCH)
+    found: Tensor = middle + factors[:, None] * (means - middle)
+    return found
 
 
 def _denoised(matrix: Tensor, edge: Tensor) -> Tensor:
