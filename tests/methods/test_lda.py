@@ -85,7 +85,12 @@ def test_others_covariance_helps_even_if_all_have_relabelled():
 def test_a_user_gets_unseen_classes_only_if_its_labels_are_the_shared_ones():
     own = rows(torch.tensor([0, 1, 2] * 2), 5)
     agrees, differs = (
-        head_of(Summing(SCHEMA, with_newcomer(population(), train)).fit("lda", sharpness=1.0), "u")
+        head_of(
+            Summing(SCHEMA, with_newcomer(population(), train)).fit(
+                "lda", sharpness=1.0, new_classes=3.0
+            ),
+            "u",
+        )
         for train in (own, Examples(own.inputs, (own.targets + 3) % CLASSES))
     )
     assert accuracy(agrees, [3, 4, 5]) > 0.9
@@ -121,10 +126,11 @@ def test_a_quantity_is_refused():
         build_network(quantity(3), 0, "linear-head")
 
 
-def test_an_experiment_runs_its_one_round(tmp_path):
-    lines = history(run(tmp_path, "methods=[lda]", "users_per_round=100"))
-    assert [(line["round"], line["users"]) for line in lines] == [(1, 12)]
-    assert lines[0]["validation"] > 0.7
+def test_an_experiment_runs_one_round_which_a_later_method_can_use(tmp_path):
+    methods = "methods=[lda, {name: lda, label: again, after: lda}]"
+    lines = history(run(tmp_path, methods, "users_per_round=100"))
+    assert [(line["round"], line["users"]) for line in lines] == [(1, 12), (0, 0)]
+    assert lines[0]["validation"] == lines[1]["validation"] > 0.7
 
 
 @pytest.mark.parametrize("epsilon", [8, 1, 0.01])

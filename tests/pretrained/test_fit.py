@@ -7,7 +7,7 @@ import pytest
 import torch
 from experiments.running import command
 from fitting.making import TINY
-from helpers import run
+from helpers import manifest, run
 from PIL import Image
 from sites.together import Together
 
@@ -159,3 +159,11 @@ def test_sites_embed_their_own_photos_with_an_encoder_that_they_allow(images, tm
     assert found["prediction"] == ["blue"] * 8 + ["red"] * 8
     own = fedpersonal.encode(tmp_path / "south", files["south"]).numpy()
     assert not any(row.tobytes() in together.sent for row in own)
+
+
+def test_a_private_fit_of_photos_releases_the_statistics_once(images, tmp_path):
+    photos = write_photos(tmp_path / "photos", ["ann", "bob"])
+    settings = ["privacy.epsilon=1", "dataset.declared.classes=[red, blue]"]
+    out = train(photos, {"encoder": images}, tmp_path / "fit", settings, report=False)
+    assert [own["steps"] for own in manifest(out)["privacy"]["releases"]] == [1]
+    assert fedpersonal.predict(out, photos)["prediction"] == (["blue"] * 5 + ["red"] * 5) * 2

@@ -71,6 +71,9 @@ class Rounds:
         if predecessor and method.uses_network:
             earlier = under_prefix("chosen:", self._load(predecessor, "run in a new folder")[0])
             weights = {name: earlier[name] for name in weights}
+        elif predecessor and method.by_epochs:
+            earlier = self._load(predecessor, "run in a new folder")[0]
+            self.strategy.load_state(under_prefix("server:", earlier))
         self._arrays = ArrayRecord(weights)
         # A method without rounds is validated from the first weights, as its round 0.
         self._rounds = range(1, trial.rounds + 1) or range(method.by_epochs)

@@ -282,7 +282,7 @@ def _with_heads() -> list[Keys]:
     return [
         {"name": "lda", "label": SHARED, "own_rows": False},
         {"name": "class-means", "label": LOCAL},
-        {"name": "lda", "label": "lda"},
+        {"name": "lda", "label": "lda", "after": SHARED},
     ]
 
 

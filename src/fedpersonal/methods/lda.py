@@ -32,6 +32,8 @@ DEVIATIONS = 0.01, 0.1, 0.3, 1.0
 # Inputs are not quite normal, so a class's mean is weaker evidence than the likelihood says.
 EVIDENCE = 0.3
 MAX_STRETCH = 2
+# With this many rows for each input, the covariance within classes is drawn halfway to a sphere.
+ROWS_FOR_AN_INPUT = 8
 # What the server derives from the statistics. Users are sent it, and never send it back.
 DERIVED = "center", "axes", "spread", "means", "variances", "shares", "weights", "intercept"
 # A statistic counts only if it is this many of the noise's standard deviations.
@@ -53,8 +55,12 @@ class LDA(Method):
 
     own_rows: bool = True
     """Whether users adapt the head to their own rows. Without that it is one model for all."""
-    shrinkage: Share = 0.4
-    """How far the covariance within classes is drawn towards a sphere, at least."""
+    after: str | None = None
+    """The label of an earlier `lda`, whose round serves for this one too, at no cost in privacy.
+    That one's `shrinkage`, `novelty` and shared head then hold."""
+    shrinkage: Share | None = None
+    """How far the covariance within classes is drawn towards a sphere. By default that is less, the
+    more rows there are for each input."""
     novelty: Positive = 0.2
     """How far a user's classes may differ in directions in which no others' do, as a multiple of
     the mean over all directions."""
@@ -67,6 +73,17 @@ class LDA(Method):
     @property
     def architecture(self) -> dict[str, Any]:
         return {"name": "linear-head"}
+
+    @property
+    def federated(self) -> bool:
+        return self.after is None
+
+    @property
+    def starts_from(self) -> str | None:
+        return self.after
+
+    def can_start_from(self, earlier: Method) -> bool:
+        return isinstance(earlier, LDA)
 
     @property
     def first_clip_norm(self) -> float:
@@ -127,7 +144,8 @@ class LDA(Method):
         sphere = torch.eye(width).to(within)
         doubt = CLEAR * noise / math.sqrt(width) + noise**2 * len(shares)
         between = _denoised(between, edge) + doubt * sphere
-        pull = max(self.shrinkage, float(width / (width + freedom * rows)))
+        usual = float(1 / (1 + freedom * rows / (ROWS_FOR_AN_INPUT * width)))
+        pull = usual if self.shrinkage is None else max(self.shrinkage, 1e-6)
         within = within.lerp(within.trace() / width * sphere, pull)
 
         whitening = torch.linalg.inv(torch.linalg.cholesky(within)).T

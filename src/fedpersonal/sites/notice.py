@@ -33,7 +33,7 @@ def sends(method: Method) -> set[str]:
     found = {
         SUMS: any(task.startswith(COHORT) for task in tasks),
         UPDATES: method.round_method is not None and not method.one_round,
-        STATISTICS: method.one_round,
+        STATISTICS: method.one_round and method.federated,
         SCORES: method.by_epochs or method.round_method is not None,
         SAMPLES: method.shares_samples,
         ANYTHING: not is_built_in(method),
