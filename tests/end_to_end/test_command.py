@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from itertools import product
 from pathlib import Path
 
 import joblib
@@ -17,16 +18,21 @@ from helpers import (
     assert_same,
     history,
     manifest,
+    matrix,
     run,
     saved_tensors,
     snapshot,
     user_rows,
 )
 
+from fedpersonal.config.experiment import RuntimeSettings
+from fedpersonal.runtime.layout import Processors, plan_layout
+
 pytestmark = pytest.mark.slow
 
 WORKERS = min(2, joblib.cpu_count())
 ON_RAY = f"runtime={{engine: ray, workers: {WORKERS}, nodes: 3}}"
+FORKED = f"runtime={{engine: processes, workers: {WORKERS}, nodes: 3}}"
 
 
 @pytest.fixture
@@ -79,6 +85,20 @@ def test_a_run_on_ray_is_quiet_tidy_and_agrees_with_inline(command, processes, m
     assert "mine:FedProx" in (folder / "report.html").read_text()
 
 
+def test_hundreds_of_nodes_on_ray_give_the_bits_of_the_default_engine(command, tmp_path):
+    hundreds = ["methods=[afml]", "rounds=2", "users_per_round=100", "evaluation.epochs=[1]"]
+    hundreds += ["runtime.nodes=300"]
+    for engine in ("ray", "auto"):
+        flags = as_flags([*hundreds, f"runtime.engine={engine}"])
+        status, output, errors = finish(command("run", *flags, "--out", engine))
+        layout = manifest(tmp_path / engine)["layout"]
+        assert (status, errors, layout["nodes"]) == (0, "", 300)
+        assert f"(engine: {layout['engine']})" in output
+    assert layout["engine"] == plan_layout(RuntimeSettings(), 100, Processors.here()).engine
+    assert user_rows(tmp_path / "ray") == user_rows(tmp_path / "auto")
+    assert_same(saved_tensors(tmp_path / "ray"), saved_tensors(tmp_path / "auto"))
+
+
 LONG = ["methods=[{name: afml, loss_after_epochs: 1}]", "rounds=50", "evaluation.every=10"]
 
 
@@ -88,20 +108,22 @@ def wait_for(condition, process):
         time.sleep(0.02)
 
 
+STOPS = {
+    "ctrl-c": (lambda pid: os.killpg(pid, signal.SIGINT), 130),
+    "terminate": (lambda pid: os.kill(pid, signal.SIGTERM), 130),
+    "kill": (lambda pid: os.kill(pid, signal.SIGKILL), -9),
+}
+
+
 @pytest.mark.parametrize(
-    ("stop", "status"),
-    [
-        (lambda pid: os.killpg(pid, signal.SIGINT), 130),
-        pytest.param(lambda pid: os.kill(pid, signal.SIGTERM), 130, marks=pytest.mark.exhaustive),
-        pytest.param(lambda pid: os.kill(pid, signal.SIGKILL), -9, marks=pytest.mark.exhaustive),
-    ],
-    ids=["ctrl-c", "terminate", "kill"],
+    ("how", "runtime"),
+    matrix(product(STOPS, [ON_RAY, FORKED]), lambda how, runtime: how == "ctrl-c"),
 )
-def test_a_stopped_run_leaves_no_process_and_resumes(stop, status, command, processes, tmp_path):
-    folder = tmp_path / "run"
-    process = command("run", *as_flags([*TINY, *LONG, ON_RAY]), "--out", folder)
+def test_a_stopped_run_leaves_no_process_and_resumes(how, runtime, command, processes, tmp_path):
+    folder, (stop, status) = tmp_path / "run", STOPS[how]
+    process = command("run", *as_flags([*TINY, *LONG, runtime]), "--out", folder)
     wait_for(lambda: any(folder.glob("checkpoints/*.safetensors")), process)
-    assert len(processes.alive()) > 3
+    assert len(processes.alive()) > WORKERS
     stop(process.pid)
     process.wait()
     if status == -9:  # nothing of ours can run, and Ray ends itself in a while

@@ -1,4 +1,6 @@
+import multiprocessing
 import os
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,6 +15,7 @@ from fedpersonal.runtime.inline import InlineGrid
 from fedpersonal.runtime.layout import Layout
 from fedpersonal.runtime.local_ray import local_ray
 from fedpersonal.runtime.polling_grid import PollingGrid
+from fedpersonal.runtime.processes import ProcessGrid
 
 LAYOUT = Layout("ray", workers=2, threads=1, nodes=3, device="cpu", gpus_per_worker=0)
 
@@ -26,9 +29,30 @@ def ray_grid():
         yield RayGrid("runtime.plain_app:app", LAYOUT)
 
 
-@pytest.fixture(params=["inline", pytest.param("ray", marks=pytest.mark.slow)])
+@pytest.fixture
+def process_grid():
+    before = set(multiprocessing.active_children())
+    with closing(ProcessGrid(app, LAYOUT)) as grid:
+        yield grid
+    assert set(multiprocessing.active_children()) <= before
+
+
+@pytest.fixture
+def inline_grid():
+    return InlineGrid(app, 3)
+
+
+WITH_WORKERS = ["process", pytest.param("ray", marks=pytest.mark.slow)]
+
+
+@pytest.fixture(params=["inline", *WITH_WORKERS])
 def grid(request):
-    return InlineGrid(app, 3) if request.param == "inline" else request.getfixturevalue("ray_grid")
+    return request.getfixturevalue(f"{request.param}_grid")
+
+
+@pytest.fixture(params=WITH_WORKERS)
+def workers(request):
+    return request.getfixturevalue(f"{request.param}_grid")
 
 
 def order(node, orders=None):
@@ -46,7 +70,7 @@ def test_flowers_own_fedavg_runs_on_it(grid):
 
 
 def test_each_node_keeps_its_own_state_and_replies_name_their_message(grid):
-    first, _, third = grid.get_node_ids()  # on Ray, these two share a worker
+    first, _, third = grid.get_node_ids()  # these two share a worker
     messages = [order(first), order(first), order(third), order(first)]
     replies = grid.send_and_receive(iter(messages))
     assert [reply.content["seen"]["messages"] for reply in replies] == [1, 2, 1, 3]
@@ -60,25 +84,22 @@ def test_a_raising_client_gives_an_error_reply(grid):
     assert (reply.error.code, reply.error.reason) == (2, "KeyError: 'as ordered'")
 
 
-@pytest.mark.slow
-def test_a_hung_worker_is_left_out_and_holds_up_no_later_round(ray_grid):
-    before = seen(ray_grid, order(3))
-    assert ray_grid.send_and_receive([order(3, {"sleep": 9999})], timeout=0.1) == []
-    assert seen(ray_grid, order(3)) == before + 1
+def test_a_hung_worker_is_left_out_and_holds_up_no_later_round(workers):
+    before = seen(workers, order(3))
+    assert workers.send_and_receive([order(3, {"sleep": 9999})], timeout=0.1) == []
+    assert seen(workers, order(3)) == before + 1
 
 
-@pytest.mark.slow
-def test_a_dead_worker_is_replaced_and_its_work_redone(ray_grid, tmp_path):
-    before = seen(ray_grid, order(3))
-    assert seen(ray_grid, order(3, {"die once": str(tmp_path / "died")})) == before + 1
+def test_a_dead_worker_is_replaced_and_its_work_redone(workers, tmp_path):
+    before = seen(workers, order(3))
+    assert seen(workers, order(3, {"die once": str(tmp_path / "died")})) == before + 1
     assert (tmp_path / "died").exists()
 
 
-@pytest.mark.slow
 @pytest.mark.exhaustive
-def test_a_message_that_kills_every_worker_costs_its_neighbours_nothing(ray_grid, monkeypatch):
-    monkeypatch.setattr("fedpersonal.runtime.ray_grid.MAX_DEATHS", 2)
-    replies = ray_grid.send_and_receive([order(2, {"die": True}), order(4)])
+def test_a_message_that_kills_every_worker_costs_its_neighbours_nothing(workers, monkeypatch):
+    monkeypatch.setattr("fedpersonal.runtime.workers.MAX_DEATHS", 2)
+    replies = workers.send_and_receive([order(2, {"die": True}), order(4)])
     assert {r.metadata.src_node_id: r.has_error() for r in replies} == {2: True, 4: False}
 
 

@@ -23,6 +23,7 @@ def init(**arguments):
         "environment": dict(os.environ),
         "bootstrap": Path("~/ray_bootstrap_config.yaml").expanduser().read_text(),
         "leaves loopback": ray_constants.ENABLE_RAY_CLUSTER,
+        "packages the folder under uv": ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV,
         "flower telemetry": telemetry.FLWR_TELEMETRY_ENABLED,
     }))
     raise KeyboardInterrupt
@@ -63,6 +64,7 @@ def test_the_command_sets_every_switch_itself(tmp_path):
         False,
         "0",
     )
+    assert seen["packages the folder under uv"] is False
     arguments = seen["arguments"]
     assert (arguments["address"], arguments["include_dashboard"]) == ("local", False)
     assert arguments["num_cpus"] == 1

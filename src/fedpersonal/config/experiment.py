@@ -84,10 +84,11 @@ class EvaluationSettings(Settings):
 class RuntimeSettings(Settings):
     """Where a run executes. These change its results by rounding at most."""
 
-    engine: Literal["ray", "inline"] = "ray"
-    """`ray` runs the nodes in worker processes, and `inline` in the command's own process."""
+    engine: Literal["auto", "inline", "processes", "ray"] = "auto"
+    """The nodes run `inline` in the command's own process, in forked `processes`, or on `ray`.
+    `auto` takes the first of these that can use all the processors."""
     workers: Count | None = None
-    """How many Ray actors work. By default, one for each CPU or GPU, up to `users_per_round`."""
+    """How many processes work. By default, one for each CPU or GPU, up to `users_per_round`."""
     threads: Count | None = None
     """Torch's threads in each worker; 1 by default."""
     nodes: Count | None = None
@@ -99,7 +100,7 @@ class RuntimeSettings(Settings):
     stack_users: bool = True
     """Whether to train several users as one tensor program, where that is quicker."""
     address: Annotated[str, Field(min_length=1)] | None = None
-    """The Ray cluster to join, as `HOST:PORT` or `auto`. By default a private Ray is started."""
+    """The Ray cluster to join, as `HOST:PORT` or `auto`. Without one, a run is on this machine."""
     timeout: Positive = 3600.0
     """The seconds to wait for the nodes' answers. The users of a later node are left out."""
     wait: Positive = 600.0
@@ -114,6 +115,8 @@ class RuntimeSettings(Settings):
             raise ValueError(
                 "`engine: inline` has no workers; remove `workers`, `gpus_per_worker` and `address`"
             )
+        if self.engine == "processes" and self.address:
+            raise ValueError("`address` names a Ray cluster; remove it, or `engine: processes`")
         return self
 
 

@@ -1,7 +1,7 @@
 """A run that we start ourselves: check everything, start an engine, run the trials."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import asdict, replace
 from itertools import groupby
 from pathlib import Path
@@ -31,6 +31,7 @@ from fedpersonal.runtime.cluster import joined_cluster
 from fedpersonal.runtime.inline import InlineGrid
 from fedpersonal.runtime.layout import Layout, Processors, plan_layout
 from fedpersonal.runtime.local_ray import local_ray
+from fedpersonal.runtime.processes import ProcessGrid
 from fedpersonal.schema import Role
 from fedpersonal.strategies.secure_sums import check_nodes, usual_nodes
 
@@ -49,17 +50,17 @@ def launch(
 ) -> Path:
     """Returns the finished run's folder. Bad input is refused before anything is written."""
     own = isinstance(experiment.dataset, OwnSettings)
-    if out is not None and is_done(
-        old := RunFolder(out := out.expanduser().absolute(), experiment)
-    ):
+    old = RunFolder(out := out.expanduser().absolute(), experiment) if out else None
+    if old and is_done(old):
         # Someone's files change, and the old results would pass for the new.
         if own or experiment.dataset.name not in DATASETS.built_in.keys() - {"texts"}:
             old.check_data(_check_data(experiment))
-        return out
+        return old.path
     cohort = max(trial.settings.users_per_round for trial in experiment.trials)
     address, data_hash = experiment.runtime.address, _check_data(experiment)
     with joined_cluster(address) if address else nullcontext(Processors.here()) as processors:
-        layout = plan_layout(experiment.runtime, cohort, processors)
+        earlier = old.manifest.layout.get("engine", "") if old else ""
+        layout = plan_layout(experiment.runtime, cohort, processors, earlier)
         if experiment.privacy.secure_sums and not experiment.runtime.nodes:
             layout = replace(layout, nodes=usual_nodes(experiment.privacy, layout.nodes))
         check_nodes(experiment.privacy, layout.nodes)
@@ -67,7 +68,8 @@ def launch(
             folder.check_data(data_hash)
             if own:
                 check_own_data(experiment, folder)
-            announce(experiment, folder, str(layout) + (f", at {address}" if address else ""))
+            where = f"{layout}, at {address}" if address else str(layout)
+            announce(experiment, folder, f"{where} (engine: {layout.engine})")
             with (
                 folder.running(asdict(layout)),
                 using_threads(layout.threads),
@@ -105,6 +107,11 @@ def _engine(experiment: Experiment, layout: Layout, client_app: str) -> Iterator
     if layout.engine == "inline":
         forget_data()
         yield InlineGrid(resolve_name(client_app), layout.nodes)
+        return
+    if layout.engine == "processes":
+        forget_data()
+        with closing(ProcessGrid(resolve_name(client_app), layout)) as forks:
+            yield forks
         return
     joined = experiment.runtime.address is not None
     gpus = torch.cuda.device_count() if layout.gpus_per_worker else 0

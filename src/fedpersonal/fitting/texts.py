@@ -29,7 +29,7 @@ from fedpersonal.experiments.saved_models import REMEDY, ModelFolder, network_of
 from fedpersonal.experiments.swap import link_files
 from fedpersonal.fitting.adapters import PERSONAL, adapted_model, with_adapters
 from fedpersonal.fitting.predictions import LIKELIEST, UNKNOWN_USER
-from fedpersonal.fitting.recipes import LOCAL, SHARED, as_planned, private_rounds, privacy_of
+from fedpersonal.fitting.recipes import LOCAL, SHARED, as_planned, privacy_of, private_rounds
 from fedpersonal.models.adapters import Adapted
 from fedpersonal.pretrained.encoders import kind_of
 from fedpersonal.pretrained.hub import locate

@@ -1,1 +1,1 @@
-"""Grids that run a ClientApp in this process or on Ray actors. They only move messages."""
+"""Grids that run a ClientApp in this process, its forks or Ray actors. They only move messages."""

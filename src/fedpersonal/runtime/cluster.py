@@ -8,7 +8,13 @@ from urllib.parse import urlsplit
 
 from fedpersonal.errors import BadInputError
 from fedpersonal.runtime.layout import Processors
-from fedpersonal.runtime.local_ray import QUIET, environment, keeping_signal_handlers
+from fedpersonal.runtime.local_ray import (
+    QUIET,
+    UV_RUN,
+    environment,
+    keeping_signal_handlers,
+    switch_off,
+)
 
 CONNECT_SECONDS = 10
 REMEDY = "give the HOST:PORT that `ray start --head` printed, on one of the cluster's machines"
@@ -22,6 +28,7 @@ def joined_cluster(address: str) -> Iterator[Processors]:
     with environment(QUIET):
         import ray
 
+        switch_off(UV_RUN)
         try:
             with keeping_signal_handlers():
                 ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)

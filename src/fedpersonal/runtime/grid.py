@@ -19,16 +19,19 @@ FIRST_NODE_ID = SUPERLINK_NODE_ID + 1
 
 
 class NodeHost:
-    """Calls a ClientApp for any of a simulation's nodes, and keeps their contexts."""
+    """Calls a ClientApp for any of a simulation's nodes, and keeps their contexts.
 
-    def __init__(self, app: ClientApp, nodes: int) -> None:
-        self._app, self._nodes = app, nodes
+    `config` is added to each node's own.
+    """
+
+    def __init__(self, app: ClientApp, nodes: int, config: UserConfig | None = None) -> None:
+        self._app, self._nodes, self._config = app, nodes, config or {}
         self._contexts: dict[int, Context] = {}
 
     def context(self, node: int) -> Context:
         if node not in self._contexts:
             config = {"partition-id": node - FIRST_NODE_ID, "num-partitions": self._nodes}
-            own: UserConfig = {**config, "simulated": True}
+            own: UserConfig = {**self._config, **config, "simulated": True}
             self._contexts[node] = Context(RUN_ID, node, own, RecordDict(), {})
         return self._contexts[node]
 

@@ -3,16 +3,16 @@
 import copy
 from concurrent.futures import Future
 
-from flwr.app import Message
+from flwr.app import Message, UserConfig
 from flwr.clientapp import ClientApp
 
 from fedpersonal.runtime.grid import NodeHost, SimulatedGrid
 
 
 class InlineGrid(SimulatedGrid):
-    def __init__(self, app: ClientApp, nodes: int) -> None:
+    def __init__(self, app: ClientApp, nodes: int, config: UserConfig | None = None) -> None:
         super().__init__(nodes)
-        self._host = NodeHost(app, nodes)
+        self._host = NodeHost(app, nodes, config)
 
     def deliver(self, message: Message) -> Future[Message]:
         reply: Future[Message] = Future()

@@ -16,10 +16,13 @@ import psutil
 
 from fedpersonal.runtime.layout import Layout
 
+# With it, under `uv run`, Ray packages the working directory and starts its workers through uv.
+UV_RUN = "RAY_ENABLE_UV_RUN_RUNTIME_ENV"
 QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
     # The new behaviour, which spares the user a warning about the old.
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
+    UV_RUN: "0",
 }
 SWITCHES = QUIET | {
     # On every system, this makes loopback the node's address.
@@ -42,10 +45,9 @@ def local_ray(layout: Layout, gpus: int, variables: Mapping[str, str]) -> Iterat
         with environment({**variables, **SWITCHES, **private}):
             import ray
 
-            # Ray reads this switch when it is imported, which the caller may have done already.
-            sys.modules["ray._private.ray_constants"].ENABLE_RAY_CLUSTER = False  # type: ignore[attr-defined]
+            switch_off("ENABLE_RAY_CLUSTER", UV_RUN)
             try:
-                with _stopping_afterwards():
+                with deferring_stops():
                     ray.init(
                         address="local",
                         num_cpus=layout.workers * layout.threads,
@@ -62,6 +64,11 @@ def local_ray(layout: Layout, gpus: int, variables: Mapping[str, str]) -> Iterat
                     started = set(psutil.Process().children(recursive=True)) - before
                     ray.shutdown()
                     end_processes(started)
+
+
+def switch_off(*constants: str) -> None:
+    """Ray reads these switches when it is imported, which the caller may have done already."""
+    vars(sys.modules["ray._private.ray_constants"]).update(dict.fromkeys(constants, False))
 
 
 def _object_store_bytes() -> int | None:
@@ -93,8 +100,8 @@ def environment(variables: Mapping[str, str]) -> Iterator[None]:
 
 
 @contextmanager
-def _stopping_afterwards() -> Iterator[None]:
-    """Ray forks. Python would print a Ctrl-C that lands in a fork's hook, and then forget it."""
+def deferring_stops() -> Iterator[None]:
+    """For a block that forks. Python would forget a Ctrl-C that lands in a fork's hook."""
     received: list[int] = []
     with keeping_signal_handlers(meanwhile=lambda number, frame: received.append(number)):
         try:
