@@ -1,4 +1,4 @@
-"""Peak memory of a run on a frozen DINOv2-small with two Ray workers, for 100 and 1,000 users.
+"""Peak memory of a run on a frozen DINOv2-small with two workers, for 100 and 1,000 users.
 
 Each begins with an empty cache. The last run repeats the one before with transformers out of
 reach, so it can finish only if it embeds nothing. The images are few and small, to save time.

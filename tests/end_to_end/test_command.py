@@ -86,8 +86,8 @@ def test_a_run_on_ray_is_quiet_tidy_and_agrees_with_inline(command, processes, m
 
 
 def test_hundreds_of_nodes_on_ray_give_the_bits_of_the_default_engine(command, tmp_path):
-    hundreds = ["methods=[afml]", "rounds=2", "users_per_round=100", "evaluation.epochs=[1]"]
-    hundreds += ["runtime.nodes=300"]
+    hundreds = ["methods=[{name: fedavg-ft, local_epochs: 1}]", "rounds=2", "users_per_round=100"]
+    hundreds += ["evaluation={epochs: [1], populations: [unseen]}", "runtime.nodes=300"]
     for engine in ("ray", "auto"):
         flags = as_flags([*hundreds, f"runtime.engine={engine}"])
         status, output, errors = finish(command("run", *flags, "--out", engine))
