@@ -79,7 +79,7 @@ class RunFolder:
     @property
     def budget(self) -> Budget | None:
         record = self.manifest.privacy
-        return record and Budget(self._experiment.privacy, record, self.save_manifest)
+        return Budget(self._experiment.privacy, record, self.save_manifest) if record else None
 
     def check_data(self, data_hash: str) -> None:
         if self.manifest.data_hash not in (None, data_hash):

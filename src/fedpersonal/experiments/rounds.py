@@ -230,4 +230,4 @@ class Rounds:
 def _spent(privacy: PrivacySettings) -> Budget | None:
     """For a trial that is opened again after its run: nothing is left for a new release."""
     record = PrivacyRecord.of(privacy)
-    return record and Budget(privacy, record, share=0)
+    return Budget(privacy, record, share=0) if record else None

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr
 from pathlib import Path
+from typing import Any
 
 import torch
 from onnxscript import ir
@@ -127,7 +128,10 @@ def _name_inputs(graph: ir.Graph, groups: Sequence[Sequence[Input]]) -> None:
 
 
 def _places(texts: ir.Value, categories: list[str]) -> ir.Node:
-    table = {"keys_strings": categories, "values_int64s": list(range(len(categories)))}
+    table: dict[str, Any] = {
+        "keys_strings": categories,
+        "values_int64s": list(range(len(categories))),
+    }
     return ir.node("LabelEncoder", [texts], {**table, "default_int64": -1}, domain=ML)
 
 

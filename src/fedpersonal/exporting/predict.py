@@ -231,7 +231,7 @@ def as_iso(text: str, order: str | None) -> str:
 
 def flat(cells: Mapping[Any, Any], prefix: str = "") -> Keys:
     """`{"a": [1, 2]}` has the columns `a.0` and `a.1`."""
-    found = {}
+    found: Keys = {}
     for name, value in cells.items():
         if isinstance(value, list | tuple | np.ndarray):
             value = dict(enumerate(value))
@@ -287,7 +287,8 @@ class Table:
         """A row without a time comes just after the last label."""
         lags, gap = self._lags, self._time["gap"]
         # A row that the export has stored counts once.
-        known = Counter(map(tuple, lags["history"])) | Counter(self._labels(rows) if learns else ())
+        known = Counter((time, label) for time, label in lags["history"])
+        known |= Counter(self._labels(rows) if learns else ())
         steps = [
             (time, [label for _, label in own])
             for time, own in groupby(sorted(known.elements()), lambda pair: pair[0])

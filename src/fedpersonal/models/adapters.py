@@ -43,8 +43,9 @@ class Factors(nn.Module):
 
     def add_to_outputs(self, layer: nn.Module, args: tuple[Tensor, ...], outputs: Tensor) -> Tensor:
         if isinstance(layer, nn.Conv2d):
-            geometry = layer.stride, layer.padding, layer.dilation
-            few = functional.conv2d(args[0], self.lora_A, None, *geometry)
+            few = functional.conv2d(
+                args[0], self.lora_A, None, layer.stride, layer.padding, layer.dilation
+            )
             return outputs + functional.conv2d(SCALE * few, self.lora_B)
         few = functional.linear(args[0], self.lora_A)
         return outputs + functional.linear(SCALE * few, self.lora_B)

@@ -12,7 +12,7 @@ SMOOTHING = 1e-4
 
 
 def _refuse_tracing(module: nn.Module, inputs: object) -> None:
-    if torch.jit.is_tracing():
+    if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
         raise BadInputError(
             f"a trace of {type(module).__name__} would keep the steps that its example takes, and "
             "be wrong for other rows; use `fedpersonal export`"

@@ -87,4 +87,5 @@ class RowEncoding:
 
 def _in_ball(values: Tensor, radius: float) -> Tensor:
     flat = values.nan_to_num(0, 0, 0).reshape(len(values), math.prod(values.shape[1:]))
-    return (flat * (radius / flat.norm(dim=1, keepdim=True).clamp(min=radius))).view(values.shape)
+    lengths: Tensor = flat.norm(dim=1, keepdim=True)
+    return (flat * (radius / lengths.clamp(min=radius))).view(values.shape)

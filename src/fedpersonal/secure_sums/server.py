@@ -57,7 +57,7 @@ class Coordinator:
             )
             for place in self.survivors
         }
-        answers = self._answers(steps, lambda _, __, vector: np.shape(vector) == shape)
+        answers = self._answers(steps, lambda _, __, own: own is not None and own.shape == shape)
         self.survivors = sorted(answers)
         self._require(self.survivors, self._fewest)
         total = np.zeros(shape, np.uint64)

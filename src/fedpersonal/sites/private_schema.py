@@ -95,7 +95,7 @@ def select_among(
             if len(answer.counts) != len(asked):
                 raise RunFailedError(f"the site `{site}`: its counts are not those asked for")
             for total, own in zip(totals, answer.counts, strict=True):
-                total.update(own)  # type: ignore[arg-type]
+                total.update(own)
         noise = schema_round(privacy, rounds)[0] * math.sqrt(copies)
         return [dict(total) for total in totals], noise
 

@@ -67,7 +67,7 @@ class RoundStrategy(Strategy):
     def reset(self, total_rounds: int | None, budget: Budget | None = None) -> None:
         """Forget any earlier run. With an epsilon, the next spends `budget` or one of its own."""
         record = PrivacyRecord.of(self.schedule.privacy)
-        self._budget = budget or (record and Budget(self.schedule.privacy, record))
+        self._budget = budget or (Budget(self.schedule.privacy, record) if record else None)
         self._private_rounds: PrivateRounds | None = None
         self._privacy_state: Tensors = {}
         self.validator = RoundValidator(self.schedule, self.method.label)
@@ -86,7 +86,7 @@ class RoundStrategy(Strategy):
     @property
     def privacy(self) -> dict[str, Any] | None:
         """What the latest run has spent, in the form of `privacy` in run.json."""
-        return self._budget and self._budget.record.model_dump()
+        return self._budget.record.model_dump() if self._budget else None
 
     def plan_privacy(self) -> PrivateRounds | None:
         """Charges the rounds to the budget, once."""

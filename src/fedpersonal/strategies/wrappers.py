@@ -58,7 +58,7 @@ class Clipping:
         self._names, self._aliases = names, aliases
 
     def _aggregate(self, server_round: int, replies: Iterable[Message]) -> Any:
-        clippable = []
+        clippable: list[Message] = []
         for reply in replies:
             (clippable if self._prepare(reply) else self.passed_over).append(reply)
         try:

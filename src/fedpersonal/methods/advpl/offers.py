@@ -56,8 +56,10 @@ def open_offers(federation: Federation, share: float, selector_steps: int, asker
         wanted["scores"] = "scores of rows", 1.0, max(askers, 1)
         wanted["selector"] = "gradients of rows for a selector", rate, selector_steps
     releases = {
-        key: budget.plan(what, share / len(wanted), *sums, noised_by="nodes", sampled_by="nodes")
-        for key, (what, *sums) in wanted.items()
+        key: budget.plan(
+            what, share / len(wanted), rate, steps, noised_by="nodes", sampled_by="nodes"
+        )
+        for key, (what, rate, steps) in wanted.items()
     }
     # Unseeded, only one attempt may hand out the terms. A node that has lost them then refuses.
     paid = [budget.spend(release, release.steps) for release in releases.values()]

@@ -66,7 +66,7 @@ def clean_counts(
         counts = cells.groupby(["unit", "bin"]).size().sort_values(ascending=False, kind="stable")
         counts = counts.groupby(level="unit").head(MAX_VALUES)
         # By roots, a user's rarer values get more of its weight, and so more of them are selected.
-        weights = np.sqrt(counts) if histogram.of == "values" else counts
+        weights = counts**0.5 if histogram.of == "values" else counts
         lengths = np.sqrt((weights**2).groupby(level="unit").transform("sum") * len(asked))
         sums = (weights / lengths).groupby(level="bin").sum()
         found.append(sums if histogram.of == "values" else sums.reindex(histogram.bins).fillna(0))

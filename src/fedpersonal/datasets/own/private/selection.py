@@ -112,8 +112,8 @@ class _Selection:
                 found[name] = self._table_classes(kept, first[name, "kinds"], exact)
             else:  # values that are each too rare to be named may still tell something
                 found[name] = kept if len(kept) > 1 else "ids"
-        for name in {header.label, header.time} & {*names} - found.keys():
-            raise _too_few(f"the range of `{name}`", f"{name}={{low: 0, high: 9}}")
+        for lacking in {header.label, header.time} & {*names} - found.keys():
+            raise _too_few(f"the range of `{lacking}`", f"{lacking}={{low: 0, high: 9}}")
         return found
 
     def _round(self, rounds: int, asked: list[Histogram]) -> dict[tuple[str, str], pd.Series]:

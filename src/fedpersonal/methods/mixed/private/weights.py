@@ -132,7 +132,7 @@ class _Dense(_Block):
         self._informed[0] = size == 1
 
     def _times(self, weights: Tensor) -> Tensor:
-        return self._axes @ (self._values[:, None] * (self._axes.T @ weights))
+        return torch.matmul(self._axes, self._values[:, None] * (self._axes.T @ weights))
 
     def _posterior(
         self, target: Tensor, curvature: float, dispersion: float
