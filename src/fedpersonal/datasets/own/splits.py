@@ -31,7 +31,8 @@ def split_users(source: Source, settings: OwnSettings, seed: int) -> dict[str, S
     users = {user: own for user, own in by_user if user and len(own)}
     if not users:
         raise BadInputError(f"{settings.path}: no row has a label")
-    newcomers = _only_in_test(source, users)
+    # One train row would decide whether all of its user's other rows are learned from.
+    newcomers = {} if settings.privacy_unit == "row" else _only_in_test(source, users)
     apart = [Role.VALIDATION] * settings.validation_users + [Role.UNSEEN] * settings.unseen_users
     if len(apart) + len(newcomers) >= len(users):
         raise BadInputError(

@@ -90,7 +90,9 @@ class TableSource(Source):
         """A row that names no group is one by itself."""
         texts = self._columns.values(column).by_row().reset_index(drop=True)
         alone = texts == ""
-        texts[alone] = "\n" + texts.index[alone].astype(str)
+        # Under privacy not by its place, which follows from the rows before it.
+        names = pd.Index(self.row_keys()) if self._settings.privacy_unit else texts.index
+        texts[alone] = "\n" + names[alone].astype(str)
         return Values.of(texts)
 
     def _users(self, may_lack: bool) -> pd.Series:
@@ -162,6 +164,8 @@ class TableSource(Source):
 
     def _as_written(self, book: Codebook) -> Codebook:
         book.decimal = self._columns.decimal
+        if self._settings.privacy_unit and book.decimal == "point":
+            book.decimal = self._settings.decimal  # or it would show if one user has a fraction
         book.dates = self._times.order if book.time and self._times else None
         return book
 
