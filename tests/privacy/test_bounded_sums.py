@@ -1,11 +1,13 @@
 """Sensitivity and noise of `mixed`'s sums, the shared counts and the schema's histograms."""
 
 import math
+from itertools import product
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
+from helpers import matrix
 from scipy.stats import norm
 
 from fedpersonal.clients import cohorts
@@ -20,14 +22,17 @@ from fedpersonal.datasets.own.private.counts import (
 )
 from fedpersonal.experiments.launch import launch
 from fedpersonal.experiments.runner import run_trials
+from fedpersonal.fitting import private
 from fedpersonal.fitting.private import plan_privately
 from fedpersonal.fitting.update import Arguments
 from fedpersonal.methods.mixed.method import Mixed
+from fedpersonal.privacy.budget import Budget, PrivacyRecord, charge_schema
 from fedpersonal.privacy.noise import Noise
 from fedpersonal.privacy.sums import clipped_sum
 from fedpersonal.records import read_manifest
 from fedpersonal.strategies.private_sums import NoisySums
 
+COLUMNS = {"user": "u", "label": "y"}
 LABELS = {
     "quantity": "{low: 0, high: 3}",
     "two classes": "[0, 1]",
@@ -46,6 +51,11 @@ def table(classes=4):
     rows.loc[rows.u == 9, ["item", "y"]] = 77, classes - 1
     rows.loc[rows.u == 9, "x"] += 1e6
     return rows
+
+
+def declaring(task, unit):
+    declared = f"dataset.declared={{y: {LABELS[task]}, x: {{low: -2, high: 2}}, item: ids}}"
+    return [declared, f"privacy.unit={unit}", *["dataset.task=ordinal"] * (task == "ordinal")]
 
 
 def run(data, columns, settings, out):
@@ -104,16 +114,33 @@ def test_a_unit_moves_each_sum_of_mixed_by_one_at_most(monkeypatch, tmp_path, ta
     without = rows[rows.u != 9] if unit == "user" else rows.drop(index=41)
     for name, own in {"with": rows, "without": without}.items():
         own.to_csv(tmp_path / f"{name}.csv", index=False)
-    settings = [f"dataset.declared={{y: {LABELS[task]}, x: {{low: -2, high: 2}}, item: ids}}"]
-    settings += [f"privacy.unit={unit}", *["dataset.task=ordinal"] * (task == "ordinal")]
     datas = tmp_path / "with.csv", tmp_path / "without.csv"
     found, noisy, releases = clean_sums(
-        monkeypatch, tmp_path, datas, {"user": "u", "label": "y"}, settings
+        monkeypatch, tmp_path, datas, COLUMNS, declaring(task, unit)
     )
     moved = [float((a - b).norm()) for a, b in zip(*found, strict=True)]
     assert len(moved) == (18 if unit == "user" else 14)
     assert min(moved) > 0 and 0.8 < max(moved) <= 1 + 1e-4
     check_noise(found[0], noisy, releases)
+
+
+@pytest.mark.parametrize(
+    ("task", "unit"),
+    matrix(product(LABELS, ["user", "row"]), lambda *case: case == ("two classes", "user")),
+)
+def test_no_unit_changes_what_others_add_to_a_sum_of_mixed(monkeypatch, tmp_path, task, unit):
+    """A small effect on each of many others would hide under the bound of the test above."""
+    rows = table(2 if task == "two classes" else 4).drop(index=range(49, 100))
+    rows.loc[41, "x"] = 1e37
+    if task == "quantity":
+        rows.loc[42, "y"] = 10**18
+    apart = rows.u > 3 if unit == "user" else rows.index % 2 == 0
+    datas = [tmp_path / f"{name}.csv" for name in ("all", "some", "others")]
+    for file, own in zip(datas, (rows, rows[apart], rows[~apart]), strict=True):
+        own.to_csv(file, index=False)
+    found, *_ = clean_sums(monkeypatch, tmp_path, datas, COLUMNS, declaring(task, unit))
+    for whole, some, others in zip(*found, strict=True):
+        torch.testing.assert_close(whole, some + others, rtol=0, atol=1e-4)
 
 
 def test_a_user_moves_the_shared_counts_by_one_at_most(monkeypatch, tmp_path):
@@ -144,7 +171,7 @@ def test_a_sum_without_a_bound_is_refused(monkeypatch, tmp_path):
     monkeypatch.setattr(Mixed, "prepare", lambda self, federation, _: federation.aggregate("step"))
     table().to_csv(file := tmp_path / "rows.csv", index=False)
     settings = ["dataset.declared={y: [0, 1], x: ids, item: ids}", "methods=[]"]
-    out = run(file, {"user": "u", "label": "y"}, settings, tmp_path / "run")
+    out = run(file, COLUMNS, settings, tmp_path / "run")
     assert "the sum `step` has no bound" in read_manifest(out).cells[0].error
 
 
@@ -180,3 +207,24 @@ def test_the_histograms_noise_and_threshold():
     assert np.std([*numbers.values()]) == pytest.approx(5, rel=0.07) and values.keys() == {"all"}
     chance = norm.sf(threshold(2, 5.0, 1e-7), loc=1, scale=5)
     assert 2 * MAX_VALUES * chance == pytest.approx(1e-7, rel=1e-4)
+
+
+def test_a_selection_takes_the_noise_and_the_delta_of_its_release(monkeypatch, tmp_path):
+    taken = []
+
+    def watched(clean, asked, multiplier, delta, noise):
+        taken.append((multiplier**-2, delta))
+        return noisy_counts(clean, asked, multiplier, delta, noise)
+
+    monkeypatch.setattr(private, "noisy_counts", watched)
+    table().to_csv(file := tmp_path / "rows.csv", index=False)
+    settings = [
+        "privacy={epsilon: 50, seeded: true}",
+        "dataset.declared={y: [0, 1, 2, 3], item: ids}",
+    ]
+    privacy = plan_privately(
+        str(file), Arguments(columns=COLUMNS, settings=settings), None, False
+    ).privacy
+    release = charge_schema(Budget(privacy, PrivacyRecord.of(privacy)))
+    stated = release.steps / release.noise_multiplier**2, release.delta
+    assert tuple(np.sum(taken, 0)) == pytest.approx(stated, rel=1e-9, abs=0)

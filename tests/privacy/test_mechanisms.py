@@ -2,6 +2,7 @@
 
 import runpy
 import sys
+from collections import OrderedDict
 from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
@@ -16,6 +17,7 @@ from fedpersonal import protocol
 from fedpersonal.core.examples import Examples, TrainRows
 from fedpersonal.core.tensors import descend, gradient, norm, summed
 from fedpersonal.methods.base import Method
+from fedpersonal.methods.fedper import FedBABU
 from fedpersonal.privacy.aggregators import Gaussian
 from fedpersonal.privacy.clipping import UNDER, Clip
 from fedpersonal.privacy.dp_sgd import DPSGD
@@ -36,9 +38,15 @@ def flat(tensors):
     return torch.cat([tensors[name].flatten() for name in sorted(tensors)])
 
 
+def adapted():
+    torch.manual_seed(0)
+    layers = {"lora_A": torch.nn.Linear(4, 30), "lora_B": torch.nn.Linear(30, 3)}
+    return torch.nn.Sequential(OrderedDict(layers)).double()
+
+
 def sent(users, method, rounds=2, **privacy):
     """The federation, and for each round the sum of what its nodes sent."""
-    federation = Federation(users)
+    federation = Federation(users, adapted() if method == "ffa-lora" else None)
     privacy = {"epsilon": 4, "clip_norm": 1e-3} | privacy
     federation.start(method, rounds, users_per_round=9, evaluate_every=0, privacy=privacy)
     sums = [[] for _ in range(rounds)]
@@ -47,7 +55,7 @@ def sent(users, method, rounds=2, **privacy):
     return federation, list(map(summed, sums))
 
 
-@pytest.mark.parametrize("method", [*WITH_ROUNDS, "fedprox:FedProx"])
+@pytest.mark.parametrize("method", [*WITH_ROUNDS, "ffa-lora", "fedprox:FedProx"])
 def test_one_user_moves_the_sum_by_the_sensitivity_and_noise_has_its_size(method, monkeypatch):
     imported(FEDPROX, monkeypatch)
     noise, finish = [], Gaussian.finish
@@ -66,7 +74,7 @@ def test_one_user_moves_the_sum_by_the_sensitivity_and_noise_has_its_size(method
     (release,) = federation.strategy.privacy["releases"]
     values = torch.cat(noise) / release["noise_multiplier"]
     assert values.std() == pytest.approx(1, abs=3 / len(values) ** 0.5)
-    assert not torch.allclose(*noise)
+    assert len(noise) == release["steps"] == len({float(own[0]) for own in noise})
 
 
 def test_the_adapting_norm_is_inside_the_same_sensitivity():
@@ -115,6 +123,38 @@ def test_dp_sgd_clips_each_row_and_noises_the_sum(kind):
     assert noise.std() == pytest.approx(2, rel=3 / len(noise) ** 0.5)
     with pytest.raises(RuntimeError, match="no more"):
         sgd.gradient(learner.loss, weights, names, rows)
+
+
+class Centring(torch.nn.Linear):
+    """It subtracts a running mean of its inputs."""
+
+    def __init__(self):
+        torch.manual_seed(0)
+        super().__init__(4, 3, dtype=torch.float64)
+        self.register_buffer("mean", torch.zeros(4, dtype=torch.float64))
+
+    def forward(self, inputs):
+        if self.training:
+            self.mean.add_((inputs.mean(0) - self.mean) / 100)
+        return super().forward(inputs - self.mean)
+
+
+def test_under_dp_sgd_no_row_reaches_another_through_a_buffer(monkeypatch):
+    sums, learner, rows = [], learner_of(Centring()), examples(30)
+    monkeypatch.setattr(Noise, "added", lambda self, own, _: sums.append(dict(own)) or own)
+    rows.inputs[0] = 1e4
+    for own in (rows, rows[1:]):
+        weights = learner.working_copy(learner.network.weights())
+        DPSGD(1.0, 1, 1, Clip(1e-3), Noise(0)).train(learner, weights, own, 0.1)
+    assert norm(descend(*sums, 1)) <= 1 + 1e-6
+
+
+def test_a_replaced_step_is_not_taken_for_dp_sgd():
+    class Own(FedBABU):
+        def train_encoder(self, client):
+            raise NotImplementedError
+
+    assert FedBABU.uses_dp_sgd and not Own.uses_dp_sgd
 
 
 @pytest.mark.parametrize(

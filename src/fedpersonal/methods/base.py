@@ -133,7 +133,7 @@ class Method(Component):
             cls.stacks = False
         if "server_update" in cls._replaced_since("only_averages"):
             cls.only_averages = False
-        if cls._replaced_since("uses_dp_sgd") & {"client_update", "train"}:
+        if cls._replaced_since("uses_dp_sgd") & {"client_update", "train", "train_encoder"}:
             cls.uses_dp_sgd = False
         if "personal" in cls._replaced_since("keeps_state"):
             cls.keeps_state = True

@@ -75,9 +75,14 @@ class DPSGD:
         penalty: Callable[[Tensors], Tensor] | None = None,
     ) -> Tensors:
         """All the steps. A `penalty` reads no row, so its gradient needs no noise."""
-        names = learner.trainable
+        names, buffers = learner.trainable, learner.network.buffers
+
+        def loss(own: Tensors, row: Examples) -> Tensor:
+            """What a row writes into a buffer would reach other rows' gradients unclipped."""
+            return learner.loss(own | {name: own[name].clone() for name in buffers}, row)
+
         for _ in range(self.steps):
-            moved = descend(weights, self.gradient(learner.loss, weights, names, rows), rate)
+            moved = descend(weights, self.gradient(loss, weights, names, rows), rate)
             if penalty:
                 moved = descend(moved, gradient(penalty(weights), weights, names), rate)
             weights = as_leaves(moved, names)

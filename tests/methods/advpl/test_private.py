@@ -115,6 +115,23 @@ def test_slots_are_drawn_uniformly_so_one_more_row_changes_one_slot(rows):
     assert all(n == pytest.approx(draws / len(possible), rel=0.25) for n in seen.values())
 
 
+@every_selector
+def test_a_rows_score_lies_within_1_and_depends_on_no_other_row(name, kind):
+    schema = SCHEMAS[kind]
+    selector, rows = (
+        Method.resolve({"name": name, **quick(name)}).new_selector(schema),
+        rows_of(schema, 5),
+    )
+    selector.fit_privately(rows, lambda steps: DPSGD(1.0, 0.5, steps, Clip(1.0), Noise(0)))
+    with torch.no_grad():
+        together = selector.eval()(rows)
+        alone = torch.cat([selector(rows[at : at + 1]) for at in range(len(rows))])
+    torch.testing.assert_close(together, alone)
+    assert local.bounded_scores(torch.tensor([-1, 0.3, 7, torch.nan])).tolist() == pytest.approx(
+        [0, 0.3, 1, 0]
+    )
+
+
 class Watched(DPSGD):
     """At every step, compares the sum over all rows with the sum without the last."""
 
