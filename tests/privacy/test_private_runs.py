@@ -1,17 +1,21 @@
 """Whole runs with an epsilon: what they record, what they withhold, and resuming them."""
 
 import json
+from collections import Counter
 
 import numpy as np
 import pytest
 import torch
 from experiments.running import assert_same_run, stopped_in_round
 from flwr.app import ArrayRecord
+from flwr.clientapp import ClientApp
 from helpers import (
+    SCHEMAS,
     Federation,
     assert_same,
     distance,
     history,
+    learner_of,
     manifest,
     run,
     saved_tensors,
@@ -21,11 +25,20 @@ from helpers import (
 from strategies.apps import grid_of, network, start
 
 from fedpersonal import protocol
-from fedpersonal.errors import BadInputError
+from fedpersonal.clients import UserData, serve
+from fedpersonal.clients.handlers import register
+from fedpersonal.clients.node import Node
+from fedpersonal.clients.privacy import check_counted
+from fedpersonal.errors import BadInputError, RunFailedError
 from fedpersonal.methods.exchange import COHORT, Call
 from fedpersonal.privacy.accountant import Mechanism, epsilon_of
 from fedpersonal.privacy.aggregators import Gaussian
 from fedpersonal.privacy.noise import Noise
+from fedpersonal.report.privacy import privacy_notes
+from fedpersonal.report.results import read_results
+from fedpersonal.report.tables import all_tables
+from fedpersonal.runtime.inline import InlineGrid
+from fedpersonal.schema import Role, UserInfo
 
 EPSILON = {"epsilon": 4}
 PRIVATE = "privacy.epsilon=4", "methods=[fedavg-ft]", "users_per_round=12"
@@ -88,6 +101,15 @@ def test_an_unseeded_run_never_draws_a_spent_round_again(unit, tmp_path, noises)
     assert [line["applied"] for line in history(tmp_path)] == [True, True, False, True]
     assert len(noises) == manifest(tmp_path)["privacy"]["releases"][0]["steps"] == 4
     assert not manifest(tmp_path)["privacy"]["seeded"]
+
+
+def test_a_lost_checkpoint_stops_an_unseeded_run(tmp_path):
+    with stopped_in_round(3):
+        run(tmp_path, *(keys := (*PRIVATE, "privacy.seeded=false")))
+    for file in tmp_path.glob("checkpoints/*.safetensors"):
+        file.unlink()
+    with pytest.raises(RunFailedError, match=r"the checkpoint of .* is lost"):
+        run(tmp_path, *keys)
 
 
 def test_a_round_without_users_gets_its_noise_too(noises):
@@ -173,12 +195,78 @@ def test_real_nodes_finish_a_run_without_scores(tmp_path, real_nodes):
     assert "stay on their nodes" in (folder / "report.html").read_text()
 
 
+def test_a_real_node_tells_no_hash_of_its_data():
+    federation = Federation()
+    users = [UserInfo("t0", Role.TRAINING, 12, 0)]
+    parts = learner_of(federation.model).network, federation.stacking, SCHEMAS["mlp"]
+    node = Node(0, 1, lambda: users, user, *parts, data_hash="of all rows")
+    told = [protocol.read_body(register(node, on), protocol.Registration) for on in (False, True)]
+    assert [each.data_hash for each in told] == ["of all rows", ""]
+
+
+@pytest.mark.parametrize("privacy", [EPSILON, EPSILON | {"secure_sums": True}])
+def test_an_error_in_loading_is_withheld_in_any_message(privacy, real_nodes, caplog):
+    replies, loads = [], Counter()
+
+    def record(message, context, call_next):
+        replies.append(call_next(message, context))
+        return replies[-1]
+
+    def rows(context):
+        loads[at := context.node_config["partition-id"]] += 1
+        if at == 0 and loads[at] > 1 + ("secure_sums" in privacy):
+            raise BadInputError("Ann Smith's label is 31337")
+        return UserData(train=(torch.randn(9, 4), torch.zeros(9, dtype=torch.int64)))
+
+    serve(app := ClientApp(mods=[record]), model := torch.nn.Linear(4, 3), rows)
+    strategy = strategy_of("fedavg-ft", privacy=privacy, users_per_round=3)
+    strategy.start(InlineGrid(app, 3), ArrayRecord(model.state_dict()), 1)
+    assert "31337" in caplog.text
+    assert not any("31337" in str(dict(each.content[protocol.CONFIG])) for each in replies)
+
+
+@pytest.mark.parametrize("task", [protocol.EXPORT, protocol.BLEND, protocol.BACKUP])
+def test_no_users_model_leaves_a_real_node(task):
+    federation = Federation()
+    federation.start("fedavg-ft", privacy=EPSILON)
+    asked = protocol.read_body(federation.exchanges(protocol.TRAIN)[0][0].content, protocol.Request)
+    check_counted(request := asked.model_copy(update={"task": task}), simulated=True)
+    with pytest.raises(BadInputError, match="without noise"):
+        check_counted(request, simulated=False)
+
+
+@pytest.mark.parametrize("seeded", [True, False])
+def test_a_plug_in_says_if_it_is_seeded(seeded, caplog):
+    Federation().start("fedavg-ft", privacy=EPSILON | {"seeded": seeded})
+    assert ("noise is seeded" in caplog.text) == seeded
+
+
+@pytest.mark.parametrize(
+    ("keys", "said"),
+    [
+        ("", "from the other users, and from anyone"),
+        (", secure_sums: true", "a node knows its share of the noise"),
+        (", secure_sums: true, colluders: 1", "from any 1 of the other nodes"),
+    ],
+)
+def test_the_report_claims_no_more_than_holds(keys, said, tmp_path):
+    changes = f"privacy={{epsilon: 4{keys}}}", "rounds=2", "methods=[fedavg-ft, fedper]"
+    results = read_results(run(tmp_path, *PRIVATE, *changes))
+    guarantee = privacy_notes(results)[0]
+    assert said in guarantee and ("the other users" in guarantee) == (not keys)
+    tables = repr(all_tables(results, ["unseen"]))
+    assert "from the last round" in tables
+    assert not any(words in tables for words in ("its best", "Converged", "To a target"))
+
+
 @pytest.mark.parametrize(
     ("key", "reason"),
     [
         ("methods=[global]", "moves raw samples"),
         ("aggregator=experiments.outside:Halving", "sized for a plain sum"),
         ("aggregator={name: gaussian, noise_multiplier: 1, clip_norm: 1}", "set `privacy.epsilon`"),
+        ("privacy={epsilon: 4, unit: row, noised_by: server}", "the nodes add the noise"),
+        ("privacy.schema_share=0.5", "digits has no schema to select"),
         ("sweep={privacy.epsilon: [1, 2]}", "cannot sweep"),
     ],
 )

@@ -68,9 +68,9 @@ def add_handlers(
 
 
 def register(node: Node, has_epsilon: bool = False) -> RecordDict:
-    users = list(node.users())
-    if has_epsilon and not node.simulated:
-        users = without_row_counts(users)
+    users, data_hash = list(node.users()), node.data_hash
+    if has_epsilon and not node.simulated:  # a hash tells any data set from its neighbours
+        users, data_hash = without_row_counts(users), ""
     if node.has_privacy_mods:  # whether a user can train is all that the server needs
         users = [replace(u, train_rows=min(u.train_rows, 2), validation_rows=0) for u in users]
     return protocol.write(
@@ -79,7 +79,7 @@ def register(node: Node, has_epsilon: bool = False) -> RecordDict:
             partitions=node.partitions,
             users=users,
             data_schema=node.schema,
-            data_hash=node.data_hash,
+            data_hash=data_hash,
             network=node.network.info,
             frozen_hashes=Frozen(node.network.frozen).hashes,
             serves_anyone=node.serves_anyone,

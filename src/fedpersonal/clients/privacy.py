@@ -16,9 +16,9 @@ logger = getLogger("fedpersonal")
 # Nothing of the rows is in their answers, once `withheld` has taken the scores out.
 _SILENT = (
     *(protocol.EVALUATE, protocol.PERSONALIZE, protocol.FORGET, protocol.DELIVER),
-    *(protocol.HELD, protocol.BLEND, protocol.RESTORE),
+    *(protocol.HELD, protocol.RESTORE),
 )
-_EXPERIMENTERS = protocol.EXPORT, protocol.BACKUP
+_EXPERIMENTERS = protocol.EXPORT, protocol.BACKUP, protocol.BLEND
 
 
 def check_counted(request: protocol.Request, simulated: bool) -> None:

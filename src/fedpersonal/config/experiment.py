@@ -246,6 +246,8 @@ class Experiment(Settings):
                 f"dataset.training_users, which is {training_users}"
             )
         check_aggregator(self.aggregator, self.privacy)
+        if self.privacy.schema_share and not isinstance(dataset, OwnSettings):
+            raise ValueError(f"privacy.schema_share: {dataset.name} has no schema to select")
         if isinstance(dataset, OwnSettings) and self.privacy.unit not in (
             None,
             dataset.privacy_unit,

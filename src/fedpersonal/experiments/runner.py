@@ -65,8 +65,9 @@ def run_trials(
             evaluation = open_trial(
                 experiment, trial, folder.path, folder.manifest.id, grid, candidates, budget
             )
-            if experiment.has_first_data(trial):
-                folder.check_data(evaluation.rounds.federation.directory.data_hash)
+            data_hash = evaluation.rounds.federation.directory.data_hash
+            if data_hash and experiment.has_first_data(trial):
+                folder.check_data(data_hash)
             if not folder.is_new:
                 folder.rewind_history(trial, evaluation.rounds.done)
                 advance(evaluation.rounds.done, _title(trial), earlier=True)

@@ -59,11 +59,12 @@ class PrivacyRecord(BaseModel):
     seeded: bool = False
     simulated: bool = False
     secure_sums: bool = False
+    colluders: int | None = None
     releases: list[Release] = []
 
     @classmethod
     def of(cls, settings: PrivacySettings) -> "PrivacyRecord | None":
-        keys = settings.model_dump(include={"unit", "delta", "secure_sums"})
+        keys = settings.model_dump(include={"unit", "delta", "secure_sums", "colluders"})
         return cls(**keys) if settings.epsilon else None
 
     @property

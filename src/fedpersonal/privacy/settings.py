@@ -53,6 +53,9 @@ class PrivacySettings(Settings):
         self._only_when(self.epsilon is not None, "`epsilon`", **usual)
         self._only_when(self.unit == "row", "`unit: row`", sampling_rate=0.1)
         self._only_when(self.secure_sums, "`secure_sums`", threshold=None, colluders=0)
+        if self.noised_by == "server" and not self.trusts_server:
+            cause = "`secure_sums`" if self.secure_sums else "`unit: row`"
+            raise ValueError(f"with {cause} the nodes add the noise; remove `noised_by`")
         if self.threshold and self.threshold < (least := (self.colluders or 0) + 2):
             raise ValueError(
                 f"`threshold` must be at least {least}, or the `colluders` could take their parts "

@@ -12,8 +12,11 @@ Until = Callable[[TrialResult], int | None]
 
 
 def training_table(results: Results) -> Table:
+    private = results.manifest.privacy is not None  # and so only the last round is validated
+
     def converged(trial: TrialResult) -> int | None:
-        return measures.rounds_to_convergence(trial.rounds, trial.record.chosen_round)
+        chosen = trial.record.chosen_round
+        return None if private else measures.rounds_to_convergence(trial.rounds, chosen)
 
     def line(row: Row) -> list[str]:
         scores = [trial.validation for trial in row.trials if trial.validation is not None]
@@ -22,7 +25,10 @@ def training_table(results: Results) -> Table:
         return [results.heading(row), over_seeds(scores, results.metric), *rounds, *costs]
 
     caption = "Validation: the mean score on validation data after personalizing"
-    if any(trial.record.chosen_round for row in results.rows for trial in row.trials):
+    has_rounds = any(trial.record.chosen_round for row in results.rows for trial in row.trials)
+    if has_rounds and private:
+        caption += ", at the last round, since no score may choose one. Bytes: as expected."
+    elif has_rounds:
         caption += (
             ", at the chosen round, its best. Converged: the first round within "
             f"{measures.CONVERGED_WITHIN:.0%} of that. Bytes and FLOPs: all users' training until "
@@ -45,7 +51,7 @@ def target_table(results: Results, target: float | None) -> Table:
     """Without a `target`, each setting's is the best score that all of its methods reach."""
     metric, lines = results.metric, []
     weakest = min if metric.higher_is_better else max
-    for everyone in results.by_setting.values():
+    for everyone in () if results.manifest.privacy else results.by_setting.values():
         rows = [row for row in everyone if all(map(_has_validated_rounds, row.trials))]
         if target is None and len(rows) < 2:
             continue
@@ -84,12 +90,13 @@ def sharing_table(results: Results) -> Table:
         (row, [c.record.sharing for c in row.trials if c.record.sharing]) for row in results.rows
     ]
     matters = any(trial.samples or trial.noted for _, own in found for trial in own)
+    sent = "noised copies of rows" if results.manifest.privacy else "raw rows"
     return Table(
         name="sharing",
         title="Sharing",
         columns=["Method", "Samples", "AUC", "Notes"],
         rows=[line(row, own) for row, own in found if own and matters],
-        caption="Samples: raw rows sent, counted once for each receiver. AUC: how well a user's "
+        caption=f"Samples: {sent} sent, counted once for each receiver. AUC: how well a user's "
         "selector tells its validation rows from others' rows. sharing/ has the ledger, and each "
         "user's notes.",
     )

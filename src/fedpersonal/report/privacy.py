@@ -56,10 +56,16 @@ def total_notes(ledger: Ledger, unit: Unit, opening: str = "The") -> list[str]:
 
 def _from_others(record: PrivacyRecord) -> str:
     what = "All of any one user's data" if record.unit == "user" else "Any one row of a user"
+    others, but = "the other users, and from ", ""
+    if record.secure_sums and record.colluders:
+        others = f"any {record.colluders} of the other nodes together, and from "
+    elif record.secure_sums:
+        others = ""
+        but = "; a node knows its share of the noise, so against nodes it takes `privacy.colluders`"
     return (
-        f"{what} is protected from the other users, and from anyone who gets the shared models, "
-        f"with epsilon {rounded_up(record.epsilon)} and delta {record.delta:g} for all methods of "
-        "this run together."
+        f"{what} is protected from {others}anyone who gets the shared models, with epsilon "
+        f"{rounded_up(record.epsilon)} and delta {record.delta:g} for all methods of this run "
+        f"together{but}."
     )
 
 

@@ -42,7 +42,8 @@ def score_table(results: Results, population: str) -> Table:
         return over_seeds([measures.worst(values, metric) for values in by_seed if values], metric)
 
     validated = any(trial.validation is not None for row in results.rows for trial in row.trials)
-    chosen = "the round chosen on validation data" if validated else "the last round"
+    chooses = validated and not results.manifest.privacy
+    chosen = "the round chosen on validation data" if chooses else "the last round"
     by_epochs = f"Pers.k: after k epochs on the user's own train rows, from {chosen}. "
     own, seeds = "Own model: the one that the user keeps. ", results.seeds
     spread = f" Means over {seeds} seeds, with Student's {measures.CONFIDENCE:.0%} interval."

@@ -111,7 +111,8 @@ def private_notice(
     if privacy.secure_sums:
         whom = (
             "an organizer who keeps to the protocol. The sums are masked, and their noise is added "
-            f"in shares, so this holds while at most {privacy.colluders} other site(s) collude"
+            "in shares. Each site knows its share, so this holds against at most "
+            f"{privacy.colluders} other site(s), with the organizer or without (privacy.colluders)"
         )
     what = (
         "All of any one user's data"

@@ -176,7 +176,7 @@ class GridFederation:
         **options: Any,
     ) -> Dispatch:
         """For Flower's own loop, which sends the messages and hands the replies to `collect`."""
-        request = self._request(task, options)
+        request, config = self._request(task, options), self.nodes.marked(config)
         users = self._widened(users, request.method) if task == protocol.TRAIN else users
         calls = list(map(Call, users))
         shares = {n: [calls[at] for at in own] for n, own in self._shares(request, calls).items()}

@@ -7,7 +7,7 @@ import torch
 from flwr.app import MetricRecord
 
 from fedpersonal.core.tensors import Tensors, all_finite, check_like, norm
-from fedpersonal.errors import BadMessageError
+from fedpersonal.errors import BadMessageError, RunFailedError
 from fedpersonal.methods import checks
 from fedpersonal.methods.base import Method
 from fedpersonal.methods.exchange import Result
@@ -18,6 +18,7 @@ from fedpersonal.privacy.dp_sgd import NORM
 from fedpersonal.privacy.noise import Noise
 from fedpersonal.schema import Role
 from fedpersonal.strategies.directory import UserDirectory
+from fedpersonal.strategies.private_sums import REMEDY
 from fedpersonal.strategies.schedule import Schedule
 from fedpersonal.strategies.validation import CLIPPING_SLACK, Update
 
@@ -103,7 +104,10 @@ class PrivateRounds:
         return MetricRecord({"users": users, "applied": int(applied), **sizes})
 
     def _spend(self) -> bool:
-        if not (paid := self._budget.spend(self.release, self._round * max(self._steps, 1))):
+        release, step = self.release, self._round * max(self._steps, 1)
+        if not (paid := self._budget.spend(release, step)):
+            if step < release.begun:  # a run that is cut off loses one round at most
+                raise RunFailedError(f"the checkpoint of `{release.what}` is lost; {REMEDY}")
             logger.warning("Round %s changes nothing: a run that was cut off spent it", self._round)
         return paid
 

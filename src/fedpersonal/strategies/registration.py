@@ -33,11 +33,17 @@ class Nodes:
     """`directory` is replaced whenever a node joins."""
 
     def __init__(self, grid: Grid, config: ConfigRecord, schedule: Schedule) -> None:
-        self.grid, self.config, self._schedule = grid, config, schedule
+        self.grid, self._schedule = grid, schedule
+        self.config = self.marked(config)
         self._failures = Counter[int]()
         self._pending: dict[int, Registration] = {}
         self._left_at: dict[int, float] = {}
         self.directory = self._first_directory()
+
+    def marked(self, config: ConfigRecord) -> ConfigRecord:
+        """A node may load its data for any message, and must know before to withhold errors."""
+        private = {protocol.HAS_EPSILON: True} if self._schedule.privacy.epsilon else {}
+        return ConfigRecord({**config, **private})
 
     def send(self, messages: list[Message], timeout: float) -> Iterable[Message]:
         return self.grid.send_and_receive(messages, timeout=timeout) if messages else []
@@ -81,8 +87,7 @@ class Nodes:
     def _register(
         self, nodes: list[int], timeout: float
     ) -> dict[int, Registration | BadMessageError]:
-        private = {protocol.HAS_EPSILON: True} if self._schedule.privacy.epsilon else {}
-        content = RecordDict({protocol.CONFIG: ConfigRecord({**self.config, **private})})
+        content = RecordDict({protocol.CONFIG: ConfigRecord({**self.config})})
         sent = {node: Message(content, node, protocol.REGISTER) for node in sorted(nodes)}
         answers = Answers(sent, self.send(list(sent.values()), timeout))
         found: dict[int, Registration | BadMessageError] = {}

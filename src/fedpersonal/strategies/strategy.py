@@ -21,6 +21,11 @@ from fedpersonal.strategies.validation import failures
 
 logger = getLogger("fedpersonal")
 
+SEEDED = (
+    "This simulation's noise is seeded, so it can be taken out again. To publish a model of real "
+    "people's data, set `seeded` to False in `privacy`."
+)
+
 
 class PersonalizedStrategy(RoundStrategy):
     """Drives any Method: an instance, a name, or a mapping with a `name` and its settings.
@@ -94,6 +99,9 @@ class PersonalizedStrategy(RoundStrategy):
         self.reset(rounds)
         if self.schedule.privacy.secure_sums:  # whose later steps Flower's loop does not send
             self.connect(grid, train_config or ConfigRecord()).timeout = timeout
+        budget = self._budget and self.connect(grid, train_config or ConfigRecord()).budget
+        if budget and budget.seeded:
+            logger.warning(SEEDED)
         configs = train_config, evaluate_config
         result = super().start(grid, initial_arrays, rounds, timeout, *configs, evaluate_fn)
         if not self.method.round_method:
