@@ -21,6 +21,7 @@ from helpers import (
     unequal_users,
     user,
 )
+from torch import nn
 
 from fedpersonal import protocol
 from fedpersonal.clients import tasks
@@ -32,8 +33,6 @@ from fedpersonal.methods import Call, FedAvgFT, Method
 from fedpersonal.schema import Schema, Task
 
 pytestmark = pytest.mark.usefixtures("made_up_flops")
-
-STACKING = [each for each in VARIANTS if Method.resolve(each[0]).can_stack]
 
 
 @pytest.fixture
@@ -51,6 +50,21 @@ def stacks(monkeypatch):
 
     monkeypatch.setattr(tasks, "for_each_user", noting)
     return done
+
+
+def token_network():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Embedding(6, 5), nn.Tanh(), nn.Linear(5, 6)).double()
+
+
+class LogSoftmax(nn.Module):
+    def forward(self, logits):
+        return logits.log_softmax(-1)
+
+
+def without_last_bias():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(4, 5), nn.Linear(5, 3, bias=False), LogSoftmax()).double()
 
 
 def outcome(federation, method, rounds, **settings):
@@ -79,7 +93,7 @@ def outcome(federation, method, rounds, **settings):
     matrix(
         [
             (*each, *layers)
-            for each in [*STACKING, ("local", {})]
+            for each in [*VARIANTS, ("local", {})]
             for layers in [("mlp", "cpu"), ("vgg", "cuda")]
         ],
         lambda method, variant, kind, rule: (
@@ -103,6 +117,41 @@ def test_weights_losses_scores_and_flops_agree(method, variant, kind, rule, devi
         for on, stack in (("cpu", None), (device, rule))
     )
     assert stacks == [5] * (4 if rounds else 1)
+    assert_same(plain, stacked, 1e-7)
+
+
+@pytest.mark.parametrize("method", ["fedper", "fedrep", "ditto"])
+def test_users_with_and_without_state_agree_in_one_stack(method, stacks):
+    plain, stacked = (
+        outcome(Federation(unequal_users(), nodes=1, stack=stack), method, 3, users_per_round=3)
+        for stack in (None, "cpu")
+    )
+    assert stacks.count(3) == 3
+    assert_same(plain, stacked, 1e-9)
+
+
+@pytest.mark.parametrize(
+    ("method", "kind", "build", "settings"),
+    [
+        ("proto-prior", "vgg", lambda: network("vgg"), {"jitter": 1, "mirror": True}),
+        *(
+            (method, *own, {})
+            for method in ("proto-prior", "proto-maml")
+            for own in [("lstm", token_network), ("mlp", without_last_bias)]
+        ),
+    ],
+)
+def test_prototypes_agree(method, kind, build, settings, stacks):
+    plain, stacked = (
+        outcome(
+            Federation(unequal_users(kind), build(), 1, SCHEMAS[kind], stack=stack),
+            method,
+            1,
+            **settings,
+        )
+        for stack in (None, "cuda")
+    )
+    assert stacks == [5] * 3
     assert_same(plain, stacked, 1e-7)
 
 
@@ -136,7 +185,7 @@ def test_one_users_fault_costs_its_stack_nothing(caplog):
 @pytest.mark.parametrize(
     ("method", "variant", "stacked"),
     matrix(
-        [*((*each, False) for each in VARIANTS), *((*each, True) for each in STACKING)],
+        [(*each, stacked) for each in VARIANTS for stacked in (False, True)],
         lambda method, variant, stacked: method in ("afml", "ditto"),
     ),
     ids=str,
@@ -197,9 +246,9 @@ def pass_on(name):
 @pytest.mark.parametrize(
     ("step", "stays"),
     [
-        *((step, False) for step in ("client_update", "personalize", "personal_model", "personal")),
+        *((step, False) for step in ("client_update", "personalize", "personal_model")),
         *((step, False) for step in ("train", "batches")),
-        *((step, True) for step in ("server_update", "init", "regularizer")),
+        *((step, True) for step in ("server_update", "init", "regularizer", "personal")),
     ],
 )
 @pytest.mark.parametrize("mixin", [False, True])
@@ -215,4 +264,4 @@ def test_a_round_counts_as_stacked_only_where_it_was(method, variant, stacks):
     federation = Federation(nodes=1, stack="cpu")
     federation.start(method, evaluate_every=0, **variant)
     assert federation.result.train_metrics_clientapp[1]["stacked"] == sum(stacks)
-    assert sum(stacks) == 4 * (method in ("fedavg-ft", "fedmaml", "fedper-meta", "afml"))
+    assert sum(stacks) == 4

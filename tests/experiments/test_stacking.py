@@ -4,7 +4,7 @@ import logging
 
 import pytest
 from experiments.running import methods
-from helpers import BUILT_IN, history, manifest, run
+from helpers import BUILT_IN, FEDERATED, history, manifest, run
 
 from fedpersonal.clients.groups import Stack
 from fedpersonal.experiments import runner
@@ -39,7 +39,7 @@ def test_it_is_true_of_every_method(tmp_path, stacks):
     found = said(run(tmp_path, *SMALL, methods(*names)))
     assert list(found) == names
     assert {name for name, rule in found.items() if rule.startswith("stacked")} == stacks
-    assert {"fedavg-ft", "fedmaml", "afml", "local"} <= stacks
+    assert {*FEDERATED, "knn-per", "local"} <= stacks
     assert {found[name] for name in found.keys() - stacks} == {"one by one: as the method needs"}
     assert {line["method"] for line in history(tmp_path) if line["stacked"]} == stacks - {"local"}
 

@@ -61,8 +61,8 @@ def assert_same_run(found, wanted):
         return [row | {"value": float(row["value"])} for row in user_rows(folder)]
 
     def rounds(folder):
-        """What messages weigh, and so the bytes of an exchange, is no part of a result."""
-        unstable = "seconds", "message_bytes_down", "message_bytes_up"
+        """Who was stacked and what messages weigh, an exchange's too, is no part of a result."""
+        unstable = "seconds", "stacked", "message_bytes_down", "message_bytes_up"
         costs = dict.fromkeys(["bytes_down", "bytes_up"])
         return [line | (costs if line["personal"] else {}) for line in history(folder, unstable)]
 

@@ -1,6 +1,6 @@
 """Running a step over a request's users: one by one, or several at once as a stack."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -9,7 +9,13 @@ from fedpersonal.core.examples import Examples, Randomness, TrainRows
 from fedpersonal.core.learner import Learner
 from fedpersonal.core.seeding import derive_seed
 from fedpersonal.core.stacking import Stacking
-from fedpersonal.core.stacks import StackedExamples, StackedLearner, StackedRows, stack_weights
+from fedpersonal.core.stacks import (
+    StackedExamples,
+    StackedLearner,
+    StackedRows,
+    stack_states,
+    stack_weights,
+)
 from fedpersonal.core.tensors import Tensors
 from fedpersonal.datasets.users import User
 
@@ -36,8 +42,9 @@ class Group:
         (user,) = self.users.values()
         return user.held_out.to(self.device)
 
-    def weights(self, shared: Tensors) -> Tensors:
-        return shared
+    def weights(self, shared: Tensors, states: Sequence[Tensors] = ()) -> Tensors:
+        """`states` has each user's personal tensors, where users have any."""
+        return shared | states[0] if states else shared
 
     def by_user(self, tensors: Tensors) -> Tensors:
         """With a first axis for users."""
@@ -57,8 +64,8 @@ class Stack(Group):
     def held_out(self) -> Examples:
         return StackedExamples.of([user.held_out for user in self.users.values()]).to(self.device)
 
-    def weights(self, shared: Tensors) -> Tensors:
-        return stack_weights(shared, len(self.users))
+    def weights(self, shared: Tensors, states: Sequence[Tensors] = ()) -> Tensors:
+        return stack_weights(shared, len(self.users)) | stack_states(shared, states)
 
     def by_user(self, tensors: Tensors) -> Tensors:
         return {name: tensor.detach() for name, tensor in tensors.items()}

@@ -7,6 +7,7 @@ from functools import cache, cached_property, partial
 import torch
 
 from fedpersonal import protocol
+from fedpersonal.aggregator import Aggregator
 from fedpersonal.clients.cohort_tasks import TASKS, CohortTasks
 from fedpersonal.clients.cohorts import Cohorts
 from fedpersonal.clients.flops import UpdateCost
@@ -150,11 +151,12 @@ class Tasks:
         return Client(learner, weights, rows, generator, schema, self.request.round)
 
     def _client_of(self, group: Group, generator: Randomness, state_round: int) -> Client:
-        weights = self.shared
+        shared, states = self.shared, []
         if self.method.keeps_state:
-            (user,) = group.users
-            weights = weights | self.store.state_after(user, state_round)
-        return self._client(group.learner, group.weights(weights), group.train_rows(), generator)
+            shared = shared | self.method.first_state(shared)
+            states = [self.store.state_after(user, state_round) for user in group.users]
+        weights = group.weights(shared, states)
+        return self._client(group.learner, weights, group.train_rows(), generator)
 
     def _train(self) -> None:
         node, request, method, mean = self.node, self.request, self.method, WeightedMean()
@@ -201,11 +203,13 @@ class Tasks:
             }
             update = {name: tensor.detach() for name, tensor in tensors.items() if name in uploaded}
             update |= client.dp_sgd.figures(node.device) if client.dp_sgd else {}
-            update = group.by_user(update | group.learner.per_user(per_user)(floating(update)))
+            if floating(update) and type(aggregator).per_user is not Aggregator.per_user:
+                update |= group.learner.per_user(per_user)(floating(update))
             if method.keeps_state:
-                (name,) = group.users
-                self.store.keep_state(name, {n: t for n, t in tensors.items() if n not in uploaded})
-            mean.add_stack(update, shares)
+                kept = {name: t for name, t in tensors.items() if name not in uploaded}
+                for name, state in _unstacked(group, kept).items():
+                    self.store.keep_state(name, state)
+            mean.add_stack(group.by_user(update), shares)
             self._by_user |= results
 
         self._for_each_user(step, too_few_rows)

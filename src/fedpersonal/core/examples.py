@@ -1,6 +1,6 @@
 """Labelled rows, and the ways to draw batches from them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -9,6 +9,7 @@ from torch import Tensor
 
 # One user's generator, or one for each user of a stack.
 Randomness = torch.Generator | list[torch.Generator]
+Augmentation = Callable[[Tensor, torch.Generator], Tensor]
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,11 @@ class Examples:
         return values.mean()
 
     @property
+    def real(self) -> Tensor:
+        """On the CPU, whether each row is a user's own and no padding."""
+        return torch.ones(len(self), dtype=torch.bool)
+
+    @property
     def present(self) -> float | Tensor:
         """What this batch counts for in a mean over batches."""
         return 1.0
@@ -65,6 +71,11 @@ class Examples:
     def noise(self, generator: Randomness) -> Tensor:
         """Standard normal values, one for each input value."""
         return noise_like(self.inputs, generator)
+
+    def augmented(self, change: Augmentation, generator: Randomness) -> "Examples":
+        """With each user's inputs changed by draws from its own generator."""
+        assert isinstance(generator, torch.Generator)
+        return self.with_inputs(change(self.inputs, generator))
 
     @property
     def counts(self) -> list[int]:

@@ -58,22 +58,32 @@ def _gives_outputs(module: nn.Module, layer: nn.Module, like: Tensor, inputs: An
     return any(outputs.allclose(each.flatten(), atol=0.02) for each in same)
 
 
-def last_layer(module: nn.Module, forward: Callable[[], Tensor]) -> tuple[str, Tensor, Tensor]:
+def last_layer(
+    module: nn.Module,
+    forward: Callable[..., Tensor],
+    *arguments: Any,
+    per_user: Callable[[Any], Any] = lambda function: function,
+) -> tuple[str, Tensor, Tensor]:
     """The prefix of the dense layer that gives `forward`'s outputs, its inputs, and the outputs."""
     ran: list[tuple[str, Tensor, Tensor]] = []
 
     def recorder(prefix: str) -> Callable[..., None]:
         return lambda _, args, outputs: ran.append((prefix, args[0], outputs))
 
+    def recorded(*own: Any) -> tuple[Tensor, ...]:
+        """A layer's values can leave vmap only as results."""
+        outputs = forward(*own)
+        if not ran:
+            return (outputs,)
+        return (outputs, ran[-1][1]) if ran[-1][2] is outputs else (outputs, *ran[-1][1:])
+
     with ExitStack() as hooks:
         for name, layer in module.named_modules():
             if isinstance(layer, nn.Linear):
                 hooks.enter_context(layer.register_forward_hook(recorder(name and f"{name}.")))
-        outputs = forward()
-    if ran:
-        prefix, features, own = ran[-1]
-        if own is outputs or (own.shape == outputs.shape and _same_logits(own, outputs)):
-            return prefix, features.to(outputs.dtype), outputs
+        outputs, *seen = per_user(recorded)(*arguments)
+    if seen and all(own.shape == outputs.shape and _same_logits(own, outputs) for own in seen[1:]):
+        return ran[-1][0], seen[0].to(outputs.dtype), outputs
     raise BadInputError(
         f"this method needs a last layer that is an nn.Linear, unlike {type(module).__name__}'s"
     )

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from fedpersonal.core.examples import Examples
+from fedpersonal.core.head import last_layer
 from fedpersonal.core.inputs import SCORING_BATCH, evaluating
 from fedpersonal.core.network import Network
 from fedpersonal.core.second_order import twice_differentiable
@@ -63,6 +64,11 @@ class Learner:
     def __call__(self, weights: Tensors, inputs: Tensor) -> Tensor:
         own = {name: weights[name] for name in self.network.names}
         return self.per_user(self._forward)(own, inputs)
+
+    def last_layer(self, weights: Tensors, inputs: Tensor) -> tuple[str, Tensor, Tensor]:
+        """The prefix of the last dense layer's names, what enters that layer, and the outputs."""
+        own = {name: weights[name] for name in self.network.names}
+        return last_layer(self.network.module, self._forward, own, inputs, per_user=self.per_user)
 
     def loss(self, weights: Tensors, batch: Examples) -> Tensor:
         """The mean cross-entropy, or for regression the mean squared error."""

@@ -13,7 +13,14 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from fedpersonal.core.examples import Examples, Randomness, TrainRows, noise_like, send
+from fedpersonal.core.examples import (
+    Augmentation,
+    Examples,
+    Randomness,
+    TrainRows,
+    noise_like,
+    send,
+)
 from fedpersonal.core.learner import F, Learner
 from fedpersonal.core.tensors import Tensors
 
@@ -58,9 +65,12 @@ class StackedExamples(Examples):
 
     def mean(self, values: Tensor) -> Tensor:
         by_row = values.reshape(len(self.sizes), len(self), -1).mean(2)
-        real = torch.arange(len(self)) < self.sizes[:, None]
-        shares = real.to(values.dtype) / self.sizes[:, None].clamp(min=1)
+        shares = self.real.to(values.dtype) / self.sizes[:, None].clamp(min=1)
         return (by_row * send(shares, values.device)).sum(1)
+
+    @property
+    def real(self) -> Tensor:
+        return torch.arange(len(self)) < self.sizes[:, None]
 
     @property
     def present(self) -> Tensor:
@@ -68,6 +78,12 @@ class StackedExamples(Examples):
 
     def noise(self, generator: Randomness) -> Tensor:
         return noise_like(self.inputs, generator, self.counts)
+
+    def augmented(self, change: Augmentation, generator: Randomness) -> Examples:
+        assert isinstance(generator, list)
+        users = zip(self.by_user(), generator, strict=True)
+        changed = [change(rows.inputs, own) for rows, own in users]
+        return self.with_inputs(pad_sequence(changed, batch_first=True))
 
     @property
     def counts(self) -> list[int]:
@@ -107,3 +123,11 @@ class StackedLearner(Learner):
 def stack_weights(weights: Tensors, users: int) -> Tensors:
     """Views, not copies: a user's own tensors come to be only as it steps."""
     return {name: tensor.expand(users, *tensor.shape) for name, tensor in weights.items()}
+
+
+def stack_states(first: Tensors, states: Sequence[Tensors]) -> Tensors:
+    """Users' personal tensors. One who has not trained yet has those of `first`."""
+    names, each = sorted({name for own in states for name in own}), [first | own for own in states]
+    if lacking := [name for name in names for own in each if name not in own]:
+        raise LookupError(f"only some of the users have `{lacking[0]}`; give it in `init`")
+    return {name: torch.stack([own[name] for own in each]) for name in names}

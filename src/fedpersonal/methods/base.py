@@ -187,7 +187,7 @@ class Method(Component):
 
     @property
     def can_stack(self) -> bool:
-        return self.stacks and not (self.keeps_state or self.architecture)
+        return self.stacks and not self.architecture
 
     @property
     def max_message_bytes(self) -> float:
@@ -226,6 +226,10 @@ class Method(Component):
     def phase(self, server_round: int) -> str:
         """Rounds of one phase have the same update rule."""
         return self.name
+
+    def first_state(self, shared: Tensors) -> Tensors:
+        """What a user starts with beside the shared tensors, if it `keeps_state` of other names."""
+        return {}
 
     def origin(self, shared: Tensors, buffers: Collection[str]) -> Tensors:
         """The update of a user who changed nothing."""

@@ -5,8 +5,10 @@ from dataclasses import replace
 from itertools import islice
 from typing import ClassVar
 
+from torch import Tensor
+
 from fedpersonal.core.sgd import SGD
-from fedpersonal.core.tensors import Tensors, as_leaves, descend, under_prefix, with_prefix
+from fedpersonal.core.tensors import Tensors, as_leaves, descend, scaled, under_prefix, with_prefix
 from fedpersonal.methods.base import Client, ClientUpdate
 from fedpersonal.methods.fedavg import Averaging
 from fedpersonal.settings import Natural, NonNegative
@@ -19,6 +21,7 @@ class Ditto(Averaging):
     """FedAvg, and for each user a personal model that is pulled towards the shared one."""
 
     keeps_state: ClassVar[bool] = True
+    stacks: ClassVar[bool] = True
     uses_dp_sgd: ClassVar[bool] = True
     tuned: ClassVar[tuple[str, ...]] = ("local_rate", "finetune_rate", "pull")
 
@@ -37,6 +40,9 @@ class Ditto(Averaging):
             update = update._replace(tensors=update.tensors | with_prefix(OWN, own))
         return update
 
+    def first_state(self, shared: Tensors) -> Tensors:
+        return with_prefix(OWN, shared)
+
     def personal_model(self, client: Client) -> Tensors:
         own = client.weights | under_prefix(OWN, client.weights)
         return client.learner.working_copy({n: own[n] for n in client.learner.network.names})
@@ -47,6 +53,8 @@ class Ditto(Averaging):
         while True:
             for batch in self.batches(client, 1):
                 away = {name: (own[name] - client.weights[name]).detach() for name in names}
+                if isinstance(present := batch.present, Tensor):  # padding is no step
+                    away = client.learner.per_user(scaled)(away, present)
                 moved, _ = sgd.step(client.learner, own, batch)
                 own = as_leaves(descend(moved, away, self.finetune_rate * self.pull), names)
             yield own

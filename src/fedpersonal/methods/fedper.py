@@ -20,6 +20,7 @@ class FedPer(Averaging):
     """Arivazhagan et al. 2019: the encoder trains together with each user's own head."""
 
     needs_head: ClassVar[bool] = True
+    stacks: ClassVar[bool] = True
 
     adapt: Literal["all", "head"] = "head"
     """Which weights personalizing trains."""
@@ -41,6 +42,8 @@ class FedPer(Averaging):
 class FedRep(FedPer):
     """Collins et al. 2021: a user trains its own head first, and then the encoder under it."""
 
+    stacks: ClassVar[bool] = True
+
     head_epochs: Count = 10
     """Epochs on the head, before the encoder's `local_epochs`."""
 
@@ -56,6 +59,7 @@ class FedBABU(FedPer):
     """Oh et al. 2022: the encoder trains under one random head, which stays as it is."""
 
     keeps_state: ClassVar[bool] = False
+    stacks: ClassVar[bool] = True
     uses_dp_sgd: ClassVar[bool] = True
 
     adapt: Literal["all", "head"] = "all"

@@ -1,7 +1,6 @@
 """kNN-Per (Marfoq et al. 2022): a shared network, mixed with a vote of the user's nearest rows."""
 
 from collections.abc import Iterator
-from functools import partial
 from typing import Any, ClassVar, Self
 
 import torch
@@ -9,7 +8,6 @@ from pydantic import model_validator
 from torch import Tensor
 
 from fedpersonal.core.examples import Examples
-from fedpersonal.core.head import last_layer
 from fedpersonal.core.inputs import SCORING_BATCH, evaluating
 from fedpersonal.core.learner import at_targets
 from fedpersonal.core.tensors import Tensors
@@ -68,10 +66,9 @@ class KNNPer(Interpolating):
 
 def _read(client: Client, rows: Examples) -> tuple[Tensor, Tensor, Tensor]:
     """For each target: the last layer's features, the logits and the label."""
-    network, forward = client.learner.network, partial(client.learner, client.weights)
-    with torch.no_grad(), evaluating(network.layers):
+    with torch.no_grad(), evaluating(client.learner.network.layers):
         parts = [
-            last_layer(network.module, partial(forward, inputs))[1:]
+            client.learner.last_layer(client.weights, inputs)[1:]
             for inputs in rows.inputs.split(SCORING_BATCH)
         ]
     features, logits = (

@@ -9,7 +9,7 @@ g is the probability that the user's labels are the shared ones.
 """
 
 from collections.abc import Iterator
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 import torch
 from pydantic import Field
@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy, linear, normalize
 
 from fedpersonal.core.augmentation import jittered
+from fedpersonal.core.examples import send
 from fedpersonal.core.sgd import SGD
 from fedpersonal.core.tensors import Tensors, as_leaves, gradient
 from fedpersonal.methods.base import Client, ClientUpdate, Server
@@ -35,6 +36,8 @@ EVIDENCE = 0.3
 class ProtoPrior(MetaGradient):
     """A last layer from the user's prototypes, plus what the shared one knows of those classes."""
 
+    stacks: ClassVar[bool] = True
+
     inner_rate: NonNegative = 0.003
     """The learning rate on the last layer in personalizing."""
     server_rate: Positive = 1e-2
@@ -52,36 +55,49 @@ class ProtoPrior(MetaGradient):
         return {PRIOR: weights[server.network.trainable[0]].new_tensor(FIRST_PRIOR).log()}
 
     def client_update(self, client: Client) -> ClientUpdate:
-        """The network runs once. Each episode then takes the next block of rows as its support."""
-        assert isinstance(client.generator, torch.Generator)
-        learner, weights = client.learner, as_leaves(client.weights, [PRIOR])
-        rows, size = client.rows.all, client.rows.support_size
-        inputs = jittered(rows.inputs, self.jitter, self.mirror, client.generator)
-        last = LastLayer.on(learner, weights, rows.with_inputs(inputs))
-        count, targets = len(rows), len(last.labels)
-        row = torch.arange(count, device=inputs.device).repeat_interleave(targets // count)
+        learner, weights, rows = client.learner, as_leaves(client.weights, [PRIOR]), client.rows.all
+        if self.jitter or self.mirror:
+            rows = rows.augmented(self._jittered, client.generator)
+        last = LastLayer.on(learner, weights, rows)
+        real, support = (
+            send(each.real, rows.targets.device) for each in (rows, client.rows.support)
+        )
+        total, query_loss = last.per_user(learner, self._losses, weights, real, support.sum(-1))
+        gradients = gradient(total, weights, [*learner.trainable, PRIOR])
+        return ClientUpdate(learner.clipped(gradients, self.clip_norm), query_loss.detach())
+
+    def personalize(self, client: Client) -> Iterator[Tensors]:
+        def first_layer(last: LastLayer, own: Tensors) -> Tensors:
+            return dict(zip(last.names, prior_layer(own, last, last.labels), strict=True))
+
+        rows, weights = client.rows.all, client.weights
+        with torch.no_grad():
+            last = LastLayer.on(client.learner, weights, rows)
+            layer = last.per_user(client.learner, first_layer, weights)
+        sgd, learner = SGD(self.inner_rate, self.batch_size), client.learner.training_only(layer)
+        return sgd.epochs(learner, as_leaves(weights | layer, layer), rows, client.generator)
+
+    def _jittered(self, images: Tensor, generator: torch.Generator) -> Tensor:
+        return jittered(images, self.jitter, self.mirror, generator)
+
+    def _losses(
+        self, last: LastLayer, weights: Tensors, real: Tensor, size: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """One user's whole loss and query loss. Each episode's support is the next `size` rows."""
+        count, targets = real.sum(), last.labels.sum()
+        row = torch.arange(len(last.labels), device=real.device) // (len(last.labels) // len(real))
         query_loss = last.logits.new_zeros(())
         for episode in range(self.episodes):
             support = ((row - episode * size) % count < size)[:, None]
             logits = linear(last.features, *prior_layer(weights, last, last.labels * support))
-            loss = cross_entropy(logits, last.labels * ~support, reduction="sum")
-            query_loss = query_loss + loss / (~support).sum()
+            query = last.labels * ~support
+            query_loss = query_loss + cross_entropy(logits, query, reduction="sum") / query.sum()
         query_loss = query_loss / self.episodes
 
         # The shared layer itself learns only from users whose labels agree with it.
         log_odds = _log_odds(last.logits, last.labels) / targets
         agreement = (log_odds.detach() * targets * size / count).sigmoid()
-        total = query_loss + self.shared_weight * (-agreement * log_odds)
-        gradients = gradient(total, weights, [*learner.trainable, PRIOR])
-        return ClientUpdate(learner.clipped(gradients, self.clip_norm), query_loss.detach())
-
-    def personalize(self, client: Client) -> Iterator[Tensors]:
-        rows, weights = client.rows.all, client.weights
-        with torch.no_grad():
-            last = LastLayer.on(client.learner, weights, rows)
-            layer = dict(zip(last.names, prior_layer(weights, last, last.labels), strict=True))
-        sgd, learner = SGD(self.inner_rate, self.batch_size), client.learner.training_only(layer)
-        return sgd.epochs(learner, as_leaves(weights | layer, layer), rows, client.generator)
+        return query_loss + self.shared_weight * (-agreement * log_odds), query_loss
 
 
 def prior_layer(weights: Tensors, last: LastLayer, labels: Tensor) -> list[Tensor]:
