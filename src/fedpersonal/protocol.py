@@ -11,7 +11,7 @@ from typing import TypeVar
 
 import safetensors.torch
 from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from fedpersonal.aggregator import Aggregator, AnyAggregator
 from fedpersonal.core.tensors import Tensors
@@ -19,7 +19,7 @@ from fedpersonal.errors import BadInputError, BadMessageError, describe, one_lin
 from fedpersonal.methods.base import AnyMethod
 from fedpersonal.methods.exchange import Reason, Result
 from fedpersonal.privacy.settings import PrivacySettings
-from fedpersonal.schema import NetworkInfo, Schema, UserInfo
+from fedpersonal.schema import NetworkInfo, NumberedUsers, Schema, UserInfo
 from fedpersonal.storage import storable
 
 # The tasks that every node knows. A method may add its own.
@@ -57,6 +57,8 @@ class Registration(Body):
     partition: int | None
     partitions: int | None
     users: list[UserInfo]
+    # The lazy users of a simulation's whole federation. Each node hosts an equal share of them.
+    numbered: NumberedUsers | None = Field(None, exclude_if=lambda users: users is None)
     data_schema: Schema
     data_hash: str
     network: NetworkInfo

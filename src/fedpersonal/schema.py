@@ -1,6 +1,7 @@
 """What a server may know about the data and the network: their shapes, never a row."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from enum import StrEnum
 from typing import Any, Literal, NamedTuple
@@ -146,6 +147,43 @@ class UserInfo:
     role: Role
     train_rows: int
     validation_rows: int = 0
+
+
+@dataclass(frozen=True)
+class NumberedUsers(Sequence[str]):
+    """The ids of training users who have the same numbers of rows, and so need no list.
+
+    They sort as their numbers do.
+    """
+
+    size: int
+    train_rows: int
+    validation_rows: int = 0
+
+    def __len__(self) -> int:
+        return self.size
+
+    def __getitem__(self, at: Any) -> Any:
+        if isinstance(numbers := range(self.size)[at], range):
+            return [self[number] for number in numbers]
+        return f"training-{numbers:0{len(str(self.size))}}"
+
+    def __contains__(self, user: object) -> bool:
+        return isinstance(user, str) and self.number(user) is not None
+
+    def number(self, user: str) -> int | None:
+        """None for any other user."""
+        digits = user.removeprefix("training-")
+        fits = digits != user and len(digits) == len(str(self.size))
+        if fits and digits.isascii() and digits.isdigit() and int(digits) < self.size:
+            return int(digits)
+        return None
+
+    def info(self, user: str) -> UserInfo:
+        return UserInfo(user, Role.TRAINING, self.train_rows, self.validation_rows)
+
+
+NOBODY = NumberedUsers(0, 0)
 
 
 @dataclass(frozen=True)

@@ -38,24 +38,31 @@ def writing(target: Path | str) -> Iterator[None]:
         raise OSError(error.errno, f"cannot write {target}: {error.strerror or error}") from None
 
 
-def replace_file(path: Path, content: str | bytes, private: bool = False) -> None:
-    """A `private` file is readable by its owner alone from the first moment."""
+def replace_file(
+    path: Path, content: str | bytes, private: bool = False, durably: bool = True
+) -> None:
+    """A `private` file is readable by its owner alone from the first moment.
+
+    One that is not written `durably` outlasts its process, but perhaps not a power cut.
+    """
     with writing(path):
-        _replace_file(path, content, 0o600 if private else 0o666)
+        _replace_file(path, content, 0o600 if private else 0o666, durably)
 
 
-def _replace_file(path: Path, content: str | bytes, mode: int) -> None:
+def _replace_file(path: Path, content: str | bytes, mode: int, durably: bool) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(path.name + PARTIAL)
     try:
         with open(partial, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             file.write(content.encode() if isinstance(content, str) else content)
-            file.flush()
-            os.fsync(file.fileno())
+            if durably:
+                file.flush()
+                os.fsync(file.fileno())
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
-    sync_folder(path.parent)
+    if durably:
+        sync_folder(path.parent)
 
 
 def sync_folder(path: Path) -> None:
@@ -96,11 +103,11 @@ def storable(tensors: Tensors) -> Tensors:
     return {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
 
 
-def save_tensors(path: Path, tensors: Tensors, notes: dict[str, Any]) -> None:
+def save_tensors(path: Path, tensors: Tensors, notes: dict[str, Any], durably: bool = True) -> None:
     copies = {name: tensor.clone() for name, tensor in storable(tensors).items()}
     notes = {"format": FORMAT_VERSION, **notes, "crc32": checksum(copies)}
     metadata = {"fedpersonal": json.dumps(notes)}
-    replace_file(path, safetensors.torch.save(copies, metadata))
+    replace_file(path, safetensors.torch.save(copies, metadata), durably=durably)
 
 
 def open_tensors(path: Path, remedy: str) -> tuple[Any, dict[str, Any]]:

@@ -79,6 +79,7 @@ OF_THE_REST = {
     "dataset.max_classes": 2,
     "dataset.relabel": "permute",
     "dataset.augment": False,
+    "dataset.lazy": True,
     "dataset.concentration": 0.01,
     "model.name": "vgg",
     "model.size": "full",

@@ -78,6 +78,7 @@ def register(node: Node, has_epsilon: bool = False) -> RecordDict:
             partition=node.partition,
             partitions=node.partitions,
             users=users,
+            numbered=node.numbered or None,
             data_schema=node.schema,
             data_hash=data_hash,
             network=node.network.info,

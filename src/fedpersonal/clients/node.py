@@ -12,7 +12,7 @@ from fedpersonal.clients.consent import Consent
 from fedpersonal.core.network import Network
 from fedpersonal.core.stacking import Stacking
 from fedpersonal.datasets.users import User
-from fedpersonal.schema import Schema, UserInfo
+from fedpersonal.schema import NOBODY, NumberedUsers, Schema, UserInfo
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,8 @@ class Node:
     """A node that `serves_anyone` can load other nodes' users, and so share their work.
 
     `network_arguments` say how to build the network again, where we can. A node with a `folder`
-    keeps its users' state and models there, and any other in Flower's `state`.
+    keeps its users' state and models there, and any other in Flower's `state`, or in its `scratch`
+    folder, which lasts as long as the command. `numbered` are the whole federation's lazy users.
     """
 
     partition: int | None
@@ -33,11 +34,13 @@ class Node:
     data_hash: str = ""
     network_arguments: dict[str, Any] | None = None
     serves_anyone: bool = False
+    numbered: NumberedUsers = NOBODY
     failure_rate: float = 0.0
     has_privacy_mods: bool = False
     simulated: bool = False
     consent: Consent = field(default_factory=Consent)
     folder: Path | None = None
+    scratch: Path | None = None
     state: RecordDict = field(default_factory=RecordDict)
 
     @property

@@ -20,11 +20,11 @@ from fedpersonal.core.stacking import Stacking
 from fedpersonal.datasets.embedded import as_model_reads
 from fedpersonal.datasets.loader import load_dataset
 from fedpersonal.datasets.shards import Shard
-from fedpersonal.datasets.users import FederatedDataset, User
+from fedpersonal.datasets.users import FederatedDataset, User, UserList
 from fedpersonal.errors import BadInputError
 from fedpersonal.models.factory import initial_network
 
-SHARD = "shard"
+SHARD, SCRATCH = "shard", "scratch-dir"
 # Of rows that one worker keeps on its GPU. Half as many are kept in main memory.
 RESIDENT_BYTES = 2**30
 
@@ -45,6 +45,7 @@ def open_node(context: Context, config: ConfigRecord) -> Node:
         partition=partition,
         partitions=partitions,
         users=lambda: whole.users()[partition::partitions],
+        scratch=Path(str(own[SCRATCH]), str(partition)) if SCRATCH in own else None,
     )
 
 
@@ -79,8 +80,8 @@ def node_of(dataset: FederatedDataset, job: Job) -> Node:
     network = initial_network(
         dataset.schema, job.seed, arguments, dataset.example().to(device), job.model.head
     )
-    positions = {user.id: position for position, user in enumerate(dataset.users)}
-    load: Callable[[str], User] = lambda user: dataset.load(positions[user])  # noqa: E731
+    users = UserList.of(dataset.users)
+    load: Callable[[str], User] = lambda user: dataset.load(users.position(user))  # noqa: E731
     # Someone's own rows take longer to encode than a method of sums takes to use them.
     if device.type != "cpu" or isinstance(job.dataset, OwnSettings):
         load = ResidentUsers(load, device)
@@ -90,7 +91,8 @@ def node_of(dataset: FederatedDataset, job: Job) -> Node:
     return Node(
         partition=0,
         partitions=1,
-        users=lambda: dataset.users,
+        users=lambda: users.listed,
+        numbered=users.numbered,
         load_user=load,
         network=network,
         stacking=stacking,

@@ -21,8 +21,8 @@ STATE = "state"
 class Store:
     """Under a tag for the run and trial. The tag is a hash, so nothing from a peer names a file.
 
-    It is on the node's disk, which outlives its process. A node without one has only Flower's
-    state, and there earlier trials' entries are dropped.
+    It is on the node's disk, which outlives its process. A node without one has a scratch
+    folder or else Flower's state, where earlier trials' entries are dropped.
     """
 
     prefix = "fedpersonal/"
@@ -45,7 +45,7 @@ class Store:
 
     def put(self, what: str, user: str, tensors: Tensors) -> None:
         if path := self._path(what, user):
-            save_tensors(path, tensors, self._notes(user))
+            save_tensors(path, tensors, self._notes(user), durably=self._node.folder is not None)
         else:
             self._node.state[self._key(what, user)] = protocol.pack(tensors)
 
@@ -102,7 +102,7 @@ class Store:
         return f"{self.prefix}{self._tag}/{what}/{user}"
 
     def _path(self, what: str, user: str) -> Path | None:
-        folder = self._node.folder
+        folder = self._node.folder or self._node.scratch
         return folder and folder / "state" / self._tag / f"{digest(what)}-{model_file(user)}"
 
 

@@ -291,7 +291,8 @@ class Tasks:
 
     @cached_property
     def _roles(self) -> dict[str, Role]:
-        return {user.id: user.role for user in self.node.users()}
+        lazy = {user: Role.TRAINING for user in self.request.users if user in self.node.numbered}
+        return {user.id: user.role for user in self.node.users()} | lazy
 
     def _call(self, user: str, number: int | None) -> Result:
         payload, task = self._payloads.get(number, {}), self.request.task

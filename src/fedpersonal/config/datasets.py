@@ -130,6 +130,10 @@ class ImageSettings(PartitionedSettings):
     """For `sc-non-iid`, whether relabelled users get a fixed change to images; true by default."""
     concentration: Positive | None = None
     """For `dirichlet`, the distribution's alpha; 0.5 by default."""
+    # Left out unless it is on, so that earlier shards and nodes' state are still known as theirs.
+    lazy: bool = Field(False, exclude_if=lambda lazy: not lazy)
+    """Whether a training user is drawn only when it is sampled, so that there can be millions.
+    A seed then gives other training users than it does otherwise."""
 
     @model_validator(mode="after")
     def _resolve(self) -> Self:

@@ -245,6 +245,8 @@ class Experiment(Settings):
                 f"users_per_round: {self.users_per_round} is more than "
                 f"dataset.training_users, which is {training_users}"
             )
+        if getattr(dataset, "lazy", False) and self.runtime.min_nodes:
+            raise ValueError("runtime.min_nodes: `dataset.lazy` needs every node; remove it")
         check_aggregator(self.aggregator, self.privacy)
         if self.privacy.schema_share and not isinstance(dataset, OwnSettings):
             raise ValueError(f"privacy.schema_share: {dataset.name} has no schema to select")

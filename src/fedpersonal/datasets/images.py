@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from operator import sub
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 from fedpersonal.config.datasets import ImageSettings
 from fedpersonal.core.examples import Examples, TrainRows
 from fedpersonal.datasets.partitions import (
+    Decks,
     ShortageError,
     class_shares,
     deal,
@@ -19,12 +21,16 @@ from fedpersonal.datasets.partitions import (
 from fedpersonal.datasets.users import (
     FederatedDataset,
     User,
+    UserList,
     choose_exclusive,
     random_for,
     support_size,
 )
 from fedpersonal.errors import BadInputError
-from fedpersonal.schema import Role, Schema, Task, UserInfo
+from fedpersonal.schema import NOBODY, NumberedUsers, Role, Schema, Task, UserInfo
+
+# A lazy user who would need more images of a class than there are is drawn again.
+MAX_DRAWS = 200
 
 
 class Pixels(Protocol):
@@ -92,7 +98,8 @@ class Share(NamedTuple):
 class ImageDataset(FederatedDataset):
     """Each role draws from a pool of its own. Test images are also the seen users' test rows.
 
-    Who has which image is worked out for all users at once, so loading one is a look-up.
+    Who has which image is worked out for all users at once, so loading one is a look-up. With
+    `lazy`, a training user is drawn anew, from a seed of its own, whenever it is loaded.
     """
 
     def __init__(self, images: ImageSet, settings: ImageSettings, seed: int) -> None:
@@ -108,25 +115,71 @@ class ImageDataset(FederatedDataset):
             Role.TRAINING: rows[cut:],
             Role.UNSEEN: np.nonzero(images.is_test)[0],
         }
-        self.users: list[UserInfo] = []
+        listed: list[UserInfo] = []
         self._shares: list[Share] = []
         for role, count in settings.user_counts.items():
+            if settings.lazy and role is Role.TRAINING:
+                continue
             for number, share in enumerate(self._partition(role, count)):
-                self.users.append(
-                    UserInfo(f"{role}-{number:03}", role, share.train, share.validation)
-                )
+                listed.append(UserInfo(f"{role}-{number:03}", role, share.train, share.validation))
                 self._shares.append(share)
+        self.users, self._numbered = listed, NOBODY
+        if settings.lazy:
+            size = settings.examples_per_user
+            self._support = support_size(size, settings.support)
+            checks = self._validation_rows(max(self._support, settings.max_classes or 0))
+            self._numbered = NumberedUsers(settings.training_users, size - checks, checks)
+            self.users = UserList(self._numbered, listed)
+            pools = [self._pools[Role.TRAINING], self._pools[Role.UNSEEN]]
+            self._decks = Decks(pools, images.labels, images.classes, random_for(seed, "decks"))
+            self._draw(0)  # so that settings that no user can meet are refused now
+
+    def _validation_rows(self, support: int) -> int:
+        size = self._settings.examples_per_user
+        return min(round(self._settings.validation_share * size), size - support - 1)
+
+    def _draw(self, number: int) -> Share:
+        settings, classes = self._settings, self._images.classes
+        random = random_for(self._seed, "lazy user", number)
+        size, tests = settings.examples_per_user, settings.seen_test_examples
+        for _ in range(MAX_DRAWS):
+            (counts,) = self._class_counts(1, random)
+            # Evenly spaced among its own rows, so each class is within one of its share.
+            ends = ((counts.cumsum() * tests + int(random.random() * size)) // size).tolist()
+            both = np.array([*counts.tolist(), *map(sub, ends, [0, *ends])])
+            if (both <= self._decks.sizes).all():
+                break
+        else:
+            raise BadInputError(
+                "dataset.examples_per_user: training users need more images of a class than its "
+                "pool has; lower it, or `seen_test_examples`"
+            )
+        rows, support, relabelling = self._decks.deal(both, random), self._support, None
+        if settings.zeta is not None:
+            support = max(support, int(np.count_nonzero(counts)))
+            if random.random() >= settings.zeta:
+                (relabelling,) = self._relabellings(counts.reshape(1, classes), random)
+        checks = self._numbered.validation_rows
+        return Share(rows, size - checks, checks, support, relabelling)
+
+    def _share(self, index: int) -> Share:
+        drawn = len(self._numbered)
+        return self._draw(index) if 0 <= index < drawn else self._shares[index - drawn * (index >= 0)]
+
+    def _class_counts(self, users: int, random: np.random.Generator) -> np.ndarray:
+        settings = self._settings
+        shares = class_shares(settings, users, self._images.classes, random)
+        if settings.sc_non_iid:
+            return spread_evenly(shares, settings.examples_per_user, random)
+        return random.multinomial(settings.examples_per_user, shares)
 
     def _partition(self, role: Role, users: int) -> Iterator[Share]:
         settings, random = self._settings, random_for(self._seed, "partition", role)
         size = settings.examples_per_user
-        shares = class_shares(settings, users, self._images.classes, random)
+        counts = self._class_counts(users, random)
         supports = np.full(users, support_size(size, settings.support))
         if settings.sc_non_iid:
-            counts = spread_evenly(shares, size, random)
             supports = np.maximum(supports, np.count_nonzero(counts, axis=1))
-        else:
-            counts = random.multinomial(size, shares)
 
         def dealt(pool: Role, counts: np.ndarray, key: str) -> np.ndarray:
             try:
@@ -146,7 +199,7 @@ class ImageDataset(FederatedDataset):
         for user, support in enumerate(supports.tolist()):
             train, checks = support, 0
             if role is Role.TRAINING:
-                checks = min(round(settings.validation_share * size), size - support - 1)
+                checks = self._validation_rows(support)
                 train = size - checks
             relabelling = relabellings[user] if exclusive[user] else None
             yield Share(rows[user], train, checks, support, relabelling)
@@ -159,11 +212,11 @@ class ImageDataset(FederatedDataset):
 
     def rows(self, index: int) -> tuple[np.ndarray, int, np.ndarray]:
         """The images that a user trains on, how many of them are support, and those held out."""
-        rows, train, checks, support, _ = self._shares[index]
+        rows, train, checks, support, _ = self._share(index)
         return rows[:train], support, rows[train + checks :]
 
     def load(self, index: int) -> User:
-        images, (rows, train, checks, support, relabelling) = self._images, self._shares[index]
+        images, (rows, train, checks, support, relabelling) = self._images, self._share(index)
         pixels, labels = images.pixels[rows] * np.float32(1 / images.white), images.labels[rows]
         if relabelling is not None:
             labels = relabelling[labels]

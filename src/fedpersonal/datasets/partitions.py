@@ -36,6 +36,39 @@ class ShortageError(ValueError):
     """A user wants more rows of a class than there are."""
 
 
+def shuffled_decks(
+    pool: np.ndarray, labels: np.ndarray, classes: int, random: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """The pool's rows, class after class, and how many each class has."""
+    shuffled = random.permutation(pool)
+    decks = shuffled[labels[shuffled].argsort(kind="stable")].astype(np.int32)
+    return decks, np.bincount(labels[pool], minlength=classes)
+
+
+class Decks:
+    """Deals to one user alone, who cuts each deck at a random place instead of waiting its turn.
+
+    There is a deck for each class of each of the `pools`, in their order.
+    """
+
+    def __init__(
+        self, pools: list[np.ndarray], labels: np.ndarray, classes: int, random: np.random.Generator
+    ) -> None:
+        parts = zip(*(shuffled_decks(pool, labels, classes, random) for pool in pools), strict=True)
+        self._rows, self.sizes = map(np.concatenate, parts)
+        self._decks, self._starts = np.arange(len(self.sizes)), self.sizes.cumsum() - self.sizes
+        self._pools = self._decks // classes
+
+    def deal(self, counts: np.ndarray, random: np.random.Generator) -> np.ndarray:
+        """So many rows of each deck. Those of a pool are together, and in the order of `deal`."""
+        deck = self._decks.repeat(counts)
+        rank = np.arange(len(deck)) - (counts.cumsum() - counts)[deck]
+        chances = random.random(len(counts) + len(deck))
+        cuts = (chances[: len(counts)] * self.sizes).astype(np.int64)
+        rows: np.ndarray = self._rows[self._starts[deck] + (cuts[deck] + rank) % self.sizes[deck]]
+        return rows[np.lexsort((chances[len(counts) :], rank / counts[deck], self._pools[deck]))]
+
+
 def deal(
     pool: np.ndarray, labels: np.ndarray, counts: np.ndarray, random: np.random.Generator
 ) -> np.ndarray:
@@ -48,9 +81,8 @@ def deal(
     users, classes = counts.shape
     if not users:
         return np.empty((0, 0), np.int32)
-    shuffled = random.permutation(pool)
-    decks = shuffled[labels[shuffled].argsort(kind="stable")].astype(np.int32)
-    sizes, wanted = np.bincount(labels[pool], minlength=classes), counts.max(0)
+    decks, sizes = shuffled_decks(pool, labels, classes, random)
+    wanted = counts.max(0)
     for short in np.nonzero(wanted > sizes)[0]:
         raise ShortageError(
             f"needs {wanted[short]} images of class {short}, and its pool has {sizes[short]}"

@@ -13,7 +13,7 @@ from torch import Tensor
 from fedpersonal.core.examples import Examples, TrainRows
 from fedpersonal.core.inputs import blank_row
 from fedpersonal.core.seeding import derive_seed
-from fedpersonal.schema import Schema, UserInfo
+from fedpersonal.schema import NOBODY, NumberedUsers, Role, Schema, UserInfo
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,38 @@ class User:
             return self
         rows = Examples.joined([self.train.all, self.validation])
         return User(TrainRows(rows, self.train.support_size), self.held_out)
+
+
+class UserList(Sequence[UserInfo]):
+    """The `numbered` users, and then those who are `listed`."""
+
+    def __init__(self, numbered: NumberedUsers, listed: Sequence[UserInfo]) -> None:
+        self.numbered, self.listed = numbered, listed
+
+    @classmethod
+    def of(cls, users: Sequence[UserInfo]) -> "UserList":
+        return users if isinstance(users, UserList) else cls(NOBODY, users)
+
+    def __len__(self) -> int:
+        return len(self.numbered) + len(self.listed)
+
+    def __getitem__(self, at: Any) -> Any:
+        numbered = self.numbered
+        if isinstance(at := range(len(self))[at], range):
+            return [self[each] for each in at]
+        return numbered.info(numbered[at]) if at < len(numbered) else self.listed[at - len(numbered)]
+
+    @cached_property
+    def _positions(self) -> dict[str, int]:
+        return {user.id: at for at, user in enumerate(self.listed, len(self.numbered))}
+
+    def position(self, user: str) -> int:
+        number = None if user in self._positions else self.numbered.number(user)
+        return self._positions[user] if number is None else number
+
+    @property
+    def training_ids(self) -> Sequence[str]:
+        return self.numbered or [user.id for user in self.listed if user.role is Role.TRAINING]
 
 
 class FederatedDataset(ABC):

@@ -7,7 +7,7 @@ from fedpersonal import protocol
 from fedpersonal.core.tensors import Tensors
 from fedpersonal.errors import RunFailedError
 from fedpersonal.methods.exchange import Call
-from fedpersonal.storage import load_tensors, model_file, save_tensors
+from fedpersonal.storage import load_tensors, model_file, open_tensors, save_tensors
 from fedpersonal.strategies.directory import in_batches
 from fedpersonal.strategies.strategy import PersonalizedStrategy
 
@@ -33,8 +33,8 @@ class Backups:
         self.changed.clear()
 
     def restore(self) -> None:
-        everyone = self._strategy.federation.training_users if self._needed else []
-        saved = [user for user in everyone if (self._folder / model_file(user)).exists()]
+        paths = self._folder.glob("*.safetensors") if self._needed else ()
+        saved = sorted(open_tensors(path, "run in a new folder")[1]["user"] for path in paths)
         for users in in_batches(saved, USERS_AT_ONCE):
             files = {user: self._folder / model_file(user) for user in users}
             calls = [

@@ -279,7 +279,9 @@ class Evaluation:
         wanted, parts = set(users), [users]
         if self._method.by_epochs:
             most, parts = max(EXPORTED_BYTES // max(tensor_bytes(self._shared), 1), 1), []
-            for everyone in self._federation.directory.users.values():
+            directory = self._federation.directory
+            roles = {directory.info(user).role for user in users}
+            for everyone in (directory.users[role] for role in Role if role in roles):
                 for batch in in_batches(everyone, USERS_AT_ONCE):
                     needed = [user for user in batch if user in wanted]
                     parts += [batch] if needed and len(batch) <= most else in_batches(needed, most)

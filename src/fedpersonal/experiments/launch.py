@@ -6,17 +6,20 @@ from dataclasses import asdict, replace
 from itertools import groupby
 from pathlib import Path
 from pkgutil import resolve_name
+from shutil import rmtree
 
 import torch
+from flwr.app import UserConfig
 from flwr.serverapp import Grid
 
-from fedpersonal.clients.node_factory import forget_data
+from fedpersonal.clients.node_factory import SCRATCH, forget_data
 from fedpersonal.config.experiment import Experiment
 from fedpersonal.config.own import OwnSettings
 from fedpersonal.core.devices import using_threads
 from fedpersonal.datasets.embedded import as_model_reads
 from fedpersonal.datasets.files import data_folder
 from fedpersonal.datasets.loader import data_files, load_dataset
+from fedpersonal.datasets.users import UserList
 from fedpersonal.errors import BadInputError
 from fedpersonal.experiments.folder import RunFolder, new_folder
 from fedpersonal.experiments.own_data import check_own_data, describe_own_data
@@ -26,6 +29,7 @@ from fedpersonal.metrics import metrics_for
 from fedpersonal.models.factory import initial_network, personal_network
 from fedpersonal.pretrained.encoders import forget_encoder
 from fedpersonal.pretrained.hub import hub_variables
+from fedpersonal.records import CHECKPOINTS
 from fedpersonal.registry import DATASETS
 from fedpersonal.runtime.cluster import joined_cluster
 from fedpersonal.runtime.inline import InlineGrid
@@ -73,7 +77,8 @@ def launch(
             with (
                 folder.running(asdict(layout)),
                 using_threads(layout.threads),
-                _engine(experiment, layout, client_app) as grid,
+                _scratch(experiment, folder.path) as config,
+                _engine(experiment, layout, client_app, config) as grid,
             ):
                 if own:
                     describe_own_data(experiment, folder.path)
@@ -88,7 +93,7 @@ def _check_data(experiment: Experiment) -> str:
         dataset = as_model_reads(load_dataset(job.dataset, job.seed), job)
         schema, arguments = dataset.schema, job.model.network(dataset.schema)
         metrics_for(schema.task, experiment.evaluation.metrics)
-        training_users = [user.id for user in dataset.users if user.role is Role.TRAINING]
+        training_users = UserList.of(dataset.users).training_ids
         network = initial_network(schema, job.seed, arguments, dataset.example(), job.model.head)
         for method in (trial.method for trial in trials):
             personal_network(network, schema, method.architecture)
@@ -103,14 +108,26 @@ def _check_data(experiment: Experiment) -> str:
 
 
 @contextmanager
-def _engine(experiment: Experiment, layout: Layout, client_app: str) -> Iterator[Grid]:
+def _scratch(experiment: Experiment, folder: Path) -> Iterator[UserConfig]:
+    """The node config that puts lazy users' state on disk. A cluster has no disk in common."""
+    lazy = any(getattr(trial.settings.dataset, "lazy", False) for trial in experiment.trials)
+    path = folder / CHECKPOINTS / "nodes"
+    rmtree(path, ignore_errors=True)  # a killed run's, which is ahead of its checkpoint
+    try:
+        yield {SCRATCH: str(path)} if lazy and not experiment.runtime.address else {}
+    finally:
+        rmtree(path, ignore_errors=True)
+
+
+@contextmanager
+def _engine(experiment: Experiment, layout: Layout, client_app: str, config: UserConfig) -> Iterator[Grid]:
     if layout.engine == "inline":
         forget_data()
-        yield InlineGrid(resolve_name(client_app), layout.nodes)
+        yield InlineGrid(resolve_name(client_app), layout.nodes, config)
         return
     if layout.engine == "processes":
         forget_data()
-        with closing(ProcessGrid(resolve_name(client_app), layout)) as forks:
+        with closing(ProcessGrid(resolve_name(client_app), layout, config)) as forks:
             yield forks
         return
     joined = experiment.runtime.address is not None
@@ -121,6 +138,6 @@ def _engine(experiment: Experiment, layout: Layout, client_app: str) -> Iterator
     with nullcontext() if joined else local_ray(layout, gpus, variables):
         from fedpersonal.runtime.ray_grid import RayGrid
 
-        grid = RayGrid(client_app, layout, data_files(experiment.dataset) if joined else ())
+        grid = RayGrid(client_app, layout, data_files(experiment.dataset) if joined else (), config)
         grid.await_workers()
         yield grid

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from fedpersonal.core.seeding import sample_cohort
 from fedpersonal.errors import BadInputError
 from fedpersonal.protocol import Registration
-from fedpersonal.schema import Role, UserInfo
+from fedpersonal.schema import NOBODY, Role, UserInfo
 
 
 def in_batches(users: Sequence[str], size: int) -> list[list[str]]:
@@ -39,22 +39,25 @@ class UserDirectory:
         self.simulated = all(registration.simulated for registration in everyone)
         self.interchangeable = all(registration.serves_anyone for registration in everyone)
         self.away, self.gone = set[int](), set[int]()
-        self.users: dict[Role, list[str]] = {role: [] for role in Role}
+        self._numbered = first.numbered or NOBODY
         self._hosts: dict[str, int] = {}
         self._infos: dict[str, UserInfo] = {}
         _check_agreement(everyone)
+        listed: dict[Role, list[str]] = {role: [] for role in Role}
         for node, registration in self.registrations.items():
             for user in registration.users:
-                if user.id in self._hosts:
+                if user.id in self._hosts or user.id in self._numbered:
                     raise BadInputError(f"two users are called {user.id!r}")
                 self._hosts[user.id], self._infos[user.id] = node, user
-                self.users[user.role].append(user.id)
-        for users in self.users.values():
-            users.sort()
+                listed[user.role].append(user.id)
+        self.users: dict[Role, Sequence[str]] = {role: sorted(listed[role]) for role in Role}
+        checked = [user for user in self.users[Role.TRAINING] if self._infos[user].validation_rows]
+        if self._numbered:
+            self.users[Role.TRAINING] = self._numbered
         # Without validation users, the training users' own validation rows serve.
-        self.validated_users = self.users[Role.VALIDATION] or [
-            user for user in self.users[Role.TRAINING] if self._infos[user].validation_rows
-        ]
+        self.validated_users = self.users[Role.VALIDATION] or (
+            self._numbered if self._numbered.validation_rows else checked
+        )
 
     def joined_by(self, node: int, registration: Registration) -> "UserDirectory":
         """A node that returns under a new id takes its old place."""
@@ -68,23 +71,24 @@ class UserDirectory:
         return UserDirectory(staying | {node: registration})
 
     def host(self, user: str) -> int:
-        return self._hosts[user]
+        number = None if user in self._hosts else self._numbered.number(user)
+        return self._hosts[user] if number is None else self.nodes[number % len(self.nodes)]
 
     def info(self, user: str) -> UserInfo:
-        return self._infos[user]
+        return self._infos.get(user) or self._numbered.info(user)
 
     def cohort(self, size: int, seed: int, server_round: int) -> list[str]:
         """A round's training users: the same for every method, layout and order of joining."""
         users = self.users[Role.TRAINING]
         if self.gone and not self.interchangeable:
-            users = [user for user in users if self._hosts[user] not in self.gone] or users
+            users = [user for user in users if self.host(user) not in self.gone] or users
         return sample_cohort(users, size, seed, server_round)
 
     def by_node(self, users: Sequence[str], at_home: bool = False) -> dict[int, list[int]]:
         """Positions in `users`, in the order of summing. Users with state stay `at_home`."""
         present = [node for node in self.nodes if node not in self.away]
         movable = self.interchangeable and present and not at_home
-        hosts = self._balanced(users, present) if movable else self._hosts
+        hosts = self._balanced(users, present) if movable else {u: self.host(u) for u in users}
         shares = defaultdict(list)
         for position, user in enumerate(users):
             shares[hosts[user]].append(position)
@@ -93,11 +97,12 @@ class UserDirectory:
     def _balanced(self, users: Sequence[str], nodes: list[int]) -> dict[str, int]:
         """Largest first, each to a node with the least work: its own, if that is one."""
         loads, hosts = dict.fromkeys(nodes, 0), {}
-        for user in sorted(users, key=lambda user: -self._infos[user].train_rows):
-            node = self._hosts[user]
+        rows = {user: self.info(user).train_rows for user in users}
+        for user in sorted(users, key=lambda user: -rows[user]):
+            node = self.host(user)
             if loads.get(node, 1):
                 node = min([node, *nodes] if node in loads else nodes, key=loads.__getitem__)
-            hosts[user], loads[node] = node, loads[node] + max(self._infos[user].train_rows, 1)
+            hosts[user], loads[node] = node, loads[node] + max(rows[user], 1)
         return hosts
 
 
@@ -117,7 +122,7 @@ def _check_agreement(registrations: list[Registration], distinct: bool = True) -
         pair = "two nodes"
         if registration.partition is not None:
             pair = f"partitions {first.partition} and {registration.partition}"
-        if registration.data_hash != first.data_hash:
+        if (registration.data_hash, registration.numbered) != (first.data_hash, first.numbered):
             raise BadInputError(f"{pair} have different copies of the data")
         if not registration.data_schema.agrees_with(first.data_schema):
             raise BadInputError(

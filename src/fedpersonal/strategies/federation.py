@@ -97,7 +97,7 @@ class GridFederation:
         return self._schedule.seed
 
     @property
-    def training_users(self) -> list[str]:
+    def training_users(self) -> Sequence[str]:
         return self.directory.users[Role.TRAINING]
 
     @property
