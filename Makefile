@@ -12,6 +12,7 @@ $(VENV)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) torch
 	$(PIP) --editable '.[dev]'
+	$(BIN)/python -m compileall -q src
 	touch $@
 
 demo: install

@@ -2,9 +2,9 @@
 
 import hashlib
 from functools import cache
+from importlib import metadata
 
 import numpy as np
-from sklearn.datasets import load_digits
 
 from fedpersonal.config.datasets import ImageSettings
 from fedpersonal.datasets.images import ImageDataset, ImageSet
@@ -21,8 +21,10 @@ def load(settings: ImageSettings, seed: int) -> ImageDataset:
 
 @cache
 def read() -> ImageSet:
-    digits = load_digits()
-    pixels, labels = digits.images.astype(np.uint8)[:, None], digits.target.astype(np.uint8)
+    # The file behind `load_digits`, whose import takes over a second.
+    path = metadata.distribution("scikit-learn").locate_file("sklearn/datasets/data/digits.csv.gz")
+    table = np.loadtxt(str(path), np.uint8, delimiter=",")
+    pixels, labels = table[:, :-1].reshape(-1, 1, 8, 8).copy(), table[:, -1].copy()
     # The set has no test part of its own. This one is the same for every seed, so that
     # tuning on one seed never sees another's test images.
     order = stratified_order(labels, random_for(0, "digits test images"))
