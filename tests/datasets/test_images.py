@@ -3,6 +3,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from sklearn.datasets import load_digits
 
 from fedpersonal.config.experiment import parse_dataset
 from fedpersonal.datasets import digits
@@ -155,3 +156,53 @@ def test_a_training_users_validation_rows_come_out_of_its_train_rows():
         torch.cat([cut.train.all.inputs, cut.validation.inputs]), whole.train.all.inputs
     )
     assert torch.equal(cut.held_out.inputs, whole.held_out.inputs)
+
+
+@pytest.mark.parametrize("partition", ["sc-non-iid", "iid", "dirichlet"])
+def test_lazy_users_are_like_the_others_and_leave_those_as_they_are(partition):
+    settings = {"partition": partition, "training_users": 300, "validation_share": 0.1}
+    lazy, listed = population(lazy=True, **settings), population(**settings)
+    assert list(lazy.users) == listed.users
+    for index in range(300, 320):
+        assert all(map(torch.equal, all_rows(lazy, index), all_rows(listed, index)))
+    images, classes, relabelled = digits.read(), [], []
+    for people in (lazy, listed):
+        train, supports, held_out = zip(*map(people.rows, range(300)), strict=True)
+        assert (
+            not images.is_test[np.array(train)].any() and images.is_test[np.array(held_out)].all()
+        )
+        assert {len(set(rows)) for rows in train} == {36}
+        assert {len(set(rows)) for rows in held_out} == {25}
+        for rows, support in zip(train, supports, strict=True):
+            labels = images.labels[rows]
+            assert len(set(labels[:support])) == min(len(set(labels)), support)
+        classes.append(np.mean([len(set(images.labels[rows])) for rows in train]))
+        own = ((all_rows(people, at)[1], originals(people, at)[1]) for at in range(300))
+        relabelled.append(np.mean([not torch.equal(*labels) for labels in own]))
+    assert classes[0] == pytest.approx(classes[1], abs=0.3)
+    assert relabelled[0] == pytest.approx(relabelled[1], abs=0.08)
+
+
+def test_a_lazy_user_depends_on_its_number_alone_and_tests_follow_its_classes():
+    few = population(lazy=True, partition="dirichlet")
+    many = population(lazy=True, partition="dirichlet", training_users=10**12)
+    assert many.users[10**12 - 1].id == "training-0999999999999"
+    assert all(map(torch.equal, all_rows(few, 7), all_rows(many, 7)))
+    assert not torch.equal(all_rows(many, 7)[0], all_rows(many, 8)[0])
+    for index in range(10**11, 10**11 + 50):
+        user = many.load(index)
+        train, tests = (
+            rows.targets.bincount(minlength=10) for rows in (user.train.all, user.held_out)
+        )
+        assert (tests - train * 25 / 40).abs().max() < 1
+
+
+def test_lazy_users_who_could_never_be_drawn_are_refused_at_once():
+    with pytest.raises(BadInputError, match="more images of a class than its pool has"):
+        population(lazy=True, examples_per_user=999, validation_users=0, unseen_users=0)
+
+
+def test_the_digits_are_those_of_scikit_learn():
+    ours, theirs = digits.read(), load_digits()
+    assert np.array_equal(ours.pixels[:, 0], theirs.images)
+    assert np.array_equal(ours.labels, theirs.target)

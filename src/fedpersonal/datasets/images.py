@@ -163,8 +163,8 @@ class ImageDataset(FederatedDataset):
         return Share(rows, size - checks, checks, support, relabelling)
 
     def _share(self, index: int) -> Share:
-        drawn = len(self._numbered)
-        return self._draw(index) if 0 <= index < drawn else self._shares[index - drawn * (index >= 0)]
+        index, drawn = range(len(self.users))[index], len(self._numbered)
+        return self._draw(index) if index < drawn else self._shares[index - drawn]
 
     def _class_counts(self, users: int, random: np.random.Generator) -> np.ndarray:
         settings = self._settings

@@ -55,7 +55,9 @@ class UserList(Sequence[UserInfo]):
         numbered = self.numbered
         if isinstance(at := range(len(self))[at], range):
             return [self[each] for each in at]
-        return numbered.info(numbered[at]) if at < len(numbered) else self.listed[at - len(numbered)]
+        return (
+            numbered.info(numbered[at]) if at < len(numbered) else self.listed[at - len(numbered)]
+        )
 
     @cached_property
     def _positions(self) -> dict[str, int]:

@@ -1,6 +1,7 @@
 """What an epsilon changes in a round: who is asked, how updates are summed, and what is told."""
 
 import math
+from collections.abc import Sequence
 from logging import getLogger
 
 import torch
@@ -71,7 +72,7 @@ class PrivateRounds:
         if users * budget.record.delta >= 1 and not self._by_row:
             logger.warning("privacy.delta should be well below one over the %s users.", users)
 
-    def begin(self, server_round: int, users: list[str]) -> list[str]:
+    def begin(self, server_round: int, users: Sequence[str]) -> list[str]:
         """The round's cohort, which is empty if a run that was cut off has spent the round."""
         self._round = server_round
         self.aggregator = self._aggregator()
