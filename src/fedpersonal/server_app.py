@@ -20,7 +20,7 @@ def app_in(root: Path) -> ServerApp:
 
 def _main(root: Path, grid: Grid, context: Context) -> None:
     from fedpersonal.config.files import read_experiment, split_overrides
-    from fedpersonal.experiments.folder import RunFolder, new_folder, note_refusal
+    from fedpersonal.experiments.folder import RunFolder, new_folder, note_refusal, with_added_seeds
     from fedpersonal.experiments.runner import run_experiment
     from fedpersonal.experiments.terminal import announce, show_results
     from fedpersonal.records import LOCK
@@ -35,6 +35,7 @@ def _main(root: Path, grid: Grid, context: Context) -> None:
     except BadInputError as error:
         note_refusal(path, error)
         raise
+    experiment = with_added_seeds(path, experiment)
     with RunFolder.open(path, experiment) as folder:
         if not folder.finished:
             announce(experiment, folder, "Flower's own nodes")

@@ -337,3 +337,10 @@ def test_a_personal_model_is_saved_at_the_epochs_that_judge_it(tmp_path):
     run(tmp_path, "methods=[{name: local, epochs: 1}]", "save_personal_models=unseen")
     path = next(tmp_path.glob("models/*/unseen/*"))
     assert storage.load_tensors(path, "")[1]["epochs"] == 1
+
+
+def test_a_resumed_run_keeps_its_engine(tmp_path):
+    settings = "methods=[fedavg-ft]", "runtime.nodes=2"
+    with stopped_in_round(3):
+        run(tmp_path, *settings)
+    assert manifest(run(tmp_path, *settings, "runtime.engine=auto"))["layout"]["engine"] == "inline"

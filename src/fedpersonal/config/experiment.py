@@ -188,6 +188,8 @@ class Experiment(Settings):
     """The chance that a sampled user drops out of a round. It is for studying failures."""
     seeds: Several[Natural] = [0]
     """Every method runs with each. A seed gives the partition, first weights, cohorts and noise."""
+    added_seeds: list[Natural] = Field([], exclude_if=lambda seeds: not seeds)
+    """Those of `seeds` that were added to a run later, whose trials come last. The run sets it."""
     sweep: dict[str, Several[Any]] = {}
     """Lists of values for dotted keys. Every combination is run."""
     evaluation: EvaluationSettings = EvaluationSettings()
@@ -340,7 +342,10 @@ class Experiment(Settings):
             for position, label in enumerate(labels)
             for own in self._points(label)
         )
-        return [self._trial(given, number, *trial) for number, trial in enumerate(spelt_out)]
+        # A trial's number names its files, so an added seed must not change any.
+        turns = {seed: turn for turn, seed in enumerate(self.added_seeds, 1)}
+        ordered = sorted(spelt_out, key=lambda trial: turns.get(trial[1], 0))
+        return [self._trial(given, number, *trial) for number, trial in enumerate(ordered)]
 
     def predecessor(self, trial: Trial) -> Trial | None:
         """The trial whose shared model this one starts from."""

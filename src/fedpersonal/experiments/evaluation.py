@@ -82,9 +82,13 @@ class Evaluation:
         self._checkpoint = rounds.checkpoint.with_suffix(_CHECKPOINT_SUFFIX)
         self._saved = load_tensors(self._checkpoint, AFRESH) if self._checkpoint.exists() else None
         self._done: list[str] = []
+        self.resumes = self._saved is not None
 
-    def run(self) -> Iterator[float]:
-        """Fills `findings` and `models`, and yields each further share of the work that is done."""
+    def run(self) -> Iterator[dict[Role, float]]:
+        """Fills `findings` and `models`, and yields the further share of each role that is done.
+
+        The first is of all that needs no work, once the method has prepared.
+        """
         directory, exchanges = self._federation.directory, not self._method.by_epochs
         wanted = [*self._settings.evaluation.populations, *self._settings.save_personal_models]
         # A real node keeps a model for every user of its own.
@@ -92,24 +96,25 @@ class Evaluation:
         validating = Role.VALIDATION if directory.users[Role.VALIDATION] else Role.TRAINING
         if exchanges:  # its models did not exist when the rounds were validated
             roles.add(validating)
-        total, started = sum(len(directory.users[role]) for role in roles), time.monotonic()
+        started = time.monotonic()
         try:
             self._begin(resume=True)
             done = set(self._done)
-            yield len(done) / (total or 1)
-            batches = [
-                (role, batch)
+            waiting = {
+                role: [user for user in directory.users[role] if user not in done]
                 for role in reversed(Role)
                 if role in roles
-                for batch in self._batches([u for u in directory.users[role] if u not in done])
-            ]
+            }
+            sizes = {role: len(users) or 1 for role, users in directory.users.items()}
+            yield {role: 1 - len(waiting.get(role, ())) / sizes[role] for role in Role}
+            batches = [(role, batch) for role in waiting for batch in self._batches(waiting[role])]
             for number, (role, batch) in enumerate(batches, 1):
                 self._serve(role, batch, validates=exchanges and role is validating)
                 self._done += batch
                 due = (number - 1) % (len(batches) // MAX_CHECKPOINTS + 1) == 0
                 if exchanges and (due or number == len(batches)):
                     self._save()
-                yield len(batch) / total
+                yield {role: len(batch) / sizes[role]}
         finally:
             if exchanges:
                 self._write_records()

@@ -35,6 +35,26 @@ def new_folder() -> Path:
     return path
 
 
+def with_added_seeds(path: Path, experiment: Experiment) -> Experiment:
+    """As the run in `path` must have it, if its seeds are all of that run's, and perhaps more."""
+    with _creating(path):
+        is_run = (path / records.MANIFEST).exists() and not _is_fit(path)
+    if not is_run:
+        return experiment
+    records.read_manifest(path)  # which says so if a later release wrote it
+    stored = read_experiment(path / records.CONFIG)
+    added = [seed for seed in experiment.seeds if seed not in stored.seeds]
+    if not set(stored.seeds) <= set(experiment.seeds) or not (added or stored.added_seeds):
+        return experiment
+    if added and stored.privacy.epsilon:
+        raise BadInputError(
+            f"seeds: the trials in {path} share all of its `privacy.epsilon`, so none is left "
+            "for another seed; choose another folder"
+        )
+    seeds = {"seeds": stored.seeds + added, "added_seeds": stored.added_seeds + added}
+    return Experiment.parse(experiment.model_dump(exclude_unset=True) | seeds)
+
+
 class RunFolder:
     def __init__(self, path: Path, experiment: Experiment, has_other_files: bool = False) -> None:
         """Reads and checks what is there, and writes nothing."""
@@ -57,9 +77,11 @@ class RunFolder:
             raise BadInputError(f"{path} holds files that are not a run; choose another folder")
         self.manifest = records.read_manifest(path)
         stored = read_experiment(path / records.CONFIG)
-        if difference := first_difference(
-            _results_depend_on(stored), _results_depend_on(experiment)
-        ):
+        there, here = _results_depend_on(stored), _results_depend_on(experiment)
+        added = experiment.added_seeds[len(stored.added_seeds) :]
+        if added and not (_is_fit(path) or stored.privacy.epsilon):
+            there |= {"seeds": stored.seeds + added, "added_seeds": stored.added_seeds + added}
+        if difference := first_difference(there, here):
             raise BadInputError(
                 f"{path} holds a run with other settings: {difference.removeprefix('order.')}; "
                 f"choose another folder, or resume it with the settings in its {records.CONFIG}"
@@ -74,7 +96,10 @@ class RunFolder:
 
     @property
     def finished(self) -> bool:
-        return self.manifest.status == "finished"
+        manifest = self.manifest
+        return manifest.status == "finished" and manifest.planned_cells >= len(
+            self._experiment.trials
+        )
 
     @property
     def budget(self) -> Budget | None:
@@ -93,7 +118,7 @@ class RunFolder:
     @contextmanager
     def running(self, layout: dict[str, Any]) -> Iterator[None]:
         """Keeps the status true, however the block ends. Trials to retry become pending again."""
-        self.manifest.layout = layout
+        self.manifest.layout, self.manifest.planned_cells = layout, len(self._experiment.trials)
         self.manifest.packages = {name: _version(name) for name in PACKAGES}
         self.manifest.cells = [trial for trial in self.manifest.cells if not trial.retry]
         self._user_rows: list[dict[str, Any]] = records.read_users(self.path, self.manifest)
@@ -173,6 +198,10 @@ def _write_error(path: Path, error: Exception) -> None:
     explained = isinstance(error, BadInputError | RunFailedError)
     text = f"{error}\n" if explained else "".join(traceback.format_exception(error))
     replace_file(path / records.ERROR, text)
+
+
+def _is_fit(path: Path) -> bool:
+    return (path / records.ARGUMENTS).exists() or (path / records.SELECTION).exists()
 
 
 def _is_unused(path: Path) -> bool:

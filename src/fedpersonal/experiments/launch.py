@@ -21,7 +21,7 @@ from fedpersonal.datasets.files import data_folder
 from fedpersonal.datasets.loader import data_files, load_dataset
 from fedpersonal.datasets.users import UserList
 from fedpersonal.errors import BadInputError
-from fedpersonal.experiments.folder import RunFolder, new_folder
+from fedpersonal.experiments.folder import RunFolder, new_folder, with_added_seeds
 from fedpersonal.experiments.own_data import check_own_data, describe_own_data
 from fedpersonal.experiments.runner import run_experiment
 from fedpersonal.experiments.terminal import announce
@@ -36,7 +36,6 @@ from fedpersonal.runtime.inline import InlineGrid
 from fedpersonal.runtime.layout import Layout, Processors, plan_layout
 from fedpersonal.runtime.local_ray import local_ray
 from fedpersonal.runtime.processes import ProcessGrid
-from fedpersonal.schema import Role
 from fedpersonal.strategies.secure_sums import check_nodes, usual_nodes
 
 CLIENT_APP = "fedpersonal.client_app:app"
@@ -54,7 +53,10 @@ def launch(
 ) -> Path:
     """Returns the finished run's folder. Bad input is refused before anything is written."""
     own = isinstance(experiment.dataset, OwnSettings)
-    old = RunFolder(out := out.expanduser().absolute(), experiment) if out else None
+    old = None
+    if out:
+        experiment = with_added_seeds(out := out.expanduser().absolute(), experiment)
+        old = RunFolder(out, experiment)
     if old and is_done(old):
         # Someone's files change, and the old results would pass for the new.
         if own or experiment.dataset.name not in DATASETS.built_in.keys() - {"texts"}:
@@ -120,7 +122,9 @@ def _scratch(experiment: Experiment, folder: Path) -> Iterator[UserConfig]:
 
 
 @contextmanager
-def _engine(experiment: Experiment, layout: Layout, client_app: str, config: UserConfig) -> Iterator[Grid]:
+def _engine(
+    experiment: Experiment, layout: Layout, client_app: str, config: UserConfig
+) -> Iterator[Grid]:
     if layout.engine == "inline":
         forget_data()
         yield InlineGrid(resolve_name(client_app), layout.nodes, config)

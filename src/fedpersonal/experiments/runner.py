@@ -1,5 +1,7 @@
 """Running an experiment's trials on any Grid. This side never sees data."""
 
+from collections import defaultdict
+from collections.abc import Hashable
 from pathlib import Path
 from typing import Any
 
@@ -14,20 +16,16 @@ from fedpersonal.errors import (
     RunFailedError,
     all_failed,
 )
-from fedpersonal.experiments.evaluation import ROLES, Evaluation, Findings
+from fedpersonal.experiments.evaluation import Evaluation, Findings
 from fedpersonal.experiments.folder import RunFolder
+from fedpersonal.experiments.progress import Step, TrialProgress, planned_work
 from fedpersonal.experiments.rounds import Rounds
-from fedpersonal.experiments.terminal import Advance, progress
-from fedpersonal.methods.exchange import ExchangeMethod
+from fedpersonal.experiments.terminal import progress
 from fedpersonal.privacy.budget import Budget, charge_schema
 from fedpersonal.records import MODELS, NOT_RUN, VALIDATION, TrialRecord
 from fedpersonal.report import write_report
 from fedpersonal.report.results import read_results, row_name
-from fedpersonal.schema import Role
 from fedpersonal.storage import write_table
-
-# For the progress bar, where only the nodes know how many users there are.
-GUESSED_USERS = 100
 
 
 def run_experiment(experiment: Experiment, folder: RunFolder, grid: Grid) -> None:
@@ -52,13 +50,19 @@ def run_trials(
         charge_schema(whole)
     trials, recorded = experiment.trials, folder.manifest.trials
     pending = [trial for trial in trials if trial.number not in recorded]
-    total, left = (sum(_rounds_work(t) + _scoring_work(t) for t in ts) for ts in (trials, pending))
-    with progress(total=total, done=total - left) as advance:
+    planned: defaultdict[Hashable, float] = defaultdict(float)
+    for trial in pending:
+        for phase, work in planned_work(trial).items():
+            planned[Step.of(trial, phase)] += work
+    done = sum(sum(planned_work(t).values()) for t in trials if t.number in recorded)
+    with progress(planned, done) as advance:
         for trial in pending:
             advance(0, f"{_title(trial)}: starting")
+            steps = TrialProgress(trial, _title(trial), advance)
             before = experiment.predecessor(trial)
             if before and (failed := folder.manifest.trials[before.number]).error:
                 folder.finish_trial(_without_predecessor(trial, failed), [])
+                steps.end()
                 continue
             budget = folder.budget
             budget = budget and budget.part(_title(trial), experiment.privacy_share(trial))
@@ -70,8 +74,9 @@ def run_trials(
                 folder.check_data(data_hash)
             if not folder.is_new:
                 folder.rewind_history(trial, evaluation.rounds.done)
-                advance(evaluation.rounds.done, _title(trial), earlier=True)
-            _run_trial(evaluation, folder, advance)
+                steps.resume(evaluation.rounds.done)
+            _run_trial(evaluation, folder, steps)
+            steps.end()
 
 
 def open_trial(
@@ -88,7 +93,7 @@ def open_trial(
     return Evaluation(rounds, folder, candidate)
 
 
-def _run_trial(evaluation: Evaluation, folder: RunFolder, advance: Advance) -> None:
+def _run_trial(evaluation: Evaluation, folder: RunFolder, steps: TrialProgress) -> None:
     """A method that fails is recorded as such, or it would bar the way to all after it."""
     rounds, federation = evaluation.rounds, evaluation.rounds.federation
     trial, title, error, retry = rounds.trial, _title(rounds.trial), None, False
@@ -96,11 +101,8 @@ def _run_trial(evaluation: Evaluation, folder: RunFolder, advance: Advance) -> N
     folder.save_manifest()
     try:
         for record in rounds.run(folder):
-            advance(1, f"{title}: round {record.round}/{trial.rounds}" if trial.rounds else title)
-        doing = f"{title}: {'scoring' if trial.method.by_epochs else 'training'} users"
-        advance(0, doing)
-        for share in evaluation.run():
-            advance(share * _scoring_work(trial), doing)
+            steps.round_done(record.round)
+        steps.score(evaluation)
         failed = {u: why for u, why in evaluation.findings.unscored.items() if why != NO_ROWS}
         if failed and not evaluation.findings.rows and trial.settings.evaluation.populations:
             raise all_failed(trial.method.label, failed)
@@ -169,21 +171,6 @@ def _stacking(rounds: Rounds) -> str:
     return (
         "one by one: no node had enough users of like size" if rule.startswith("stacked") else rule
     )
-
-
-def _rounds_work(trial: Trial) -> int:
-    return trial.rounds or int(trial.method.by_epochs)
-
-
-def _scoring_work(trial: Trial) -> float:
-    """In rounds. Scoring a cohort takes about one, and training one user's own model several."""
-    settings = trial.settings
-    counts = settings.dataset.user_counts or {Role.TRAINING: GUESSED_USERS}
-    roles = {ROLES[population] for population in settings.evaluation.populations}
-    if not isinstance(trial.method, ExchangeMethod):
-        return sum(counts.get(role, 0) for role in roles) / settings.users_per_round
-    roles.add(Role.VALIDATION if counts.get(Role.VALIDATION) else Role.TRAINING)
-    return sum(counts.get(role, 0) for role in roles) * trial.method.rounds_per_user
 
 
 def _title(trial: Trial) -> str:

@@ -3,10 +3,9 @@
 import shutil
 import textwrap
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from datetime import timedelta
 from typing import Protocol
 
 import rich.table
@@ -17,6 +16,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 from fedpersonal import records
 from fedpersonal.config.experiment import Experiment
 from fedpersonal.experiments.folder import RunFolder
+from fedpersonal.experiments.time_left import TimeLeft
 from fedpersonal.report.fit.answer import answer
 from fedpersonal.report.fit.results import is_fit
 from fedpersonal.report.privacy import privacy_notes
@@ -30,8 +30,8 @@ SECONDS_BETWEEN_LINES, MAX_LINE = 10, 100
 
 
 class Advance(Protocol):
-    def __call__(self, work: float, doing: str, earlier: bool = False) -> None:
-        """`earlier` work was done before a resume, and says nothing of the pace."""
+    def __call__(self, work: float, doing: str, kind: Hashable = None, timed: bool = True) -> None:
+        """Work is not `timed` if it was done before a resume, or will never be."""
 
 
 _watcher: ContextVar[Callable[[str], None] | None] = ContextVar("watcher", default=None)
@@ -69,8 +69,9 @@ def announce(experiment: Experiment, folder: RunFolder, layout: str) -> None:
 
 
 @contextmanager
-def progress(total: float, done: float) -> Iterator[Advance]:
-    """A bar in a terminal, and a line now and then in a log."""
+def progress(planned: Mapping[Hashable, float], done: float = 0) -> Iterator[Advance]:
+    """A bar in a terminal, and a line now and then in a log. The work to come is by its kind."""
+    total, time_left = done + sum(planned.values()), TimeLeft(planned)
     console = _console()
     columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()
     bar = Progress(
@@ -82,19 +83,12 @@ def progress(total: float, done: float) -> Iterator[Advance]:
         refresh_per_second=4,
     )
     task = bar.add_task("starting", total=total, left="")
-    started: float | None = None
-    printed, timed = time.monotonic(), 0.0
+    printed = time.monotonic()
 
-    def advance(work: float, doing: str, earlier: bool = False) -> None:
-        nonlocal done, started, printed, timed
-        now, done = time.monotonic(), done + work
-        if started is not None:
-            timed += work
-        elif work and not earlier:
-            started = now  # the first round also pays for starting up
-        # The pace of the whole run so far: methods differ too much for a recent one to serve.
-        seconds = (now - started) / timed * max(total - done, 0) if started and timed else None
-        left = "" if seconds is None else f"{timedelta(seconds=round(seconds))} left"
+    def advance(work: float, doing: str, kind: Hashable = None, timed: bool = True) -> None:
+        nonlocal done, printed
+        time_left.advance(kind, work, timed)
+        now, done, left = time.monotonic(), done + work, str(time_left)
         bar.update(task, completed=done, description=doing, left=left)
         line = f"{done / (total or 1):4.0%}  {doing}  {left}"
         if watcher := _watcher.get():

@@ -92,12 +92,13 @@ class Selection:
         recorded = [record for record in manifest.trials.values() if record.seed == self._seed]
         if all(record.error for record in recorded):
             raise RunFailedError("; ".join(str(record.error) for record in recorded))
-        with progress(total=len(users), done=0) as advance:
+        with progress({None: len(users)}) as advance:
             advance(0, "blending the methods")
             blending = Blending(
                 self._experiment, self._seed, self._folder.path, manifest, self._grid
             )
             blending.make_candidates(users)
+            advance(0, "making each user's model")
             models = blending.models(users)
             for model in blending.saving(models) if self._keeps else models:
                 self._shares[model.user] = model.shares
