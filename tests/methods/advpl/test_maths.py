@@ -119,9 +119,9 @@ def test_importance_weights_approach_the_ratio_of_densities():
     torch.manual_seed(0)
     own, borrowed = (torch.tensor(x)[:, None] for x in ([1.0, 1, 1, -1], [1.0, -1, -1, -1]))
     adversary = Adversary(0, importance=1, paper=False)
-    batches = tuple(Examples(part, torch.zeros(4).long()) for part in (own, borrowed))
+    features, labels = torch.cat([own, borrowed]), torch.zeros(8).long()
     for _ in range(200):
-        _, weights = adversary.step((own, borrowed), batches, SCHEMAS["mlp"], 0.003, 1)
+        _, weights = adversary.step(features, labels, 4, SCHEMAS["mlp"], 0.003, 1)
     assert weights.tolist() == pytest.approx([3, 1 / 3, 1 / 3, 1 / 3], rel=0.03)
 
 

@@ -13,11 +13,12 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, mse_loss, one_hot
 
 from fedpersonal.core.examples import Examples
+from fedpersonal.methods.advpl.backprop import LEAK
 from fedpersonal.schema import Schema, Task
 
 
 def perceptron(*widths: int) -> nn.Sequential:
-    pairs = ((nn.Linear(*pair), nn.LeakyReLU(0.2)) for pair in pairwise(widths))
+    pairs = ((nn.Linear(*pair), nn.LeakyReLU(LEAK)) for pair in pairwise(widths))
     return nn.Sequential(*[layer for pair in pairs for layer in pair][:-1])
 
 

@@ -104,7 +104,7 @@ class Global(AdamTraining, Pooling):
 
     def train_pooled(self, client: Client, rows: Examples) -> Tensors:
         trainer = self.trainer(replace(client, validation=None))
-        trainer.train(rows, self.pooled_steps, self.rate)
+        trainer.train_once(rows, self.pooled_steps, self.rate)
         return trainer.weights
 
 

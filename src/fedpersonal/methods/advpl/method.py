@@ -9,18 +9,20 @@ Each class below adds one of these parts to the one before, and is a baseline of
 """
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import torch
 from pydantic import Field, field_validator, model_validator
+from torch import Tensor
 
 from fedpersonal.core.examples import Examples
 from fedpersonal.core.seeding import derive_seed, sample_cohort
 from fedpersonal.core.tensors import Tensors, check_like, packed_bytes, under_prefix, with_prefix
 from fedpersonal.errors import BadInputError
 from fedpersonal.methods.advpl import offers
+from fedpersonal.methods.advpl.cache import cached
 from fedpersonal.methods.advpl.selectors import GANSelector, Selector, pick, usefulness
 from fedpersonal.methods.advpl.trainer import Adversary, Trainer
 from fedpersonal.methods.base import Client
@@ -91,7 +93,7 @@ class PL(FineTuning, WarmStartMethod):
 
     def personalize(self, client: Client) -> Iterator[Tensors]:
         trainer, own = self.trainer(client), client.rows.all
-        trainer.train(own, self.warm_steps, self.rate)
+        trainer.train_once(own, self.warm_steps, self.rate)
         if client.borrowed is None:
             trainer.train(own, self.joint_steps, self.rate)
         else:
@@ -170,12 +172,19 @@ class Borrowing(PL):
         own = client.rows.all
         if len(own) < MIN_SELECTOR_ROWS:
             raise Skip("too few rows to learn a selector from")
-        selector = self.new_selector(client.schema).to(own.inputs.device)
-        selector.fit(_compared(client.schema, own))
-        sent = with_prefix(SELECTOR, selector.shared_tensors())
+
+        def fit() -> Tensors:
+            selector = self._selector(client, {})
+            selector.fit(_compared(client.schema, own))
+            scores = _scores(selector, client, validation)
+            return with_prefix(SELECTOR, selector.shared_tensors()) | {"scores": scores}
+
+        validation = client.validation or own[:0]
+        rows = own.inputs, own.targets, validation.inputs, validation.targets
+        sent = self._once(client, rows, fit, draws=True)
         if self.sends_model:
             sent |= with_prefix(MODEL, next(self.personalize(client)))
-        return sent | {"scores": _scores(selector, client, sent, client.validation or own[:0])}
+        return sent | {"scores": _useful(sent["scores"], client, sent, validation)}
 
     @task("scores")
     def score_rows(self, client: Client, payload: Tensors) -> Tensors:
@@ -185,7 +194,19 @@ class Borrowing(PL):
             raise Skip("only training users offer rows")
         if not rows:
             raise Skip("it has no train rows")
-        return {"scores": _scores(self._selector(client, payload), client, payload, rows)}
+
+        def score() -> Tensors:
+            return {"scores": _scores(self._selector(client, payload), client, rows)}
+
+        inputs = rows.inputs, rows.targets, *under_prefix(SELECTOR, payload).values()
+        scores = self._once(client, inputs, score, draws=False)["scores"]
+        return {"scores": _useful(scores, client, payload, rows)}
+
+    def _once(
+        self, client: Client, inputs: Sequence[Tensor], work: Callable[[], Tensors], draws: bool
+    ) -> Tensors:
+        """A selector's work. Only a GAN's is worth keeping for other trials."""
+        return work()
 
     @task(offers.OFFER, noised=True)
     def make_offer(self, client: Client, payload: Tensors) -> Tensors:
@@ -203,7 +224,7 @@ class Borrowing(PL):
         """A second score would cost as much as the first, so the one that picks stands for both."""
         selector, column = self._selector(client, payload), int(self.pick == "diverse")
         scores = offers.Offer.of(client).scores(
-            payload, client.rows.all, lambda rows: _scores(selector, client, {}, rows)[:, column]
+            payload, client.rows.all, lambda rows: _scores(selector, client, rows)[:, column]
         )
         return {"scores": scores[:, None].repeat(1, 2)}
 
@@ -277,7 +298,7 @@ class Borrowing(PL):
         return [other for other in everyone if other != user]
 
     def _choose(
-        self, federation: Federation, user: str, own: torch.Tensor, given: dict[str, Result]
+        self, federation: Federation, user: str, own: Tensor, given: dict[str, Result]
     ) -> dict[str, list[int]]:
         """Step 3: by giver, the rows that this user is to borrow."""
         record = federation.record(user)
@@ -334,13 +355,17 @@ def _compared(schema: Schema, rows: Examples) -> Examples:
     return rows.with_inputs(rows.inputs[:, : schema.fields[0].shape[0]].long())
 
 
-def _scores(selector: Selector, client: Client, sent: Tensors, rows: Examples) -> torch.Tensor:
+def _scores(selector: Selector, client: Client, rows: Examples) -> Tensor:
     if not rows:
         return torch.empty(0, 2)
     with torch.no_grad():
-        scores: torch.Tensor = selector.eval()(_compared(client.schema, rows)).float()
+        scores: Tensor = selector.eval()(_compared(client.schema, rows)).float()
+    return scores
+
+
+def _useful(scores: Tensor, client: Client, sent: Tensors, rows: Examples) -> Tensor:
     model = under_prefix(MODEL, sent)
-    return usefulness(scores, client.learner, model, rows) if model else scores
+    return usefulness(scores, client.learner, model, rows) if model and rows else scores
 
 
 def _call(user: str, payload: Tensors | None, reply: Tensors) -> Call:
@@ -367,8 +392,17 @@ class PLSimilar(Borrowing):
     """Whether to prefer samples that the user's own model gets wrong. That model is then sent."""
 
     def new_selector(self, schema: Schema) -> Selector:
+        return GANSelector(schema, *self._selector_arguments)
+
+    @property
+    def _selector_arguments(self) -> tuple[int, int, int | None, int | None, int, bool]:
         sizes = self.code, self.autoencoder_width, self.snippet, self.autoencoder_layers
-        return GANSelector(schema, *sizes, self.selector_steps, paper=self.selector == "paper")
+        return *sizes, self.selector_steps, self.selector == "paper"
+
+    def _once(
+        self, client: Client, inputs: Sequence[Tensor], work: Callable[[], Tensors], draws: bool
+    ) -> Tensors:
+        return cached(client.learner.network, self._selector_arguments, inputs, work, draws)
 
     @property
     def sends_model(self) -> bool:

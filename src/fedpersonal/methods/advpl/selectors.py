@@ -10,13 +10,13 @@ from typing import Literal
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import softplus
 
 from fedpersonal.core.examples import Examples
 from fedpersonal.core.learner import Learner, losses
 from fedpersonal.core.tensors import Tensors
 from fedpersonal.methods.advpl import private_training
 from fedpersonal.methods.advpl.autoencoders import build_autoencoder, perceptron
+from fedpersonal.methods.advpl.backprop import Adam, Backprop, logistic_gradient
 from fedpersonal.models.ngram import extend_hash
 from fedpersonal.privacy.dp_sgd import DPSGD
 from fedpersonal.schema import Schema
@@ -101,38 +101,36 @@ class GANSelector(Selector):
 
     def _fit_autoencoder(self, pieces: Tensor) -> None:
         autoencoder = self.autoencoder
-        optimizer = torch.optim.Adam(autoencoder.parameters(), AUTOENCODER_RATE, fused=True)
+        optimizer = Adam(autoencoder.parameters(), AUTOENCODER_RATE)
         size = BATCH if self._corrupt else BATCH // 4
         for _ in range(self._steps // 3):
             batch = _draw(pieces, size)
             if self._corrupt:  # so that the codes keep what is wrong with a piece
                 batch = torch.cat([batch[: size // 2], autoencoder.corrupted(batch[size // 2 :])])
-            optimizer.zero_grad()
-            autoencoder(batch).backward()
-            optimizer.step()
+            optimizer.minimize(autoencoder(batch))
 
     def _fit_gan(self, pieces: Tensor) -> None:
-        encoder, discriminator = self.autoencoder.encoder, self.discriminator
+        encoder, discriminator = self.autoencoder.encoder, Backprop(self.discriminator)
         with torch.no_grad():
             drawn = _draw(pieces, min(16 * len(pieces), MAX_CORRUPTED))
             real = encoder(pieces)
             wrong = encoder(self.autoencoder.corrupted(drawn)) if self._corrupt else None
-        generator = self._new_generator(real.device)
+        generator = Backprop(self._new_generator(real.device))
         of_generator, of_discriminator = (
-            torch.optim.Adam(part.parameters(), GAN_RATE, betas=(0.5, 0.999), fused=True)
-            for part in (generator, discriminator)
+            Adam(part.weights, GAN_RATE, momentum=0.5) for part in (generator, discriminator)
         )
         count = BATCH if wrong is None else BATCH // 4
         for _ in range(self._steps):
-            generated = generator(torch.randn(count, self._code).to(real.device))
-            fakes = [generated.detach()] + ([] if wrong is None else [_draw(wrong, BATCH)])
-            logits = discriminator(torch.cat([_draw(real, BATCH), *fakes]))
-            of_discriminator.zero_grad()
-            (softplus(-logits[:BATCH]).mean() + softplus(logits[BATCH:]).mean()).backward()
-            of_discriminator.step()
-            of_generator.zero_grad()
-            softplus(-discriminator(generated)).mean().backward(inputs=[*generator.parameters()])
-            of_generator.step()
+            generated = generator.forward(torch.randn(count, self._code).to(real.device))
+            fakes = [generated] + ([] if wrong is None else [_draw(wrong, BATCH)])
+            logits = discriminator.forward(torch.cat([_draw(real, BATCH), *fakes]))
+            deltas = discriminator.backward(logistic_gradient(logits, real=BATCH))
+            of_discriminator.step(discriminator.weight_gradients(deltas))
+            # The generator wants its codes to be taken for real.
+            logits = discriminator.forward(generated)
+            deltas = discriminator.backward(logistic_gradient(logits, real=count))
+            deltas = generator.backward(discriminator.input_gradient(deltas))
+            of_generator.step(generator.weight_gradients(deltas))
 
     def forward(self, rows: Examples) -> Tensor:
         pieces = self.autoencoder.pieces(rows)
@@ -146,7 +144,7 @@ class GANSelector(Selector):
 
 
 def _draw(pieces: Tensor, count: int) -> Tensor:
-    return pieces[torch.randint(len(pieces), (count,)).to(pieces.device)]
+    return pieces.index_select(0, torch.randint(len(pieces), (count,)).to(pieces.device))
 
 
 def _distinct(pieces: Tensor) -> tuple[Tensor, Tensor]:

@@ -10,16 +10,19 @@ Everything draws from torch's global generator, which is seeded for each user.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import softplus
+from torch.nn.functional import dropout
 
 from fedpersonal.core.examples import Examples
 from fedpersonal.core.learner import losses
 from fedpersonal.core.tensors import Tensors, all_finite, cloned
+from fedpersonal.methods.advpl.autoencoders import perceptron
+from fedpersonal.methods.advpl.backprop import Adam, Backprop, logistic_gradient
+from fedpersonal.methods.advpl.cache import cached
 from fedpersonal.methods.base import Client
 from fedpersonal.schema import Schema, Task
 
@@ -37,52 +40,63 @@ class Adversary:
 
     def step(
         self,
-        features: Sequence[Tensor],
-        batches: Sequence[Examples],
+        features: Tensor,
+        labels: Tensor,
+        own: int,
         schema: Schema,
         rate: float,
         progress: float,
-    ) -> tuple[Tensor, Tensor]:
-        """One step of D2 on own and borrowed rows. Returns F's penalty and the rows' weights."""
-        both, own = torch.cat(list(features)), len(batches[0])
-        labels = torch.cat([batch.targets for batch in batches])
+    ) -> tuple[Tensor | None, Tensor]:
+        """One step of D2 on a batch whose first `own` rows are the user's.
+
+        Returns a term with the gradient of F's penalty, if any, and the borrowed rows' weights.
+        """
+        # Of a row with several positions, D2 sees the last.
+        if features.dim() > 2:
+            features = features.flatten(1, -2)[:, -1]
+        if labels.dim() == 2:
+            labels = labels[:, -1]
         if self._discriminator is None:
             classes = 0 if self.paper or schema.task is Task.REGRESSION else schema.outputs
-            self._discriminator = _Discriminator(both.shape[-1], classes).to(both)
-            self._optimizer = torch.optim.Adam(self._discriminator.parameters(), rate, fused=True)
-        logits = self._discriminator(both.detach(), labels)
-        self._optimizer.zero_grad()
-        (softplus(-logits[:own]).mean() + softplus(logits[own:]).mean()).backward()
-        self._optimizer.step()
+            self._discriminator = _Discriminator(features, classes, rate)
+        seen = features.detach()
+        logits = self._discriminator.step(seen, labels, own)
 
         # D2's odds estimate how much likelier a row is among the user's than among the borrowed.
-        odds = (self.importance * logits[own:].detach().clamp(-3, 3)).exp()
-        weight, penalty = self.weight * (1 if self.paper else progress), both.new_zeros(())
+        odds = logits[own:, 0].clamp(-3, 3).mul_(self.importance).exp_()
+        weight, penalty = self.weight * (1 if self.paper else progress), None
         if weight:
-            penalty = weight * softplus(-self._discriminator(features[1], labels[own:])).mean()
-        return penalty, odds / odds.mean()
+            gradient = self._discriminator.fooling_gradient(seen[own:], labels[own:])
+            penalty = (features[own:] * gradient.mul_(weight)).sum()
+        return penalty, odds.div_(odds.mean())
 
 
-class _Discriminator(nn.Module):
+class _Discriminator:
     """Given the label, it cannot win by the two sets' different mixes of labels alone."""
 
-    def __init__(self, width: int, classes: int) -> None:
-        super().__init__()
-        self.first = nn.Linear(width, 100)
-        self.label = nn.Embedding(classes, 100) if classes else None
-        if self.label:
-            nn.init.zeros_(self.label.weight)
-        self.rest = nn.Sequential(
-            nn.LeakyReLU(0.2), nn.Linear(100, 50), nn.LeakyReLU(0.2), nn.Linear(50, 1)
-        )
+    def __init__(self, features: Tensor, classes: int, rate: float) -> None:
+        first = nn.Linear(features.shape[1], 100)
+        # An embedding draws its weights, and a seed's later draws follow from that.
+        tables = [nn.Embedding(classes, 100)] if classes else []
+        self._label = [table.weight.detach().zero_().to(features) for table in tables]
+        self._layers = Backprop(nn.ModuleList([first, perceptron(100, 50, 1)]).to(features))
+        self._optimizer = Adam([*self._layers.weights, *self._label], rate)
 
-    def forward(self, features: Tensor, labels: Tensor) -> Tensor:
-        """A logit for each row, from its last position if it has several."""
-        hidden = self.first(features.reshape(len(features), -1, features.shape[-1])[:, -1])
-        if self.label:
-            hidden = hidden + self.label(labels[:, -1] if labels.dim() == 2 else labels)
-        logits: Tensor = self.rest(hidden)[:, 0]
+    def step(self, features: Tensor, labels: Tensor, own: int) -> Tensor:
+        """Returns the logits from before the step."""
+        logits = self._logits(features, labels)
+        deltas = self._layers.backward(logistic_gradient(logits, real=own))
+        of_label = [torch.zeros_like(each).index_add_(0, labels, deltas[0]) for each in self._label]
+        self._optimizer.step([*self._layers.weight_gradients(deltas), *of_label])
         return logits
+
+    def fooling_gradient(self, features: Tensor, labels: Tensor) -> Tensor:
+        """Of the mean of -log D2, by the features."""
+        d_logits = logistic_gradient(self._logits(features, labels), real=len(features))
+        return self._layers.input_gradient(self._layers.backward(d_logits))
+
+    def _logits(self, features: Tensor, labels: Tensor) -> Tensor:
+        return self._layers.forward(features, *(t.index_select(0, labels) for t in self._label))
 
 
 class Trainer:
@@ -94,13 +108,27 @@ class Trainer:
         self.weights = cloned({name: client.weights[name] for name in client.learner.network.names})
 
     def train(self, rows: Examples, steps: int, rate: float) -> None:
-        batches, weights = _batches(rows, self._batch_size), self._leaves()
+        batches, weights = _batches(len(rows), self._batch_size), self._leaves()
 
         def loss(progress: float) -> Tensor:
-            batch = next(batches)
-            return self._losses(weights, self._learner.encoder(weights, batch.inputs), batch).mean()
+            batch = rows[next(batches)]
+            features = dropout(self._learner.encoder(weights, batch.inputs), self._dropout)
+            return self._losses(self._learner.head(weights, features), batch).mean()
 
         self._run(loss, steps, rate, weights)
+
+    def train_once(self, rows: Examples, steps: int, rate: float) -> None:
+        """As `train`, for a stage that other trials are likely to take too."""
+
+        def work() -> Tensors:
+            self.train(rows, steps, rate)
+            return self.weights
+
+        if steps:
+            parts = [rows, self._validation] if self._validation else [rows]
+            inputs = [*self.weights.values(), *(t for p in parts for t in (p.inputs, p.targets))]
+            settings = "stage", steps, rate, self._batch_size, self._dropout
+            self.weights = cached(self._learner.network, settings, inputs, work)
 
     def train_jointly(
         self,
@@ -114,34 +142,44 @@ class Trainer:
     ) -> None:
         own_size = max(round(own_share * self._batch_size), 1)
         other_size = max(self._batch_size - own_size, 1)
-        mine, theirs = _batches(own, own_size), _batches(borrowed, other_size)
-        weights = self._leaves()
-        other_head = self._leaves() if second_head else weights
+        mine, theirs = _batches(len(own), own_size), _batches(len(borrowed), other_size)
+        sizes = [min(own_size, len(own)), min(other_size, len(borrowed))]
+        rows, learner, weights = Examples.joined([own, borrowed]), self._learner, self._leaves()
+        other_head = self._leaves() if second_head else {}
         paper = adversary is not None and adversary.paper
+        # What each row counts for in the loss.
+        counts = zip((own_share, 1 - own_share), sizes, strict=True)
+        shares = torch.tensor([x / n for x, n in counts for _ in range(n)], dtype=torch.float64)
+        shares = shares.to(rows.inputs.device)
 
         def loss(progress: float) -> Tensor:
-            batches = next(mine), next(theirs)
-            both = self._learner.encoder(weights, torch.cat([batch.inputs for batch in batches]))
-            features = both.split([len(batch) for batch in batches])
-            penalty, shares = both.new_zeros(()), both.new_ones(())
+            batch = rows[torch.cat([next(mine), next(theirs) + len(own)])]
+            features, penalty = learner.encoder(weights, batch.inputs), None
+            weighted = shares.to(features, copy=True)
             if adversary:
-                penalty, shares = adversary.step(features, batches, self._schema, rate, progress)
-            if paper:
-                features = tuple(part.detach() for part in features)
-            own_loss = self._losses(weights, features[0], batches[0]).mean()
-            borrowed_loss = (self._losses(other_head, features[1], batches[1]) * shares).mean()
-            return torch.add(borrowed_loss.lerp(own_loss, own_share), penalty)
+                penalty, odds = adversary.step(
+                    features, batch.targets, sizes[0], self._schema, rate, progress
+                )
+                weighted[sizes[0] :].mul_(odds)
+            parts = (features.detach() if paper else features).split(sizes)
+            dropped = [dropout(part, self._dropout) for part in parts]
+            if second_head:
+                outputs = torch.cat(list(map(learner.head, (weights, other_head), dropped)))
+            else:
+                outputs = learner.head(weights, torch.cat(dropped))
+            total = (self._losses(outputs, batch) * weighted).sum()
+            return total if penalty is None else total + penalty
 
         # Undone, the paper's stage would leave a model of own rows alone under the paper's name.
-        self._run(loss, steps, rate, weights, other_head if second_head else {}, undo=not paper)
+        self._run(loss, steps, rate, weights, other_head, undo=not paper)
 
     def _leaves(self) -> Tensors:
         return self._learner.working_copy(cloned(self.weights))
 
-    def _losses(self, weights: Tensors, features: Tensor, batch: Examples) -> Tensor:
+    def _losses(self, outputs: Tensor, batch: Examples) -> Tensor:
         """One for each row."""
-        outputs = self._learner.head(weights, nn.functional.dropout(features, self._dropout))
-        return losses(self._schema.task, outputs, batch.targets).reshape(len(batch), -1).mean(1)
+        each = losses(self._schema.task, outputs, batch.targets)
+        return each.flatten(1).mean(1) if each.dim() > 1 else each
 
     def _run(
         self,
@@ -156,13 +194,11 @@ class Trainer:
         if not steps:
             return
         trained = [w for w in (*weights.values(), *(others or {}).values()) if w.requires_grad]
-        optimizer = torch.optim.Adam(trained, rate, fused=True)
+        optimizer = Adam(trained, rate)
         best = self._validate(weights) if undo else -math.inf
         for step in range(1, steps + 1):
-            optimizer.param_groups[0]["lr"] = rate * (1 - (step - 1) / steps)
-            optimizer.zero_grad()
-            loss(step / steps).backward()
-            optimizer.step()
+            optimizer.rate = rate * (1 - (step - 1) / steps)
+            optimizer.minimize(loss(step / steps))
             due = step % VALIDATE_EVERY == 0 or step == steps
             if due and (score := self._validate(weights)) >= best:
                 best, self.weights = score, cloned(weights)
@@ -180,9 +216,8 @@ class Trainer:
         return float(-loss.mean() if task is Task.REGRESSION else (-loss).exp().mean())
 
 
-def _batches(rows: Examples, size: int) -> Iterator[Examples]:
+def _batches(rows: int, size: int) -> Iterator[Tensor]:
     """Whole ones only: a few rows left over would take as long a step as a full batch."""
     while True:
-        for batch in rows.batches(size, torch.default_generator):
-            if len(batch) == min(size, len(rows)):
-                yield batch
+        order = torch.randperm(rows) if rows > size else torch.arange(rows)
+        yield from order.split(size)[: max(rows // size, 1)]
