@@ -9,12 +9,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
+import safetensors.numpy
 import safetensors.torch
 from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from fedpersonal.aggregator import Aggregator, AnyAggregator
-from fedpersonal.core.tensors import Tensors
+from fedpersonal.core.tensors import Tensors, cloned
 from fedpersonal.errors import BadInputError, BadMessageError, describe, one_line
 from fedpersonal.methods.base import AnyMethod
 from fedpersonal.methods.exchange import Reason, Result
@@ -131,10 +132,11 @@ def message_type(task: str) -> str:
 
 def pack(tensors: Tensors) -> ArrayRecord:
     stored = storable(tensors)
-    # The format refuses tensors that share their memory.
-    if len({t.untyped_storage().data_ptr() for t in stored.values()}) < len(stored):
-        stored = {name: tensor.clone() for name, tensor in stored.items()}
-    blob = safetensors.torch.save(stored)
+    if any(t.is_floating_point() and t.itemsize < 4 for t in stored.values()):
+        # NumPy lacks bfloat16. Torch's writer refuses tensors that share their memory.
+        blob = safetensors.torch.save(cloned(stored))
+    else:  # the same bytes, several times sooner
+        blob = safetensors.numpy.save({name: tensor.numpy() for name, tensor in stored.items()})
     array = Array(dtype="uint8", shape=(len(blob),), stype=_BLOB, data=blob)
     return ArrayRecord({"tensors": array})
 

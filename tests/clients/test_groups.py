@@ -23,7 +23,7 @@ from helpers import (
 )
 from torch import nn
 
-from fedpersonal import protocol
+from fedpersonal import Aggregator, protocol
 from fedpersonal.clients import tasks
 from fedpersonal.core.examples import Examples, TrainRows
 from fedpersonal.core.stacks import StackedLearner, StackedRows, stack_weights
@@ -237,6 +237,27 @@ def test_a_subclass_that_replaces_a_step_does_not_inherit_stacks(stacks):
     federation = Federation(unequal_users(), nodes=1, stack="cpu")
     federation.start(f"{__name__}:Replaced")
     assert not stacks and not federation.strategy.federation.stack_error
+
+
+class Viewing(FedAvgFT):
+    stacks = True
+
+    def client_update(self, client):
+        assert all(weight.view(-1).is_contiguous() for weight in client.weights.values())
+        return super().client_update(client)
+
+
+class ViewingAggregator(Aggregator):
+    def per_user(self, update, origin):
+        return {name: tensor.view(-1).view_as(tensor) for name, tensor in update.items()}
+
+
+@pytest.mark.parametrize(
+    ("method", "aggregator"), [(f"{__name__}:Viewing", "mean"), ("fedavg-ft", ViewingAggregator())]
+)
+def test_others_code_gets_a_stack_in_the_usual_layout(method, aggregator, stacks):
+    Federation(nodes=1, stack="cpu").start(method, evaluate_every=0, aggregator=aggregator)
+    assert stacks == [4]
 
 
 def pass_on(name):

@@ -1,10 +1,14 @@
 import pytest
 import torch
 from helpers import assert_same, learner_of, network
+from safetensors.torch import save
 
+from fedpersonal import protocol
 from fedpersonal.core.aggregation import WeightedMean, adam_step
 from fedpersonal.core.augmentation import jittered
 from fedpersonal.core.examples import Examples
+from fedpersonal.core.seeding import derive_seed, derive_seeds
+from fedpersonal.core.tensors import all_finite
 
 
 def test_the_mean_weighs_quantities_and_takes_the_largest_counter():
@@ -46,3 +50,26 @@ def test_jitter_gives_every_shift_and_its_mirror_and_nothing_else():
     crops = [image[0, 0, y : y + 3, x : x + 3] for y in range(3) for x in range(3)]
     expected = {str(each.tolist()) for crop in crops for each in (crop, crop.flip(1))}
     assert {str(each[0, 1:4, 1:4].tolist()) for each in moved} == expected
+
+
+def test_a_stacks_seeds_are_its_users_own():
+    users = ["a", 'quote " and ]', "Köln"]
+    for keys in ((), (3,)):
+        expected = [derive_seed(7, "train", *keys, user) for user in users]
+        assert derive_seeds(7, "train", keys, users) == expected
+
+
+@pytest.mark.parametrize(
+    ("values", "finite"),
+    [([3e38, 3e38], True), ([], True), ([torch.inf, -torch.inf], False), ([1, torch.nan], False)],
+)
+def test_a_sum_that_overflows_is_still_of_finite_values(values, finite):
+    assert all_finite({"x": torch.tensor(values), "count": torch.tensor(1)}) == finite
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.bool])
+def test_a_message_has_the_bytes_that_torchs_writer_gives(dtype):
+    matrix = torch.arange(6).view(2, 3).to(dtype)
+    tensors = {"a": matrix, "tied": matrix, "b": matrix.T, "one": matrix[0, 1], "none": matrix[:0]}
+    expected = save({name: tensor.contiguous().clone() for name, tensor in tensors.items()})
+    assert protocol.pack(tensors)["tensors"].data == expected

@@ -1,4 +1,4 @@
-"""Recurrent layers give torch's own values and first two derivatives, by whichever path."""
+"""Recurrent and image layers give torch's own values and first two derivatives."""
 
 from contextlib import nullcontext
 from unittest.mock import Mock
@@ -7,6 +7,7 @@ import pytest
 import torch
 from helpers import DEVICES, examples, learner_of, network
 from torch import nn
+from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
 
 from fedpersonal.core import second_order
@@ -56,6 +57,51 @@ def test_against_torch(kind, options, shape, given_state, ours, device):
     )
     torch.testing.assert_close(found, expected, rtol=1e-10, atol=1e-10)
     assert uses_our_kernel(outputs.grad_fn) == ours
+
+
+def block(convolution, pool, norm):
+    return nn.Sequential(
+        nn.Conv2d(2, 4, **{"kernel_size": 3, "padding": 1} | convolution),
+        nn.MaxPool2d(**{"kernel_size": 2} | pool),
+        nn.GroupNorm(**{"num_groups": 2, "num_channels": 4} | norm),
+        nn.Tanh(),
+    )
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("inputs_too", [False, True])
+@pytest.mark.parametrize(
+    ("layers", "ours"),
+    [
+        (({}, {}, {}), 3),
+        (({"stride": (2, 1), "bias": False}, {"ceil_mode": True}, {"num_groups": 1}), 3),
+        (({"groups": 2, "dilation": 2}, {"stride": 1, "padding": 1}, {"num_groups": 4}), 3),
+        (({"padding_mode": "reflect"}, {"kernel_size": (7, 5)}, {"eps": 0.1}), 3),
+        (({"padding": "same"}, {}, {"affine": False}), 1),
+    ],
+)
+def test_image_layers_against_torch(layers, ours, inputs_too, layout):
+    torch.manual_seed(0)
+    module = block(*layers).double()
+    for weight in module.parameters():
+        nn.init.normal_(weight)
+    images = torch.randn(3, 2, 7, 5, dtype=torch.float64).contiguous(memory_format=layout)
+    leaves = [*module.parameters(), *[images.requires_grad_(inputs_too)] * inputs_too]
+
+    def two_derivatives(mode):
+        with mode:
+            outputs = module(images)
+        first = torch.autograd.grad(outputs.sin().sum(), leaves, create_graph=True)
+        second = torch.autograd.grad(sum(part.pow(3).sum() for part in first), leaves)
+        return outputs, *first, *second
+
+    found = two_derivatives(twice_differentiable(False, convolutional=True))
+    torch.testing.assert_close(found, two_derivatives(nullcontext()), rtol=1e-9, atol=1e-9)
+    node, nodes = found[0].grad_fn, []
+    while node is not None:
+        nodes.append(node)
+        node = node.next_functions[0][0] if node.next_functions else None
+    assert sum(isinstance(node, BackwardCFunction) for node in nodes) == ours
 
 
 @pytest.mark.parametrize(("order", "ours"), [("exact", 1), ("first-order", 0), ("plain", 0)])

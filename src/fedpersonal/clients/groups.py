@@ -7,14 +7,13 @@ import torch
 
 from fedpersonal.core.examples import Examples, Randomness, TrainRows
 from fedpersonal.core.learner import Learner
-from fedpersonal.core.seeding import derive_seed
+from fedpersonal.core.seeding import derive_seed, derive_seeds
 from fedpersonal.core.stacking import Stacking
 from fedpersonal.core.stacks import (
     StackedExamples,
     StackedLearner,
     StackedRows,
     stack_states,
-    stack_weights,
 )
 from fedpersonal.core.tensors import Tensors
 from fedpersonal.datasets.users import User
@@ -54,10 +53,12 @@ class Group:
         """Also seeds the global generator, from which a network's dropout draws."""
         (name,) = self.users
         seed_globally(derive_seed(seed, f"{purpose} dropout", *keys, name), self.device)
-        return _generator(seed, purpose, *keys, name)
+        return _generator(derive_seed(seed, purpose, *keys, name))
 
 
 class Stack(Group):
+    learner: StackedLearner
+
     def train_rows(self) -> TrainRows:
         return StackedRows.of([user.train for user in self.users.values()]).to(self.device)
 
@@ -65,13 +66,13 @@ class Stack(Group):
         return StackedExamples.of([user.held_out for user in self.users.values()]).to(self.device)
 
     def weights(self, shared: Tensors, states: Sequence[Tensors] = ()) -> Tensors:
-        return stack_weights(shared, len(self.users)) | stack_states(shared, states)
+        return self.learner.stacked(shared, len(self.users)) | stack_states(shared, states)
 
     def by_user(self, tensors: Tensors) -> Tensors:
         return {name: tensor.detach() for name, tensor in tensors.items()}
 
     def generator(self, seed: int, purpose: str, *keys: int) -> Randomness:
-        return [_generator(seed, purpose, *keys, name) for name in self.users]
+        return list(map(_generator, derive_seeds(seed, purpose, keys, self.users)))
 
 
 def for_each_user(
@@ -116,5 +117,5 @@ def seed_globally(seed: int, device: torch.device) -> None:
         torch.cuda.manual_seed(seed)
 
 
-def _generator(seed: int, purpose: str, *keys: int | str) -> torch.Generator:
-    return torch.Generator().manual_seed(derive_seed(seed, purpose, *keys))
+def _generator(seed: int) -> torch.Generator:
+    return torch.Generator().manual_seed(seed)

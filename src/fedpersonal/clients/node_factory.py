@@ -27,6 +27,8 @@ from fedpersonal.models.factory import initial_network
 SHARD, SCRATCH = "shard", "scratch-dir"
 # Of rows that one worker keeps on its GPU. Half as many are kept in main memory.
 RESIDENT_BYTES = 2**30
+# Making a small user's tensors takes a third as long as training it, and few users soon come again.
+FEW_USERS, FEW_BYTES = 5000, 2**25
 
 
 def open_node(context: Context, config: ConfigRecord) -> Node:
@@ -84,7 +86,9 @@ def node_of(dataset: FederatedDataset, job: Job) -> Node:
     load: Callable[[str], User] = lambda user: dataset.load(users.position(user))  # noqa: E731
     # Someone's own rows take longer to encode than a method of sums takes to use them.
     if device.type != "cpu" or isinstance(job.dataset, OwnSettings):
-        load = ResidentUsers(load, device)
+        load = ResidentUsers(load, device, RESIDENT_BYTES // (2 if device.type == "cpu" else 1))
+    elif len(dataset.users) <= FEW_USERS:
+        load = ResidentUsers(load, device, FEW_BYTES)
     stacking = Stacking.one_by_one("runtime.stack_users is off")
     if job.stack_users:
         stacking = Stacking.choose(Learner(network, dataset.schema.task), device.type)
@@ -106,9 +110,8 @@ def node_of(dataset: FederatedDataset, job: Job) -> Node:
 class ResidentUsers:
     """Keeps users' rows on the device while there is room. Sampling is uniform, so none leaves."""
 
-    def __init__(self, load: Callable[[str], User], device: torch.device) -> None:
-        self._load, self._device = load, device
-        self._room = RESIDENT_BYTES // (2 if device.type == "cpu" else 1)
+    def __init__(self, load: Callable[[str], User], device: torch.device, room: int) -> None:
+        self._load, self._device, self._room = load, device, room
         self._kept: dict[str, User] = {}
 
     def __call__(self, name: str) -> User:

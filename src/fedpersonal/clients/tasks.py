@@ -25,6 +25,7 @@ from fedpersonal.core.tensors import (
     Tensors,
     check_finite,
     cloned,
+    contiguous,
     floating,
     under_prefix,
     upcast,
@@ -204,7 +205,7 @@ class Tasks:
             update = {name: tensor.detach() for name, tensor in tensors.items() if name in uploaded}
             update |= client.dp_sgd.figures(node.device) if client.dp_sgd else {}
             if floating(update) and type(aggregator).per_user is not Aggregator.per_user:
-                update |= group.learner.per_user(per_user)(floating(update))
+                update |= group.learner.per_user(per_user)(contiguous(floating(update)))
             if method.keeps_state:
                 kept = {name: t for name, t in tensors.items() if name not in uploaded}
                 for name, state in _unstacked(group, kept).items():

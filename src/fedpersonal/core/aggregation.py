@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 from torch.optim.adam import adam
 
 from fedpersonal.core.examples import send
-from fedpersonal.core.tensors import Tensors
+from fedpersonal.core.tensors import Tensors, upcast
 
 
 class WeightedMean:
@@ -35,7 +36,7 @@ class WeightedMean:
             if len(weights) == 1:
                 self._sums[name].add_(tensor.detach()[0], alpha=weights[0])
             else:
-                self._sums[name] += torch.tensordot(factors, tensor.detach().double(), dims=1)
+                self._sums[name] += _weighted_sum(factors, upcast(tensor.detach()))
 
     def result(self) -> Tensors:
         return {
@@ -46,10 +47,17 @@ class WeightedMean:
         }
 
 
+def _weighted_sum(factors: Tensor, stack: Tensor) -> Tensor:
+    """In the stack's own type and layout, since a copy would take longer than the sum."""
+    if stack.dim() == 3 and not stack.is_contiguous() and stack.mT.is_contiguous():
+        return _weighted_sum(factors, stack.mT).T
+    return torch.tensordot(factors.to(stack.dtype), stack, dims=1)
+
+
 def adam_step(weights: Tensors, gradient: Tensors, rate: float, state: Tensors) -> Tensors:
     """Adam on named tensors. Its moments are kept in `state`, ready for a checkpoint."""
 
-    def kept(key: str, like: torch.Tensor) -> torch.Tensor:
+    def kept(key: str, like: Tensor) -> Tensor:
         if key not in state:
             state[key] = torch.zeros_like(like)
         return state[key]

@@ -48,7 +48,8 @@ class Examples:
             yield self
             return
         for rows in torch.randperm(len(self), generator=generator).split(size):
-            yield self[rows]
+            rows = send(rows, self.inputs.device)
+            yield Examples(self.inputs.index_select(0, rows), self.targets.index_select(0, rows))
 
     def sample(self, size: int, generator: Randomness) -> "Examples":
         """One batch, without replacement."""

@@ -13,8 +13,9 @@ from torch.nn.functional import cross_entropy
 from fedpersonal.core.examples import Examples
 from fedpersonal.core.head import last_layer
 from fedpersonal.core.inputs import SCORING_BATCH, evaluating
-from fedpersonal.core.network import Network
+from fedpersonal.core.network import Network, Part
 from fedpersonal.core.second_order import twice_differentiable
+from fedpersonal.core.sequential import Forward
 from fedpersonal.core.tensors import Tensors, as_leaves, norm, scaled
 from fedpersonal.schema import Task
 
@@ -33,15 +34,17 @@ class Learner:
 
     def __init__(self, network: Network, task: Task) -> None:
         self.network, self.task, self.trainable = network, task, network.trainable
-        self._forward: Callable[[Tensors, Tensor], Tensor] = network
+        self._forward: Forward = network
+        self._part: Part = "whole"
         self._recurrent = any(isinstance(layer, nn.RNNBase) for layer in network.layers)
+        self._convolutional = any(isinstance(layer, nn.Conv2d) for layer in network.layers)
 
     @cached_property
     def encoder(self) -> Self:
         """From inputs to the features that enter the head."""
         head = self.network.head_names
         encoder = self.training_only(name for name in self.network.trainable if name not in head)
-        encoder._forward = self.network.encode
+        encoder._forward, encoder._part = self.network.encode, "encoder"
         return encoder
 
     @cached_property
@@ -49,7 +52,7 @@ class Learner:
         """From those features to the outputs."""
         names = self.network.head_names
         head = self.training_only(name for name in self.network.trainable if name in names)
-        head._forward = self.network.classify
+        head._forward, head._part = self.network.classify, "head"
         return head
 
     def training_only(self, names: Iterable[str]) -> Self:
@@ -62,6 +65,9 @@ class Learner:
         return function
 
     def __call__(self, weights: Tensors, inputs: Tensor) -> Tensor:
+        if direct := self.network.direct(self._part, stacked=self.row_axis > 0):
+            is_fraction = inputs.is_floating_point()
+            return direct(weights, inputs.to(self.network.dtype) if is_fraction else inputs)
         own = {name: weights[name] for name in self.network.names}
         return self.per_user(self._forward)(own, inputs)
 
@@ -97,7 +103,8 @@ class Learner:
         return self.per_user(lambda own: scaled(own, (limit / norm(own)).clamp(max=1)))(gradient)
 
     def twice_differentiable(self) -> AbstractContextManager[Any]:
-        return twice_differentiable(self._recurrent)
+        # vmap cannot run our kernels for images.
+        return twice_differentiable(self._recurrent, self._convolutional and not self.row_axis)
 
 
 def losses(task: Task, outputs: Tensor, targets: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ import copy
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from fedpersonal.core.head import find_head
 from fedpersonal.core.inputs import arguments, evaluating, input_dtype, logits, unpack
+from fedpersonal.core.sequential import Forward, direct_forward, has_hooks
 from fedpersonal.core.tensors import LOW_PRECISION, Tensors, upcast
 from fedpersonal.errors import BadInputError
 from fedpersonal.schema import InputField, NetworkInfo
@@ -24,6 +25,8 @@ NO_HEAD = (
     "a network that ends in a head: a submodule with weights that gives the outputs from one "
     "tensor of features, after other layers with weights"
 )
+
+Part = Literal["whole", "encoder", "head"]
 
 
 class _Part(NamedTuple):
@@ -74,6 +77,8 @@ class Network:
         self._low = {n: t.dtype for n, t in self._tensors.items() if t.dtype in LOW_PRECISION}
         self._batch_norms = [layer for layer in self.layers if isinstance(layer, _BatchNorm)]
         self._whole = self._part(module)
+        self._direct: dict[tuple[Part, bool], Forward | None] = {}
+        self.dtype = self._whole.dtype
 
     def weights(self) -> Tensors:
         """The module's own values of all that is passed in."""
@@ -113,6 +118,17 @@ class Network:
 
     def classify(self, weights: Tensors, features: Tensor) -> Tensor:
         return self._run(self._head, weights, features, ())
+
+    def direct(self, part: Part, stacked: bool) -> Forward | None:
+        """The same function as direct calls, where there are such. They have run only on a CPU."""
+        plain = not (self.frozen or self.buffers or self.fields or self._low)
+        if not plain or not self.example.is_cpu or has_hooks(self.layers):
+            return None
+        if (part, stacked) not in self._direct:
+            module = self._head.module if part == "head" else self.module
+            before = self._head.module if part == "encoder" else None
+            self._direct[part, stacked] = direct_forward(module, self._names, stacked, before)
+        return self._direct[part, stacked]
 
     def _run(
         self, part: _Part, weights: Tensors, inputs: Tensor, fields: Sequence[InputField]
@@ -162,6 +178,12 @@ class Network:
         outside = {name for slot, name in self._whole.slots.items() if not slot.startswith(prefix)}
         own = held - outside if (held - outside) & set(self.trainable) else held
         return tuple(name for name in self.names if name in own)
+
+    @cached_property
+    def dense(self) -> tuple[str, ...]:
+        """The names of the dense layers' weights."""
+        held = {id(layer.weight) for layer in self.layers if type(layer) is nn.Linear}
+        return tuple(name for name, tensor in self._tensors.items() if id(tensor) in held)
 
     @cached_property
     def info(self) -> NetworkInfo:

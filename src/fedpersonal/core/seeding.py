@@ -2,15 +2,24 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 
 def derive_seed(seed: int, purpose: str, *keys: int | str) -> int:
     """A 63-bit seed that is the same in every process, for instance per round and user."""
-    digest = hashlib.sha256(json.dumps([seed, purpose, *keys]).encode()).digest()
-    return int.from_bytes(digest[:8]) >> 1
+    return _hashed(json.dumps([seed, purpose, *keys]))
+
+
+def derive_seeds(seed: int, purpose: str, keys: Sequence[int], users: Iterable[str]) -> list[int]:
+    """`derive_seed` with each user as a last key. What they have in common is encoded once."""
+    start = json.dumps([seed, purpose, *keys])[:-1]
+    return [_hashed(f"{start}, {json.dumps(user)}]") for user in users]
+
+
+def _hashed(text: str) -> int:
+    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8]) >> 1
 
 
 def chance(seed: int, purpose: str, *keys: int | str) -> float:

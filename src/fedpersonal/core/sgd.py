@@ -25,7 +25,9 @@ class SGD:
     order: Order = "plain"
     penalty: Callable[[Tensors], Tensor] | None = None
 
-    def step(self, learner: Learner, weights: Tensors, batch: Examples) -> tuple[Tensors, Tensor]:
+    def step(
+        self, learner: Learner, weights: Tensors, batch: Examples, in_place: bool = False
+    ) -> tuple[Tensors, Tensor]:
         exact = self.order == "exact"
         with learner.twice_differentiable() if exact else nullcontext():
             loss = learner.loss(weights, batch)
@@ -34,15 +36,21 @@ class SGD:
         if self.order != "plain":
             return descend(weights, gradients, self.rate), loss.detach()
         with torch.no_grad():
+            if in_place and not isinstance(self.rate, dict):
+                for name, direction in gradients.items():
+                    weights[name].add_(direction, alpha=-self.rate)
+                return weights, loss.detach()
             moved = descend(weights, gradients, self.rate)
         return as_leaves(moved, gradients), loss.detach()
 
     def steps(
         self, learner: Learner, weights: Tensors, batches: Iterable[Examples]
     ) -> tuple[Tensors, Tensor]:
-        losses, counts = [], []
+        losses: list[Tensor] = []
+        counts = []
         for batch in batches:
-            weights, loss = self.step(learner, weights, batch)
+            # The first step makes new tensors, which nobody else holds.
+            weights, loss = self.step(learner, weights, batch, in_place=bool(losses))
             losses.append(loss)
             counts.append(batch.present)
         return weights, torch.stack(losses).sum(0) / sum(counts)

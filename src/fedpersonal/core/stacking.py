@@ -7,11 +7,11 @@ import torch
 from torch import nn
 
 from fedpersonal.core.learner import Learner
+from fedpersonal.core.sequential import ACTIVATIONS
 from fedpersonal.core.stacks import StackedLearner, stack_weights
 from fedpersonal.core.tensors import gradient
 
 _DENSE = nn.Linear, nn.Embedding, nn.LayerNorm, nn.Flatten, nn.Identity
-_ACTIVATIONS = nn.ReLU, nn.LeakyReLU, nn.GELU, nn.SiLU, nn.ELU, nn.Tanh, nn.Sigmoid
 # A CPU is kept busy by one user's convolutions, and gains nothing from a stack of them.
 _CONVOLUTIONAL = nn.Conv1d, nn.Conv2d, nn.MaxPool1d, nn.MaxPool2d, nn.AvgPool2d, nn.GroupNorm
 
@@ -37,7 +37,7 @@ class Stacking:
     @classmethod
     def choose(cls, learner: Learner, device_type: str) -> "Stacking":
         network = learner.network
-        allowed = (*_DENSE, *_ACTIVATIONS, *(_CONVOLUTIONAL if device_type == "cuda" else ()))
+        allowed = (*_DENSE, *ACTIVATIONS, *(_CONVOLUTIONAL if device_type == "cuda" else ()))
         for layer in network.layers:
             is_leaf = next(layer.children(), None) is None
             stock = type(layer).__module__.startswith("torch.nn.") or list(layer.parameters())

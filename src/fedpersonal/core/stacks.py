@@ -33,19 +33,22 @@ class StackedExamples(Examples):
 
     @classmethod
     def of(cls, users: Sequence[Examples]) -> "StackedExamples":
-        return cls(
-            pad_sequence([user.inputs for user in users], batch_first=True),
-            pad_sequence([user.targets for user in users], batch_first=True),
-            torch.tensor([len(user) for user in users]),
-        )
+        inputs, targets = [user.inputs for user in users], [user.targets for user in users]
+        sizes = [each.shape[0] for each in targets]
+        join = torch.stack if min(sizes) == max(sizes) else _padded
+        return cls(join(inputs), join(targets), torch.tensor(sizes))
 
     def __len__(self) -> int:
         return self.targets.shape[1]
 
     def take(self, rows: Tensor, sizes: Tensor) -> "StackedExamples":
-        device = self.inputs.device
-        places = torch.arange(len(rows), device=device)[:, None], send(rows, device)
-        return StackedExamples(self.inputs[places], self.targets[places], sizes)
+        starts = torch.arange(len(rows))[:, None] * len(self)
+        places = send((starts + rows).flatten(), self.inputs.device)
+        inputs, targets = (
+            each.flatten(0, 1).index_select(0, places).unflatten(0, rows.shape)
+            for each in (self.inputs, self.targets)
+        )
+        return StackedExamples(inputs, targets, sizes)
 
     def between(self, starts: Tensor, ends: Tensor) -> "StackedExamples":
         rows = starts[:, None] + torch.arange(int((ends - starts).max()))
@@ -60,21 +63,28 @@ class StackedExamples(Examples):
             torch.randperm(count, generator=own) if count > size else torch.arange(count)
             for count, own in zip(self.counts, generator, strict=True)
         ]
-        for step, rows in enumerate(pad_sequence(orders, batch_first=True).split(size, dim=1)):
+        order = torch.stack(orders) if self._is_full else _padded(orders)
+        for step, rows in enumerate(order.split(size, dim=1)):
             yield self.take(rows, (self.sizes - step * size).clamp(0, size))
 
     def mean(self, values: Tensor) -> Tensor:
+        if self._is_full:
+            return values.flatten(1).mean(1)
         by_row = values.reshape(len(self.sizes), len(self), -1).mean(2)
         shares = self.real.to(values.dtype) / self.sizes[:, None].clamp(min=1)
         return (by_row * send(shares, values.device)).sum(1)
+
+    @property
+    def _is_full(self) -> bool:
+        return min(self.counts) == len(self)
 
     @property
     def real(self) -> Tensor:
         return torch.arange(len(self)) < self.sizes[:, None]
 
     @property
-    def present(self) -> Tensor:
-        return send(self.sizes > 0, self.inputs.device).int()
+    def present(self) -> float | Tensor:
+        return 1.0 if min(self.counts) else send(self.sizes > 0, self.inputs.device).int()
 
     def noise(self, generator: Randomness) -> Tensor:
         return noise_like(self.inputs, generator, self.counts)
@@ -83,7 +93,7 @@ class StackedExamples(Examples):
         assert isinstance(generator, list)
         users = zip(self.by_user(), generator, strict=True)
         changed = [change(rows.inputs, own) for rows, own in users]
-        return self.with_inputs(pad_sequence(changed, batch_first=True))
+        return self.with_inputs(_padded(changed))
 
     @property
     def counts(self) -> list[int]:
@@ -118,6 +128,16 @@ class StackedLearner(Learner):
 
     def per_user(self, function: F) -> F:
         return cast(F, torch.vmap(function))
+
+    def stacked(self, weights: Tensors, users: int) -> Tensors:
+        """On a CPU, dense weights are laid out as their gradients will be, for a quicker step."""
+        dense = [name for name in self.network.dense if name in weights and weights[name].is_cpu]
+        by_columns = {name: weights[name].T.contiguous().T for name in dense}
+        return stack_weights(weights | by_columns, users)
+
+
+def _padded(parts: list[Tensor]) -> Tensor:
+    return pad_sequence(parts, batch_first=True)
 
 
 def stack_weights(weights: Tensors, users: int) -> Tensors:

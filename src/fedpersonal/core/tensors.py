@@ -67,10 +67,11 @@ def summed(parts: Iterable[Tensors]) -> Tensors:
 
 
 def all_finite(tensors: Tensors) -> bool:
-    """A NaN or an infinity shows in a tensor's extremes, which are quicker to find."""
-    measured = (t.detach() for t in tensors.values() if t.is_floating_point() and t.numel())
-    extremes = [extreme for tensor in measured for extreme in tensor.aminmax()]
-    return not extremes or bool(torch.stack(extremes).isfinite().all())
+    """A NaN or an infinity shows in a tensor's sum, which is quick to find, but may overflow."""
+    measured = [t.detach() for t in tensors.values() if t.is_floating_point()]
+    if not measured or torch.stack([tensor.sum() for tensor in measured]).isfinite().all():
+        return True
+    return all(tensor.isfinite().all() for tensor in measured)
 
 
 def check_finite(tensors: Tensors, what: str) -> Tensors:
@@ -90,7 +91,12 @@ def floating(tensors: Tensors) -> Tensors:
 
 
 def cloned(tensors: Tensors) -> Tensors:
-    return {name: tensor.detach().clone() for name, tensor in tensors.items()}
+    usual = torch.contiguous_format
+    return {name: tensor.detach().clone(memory_format=usual) for name, tensor in tensors.items()}
+
+
+def contiguous(tensors: Tensors) -> Tensors:
+    return {name: tensor.contiguous() for name, tensor in tensors.items()}
 
 
 def tensor_bytes(tensors: Tensors) -> int:

@@ -12,7 +12,7 @@ from flwr.serverapp import Grid
 
 from fedpersonal import protocol
 from fedpersonal.config.experiment import Trial
-from fedpersonal.core.tensors import Tensors, under_prefix, upcast, with_prefix
+from fedpersonal.core.tensors import Tensors, cloned, under_prefix, upcast, with_prefix
 from fedpersonal.errors import MethodFailedError, all_failed
 from fedpersonal.experiments.backups import Backups
 from fedpersonal.experiments.folder import RunFolder
@@ -74,7 +74,7 @@ class Rounds:
         elif predecessor and method.by_epochs:
             earlier = self._load(predecessor, "run in a new folder")[0]
             self.strategy.load_state(under_prefix("server:", earlier))
-        self._arrays = ArrayRecord(weights)
+        self._arrays = cloned(weights)
         # A method without rounds is validated from the first weights, as its round 0.
         self._rounds = range(1, trial.rounds + 1) or range(method.by_epochs)
         self.done = self.chosen_round = 0
@@ -92,7 +92,7 @@ class Rounds:
         return self._shared() if self._chosen is None else self._chosen
 
     def _shared(self) -> Tensors:
-        return self.strategy.shared_tensors(dict(self._arrays.to_torch_state_dict()))
+        return self.strategy.shared_tensors(cloned(self._arrays))
 
     def save(
         self, path: Path, tensors: Tensors, notes: dict[str, Any], folder: Path | None = None
@@ -135,17 +135,18 @@ class Rounds:
             found["skipped"] |= skipped(strategy.results)
 
         if server_round:
-            messages = strategy.configure_train(server_round, self._arrays, self._config, grid)
+            messages = strategy.begin_round(server_round, self._arrays, self._config, grid)
             replies = federation.nodes.send(messages, federation.timeout)
-            arrays, metrics = strategy.aggregate_train(server_round, replies)
-            self._arrays = arrays or self._arrays
+            arrays, metrics = strategy.end_round(server_round, replies)
+            self._arrays = cloned(arrays) if arrays else self._arrays
             found |= metrics
             self._backups.changed.update(strategy.results.keys() - skipped(strategy.results).keys())
             note_users()
         if validate and not strategy.is_due(server_round):
             self._consider(server_round, None)
         elif validate:
-            messages = strategy.configure_evaluate(server_round, self._arrays, self._config, grid)
+            record = ArrayRecord(self._arrays)
+            messages = strategy.configure_evaluate(server_round, record, self._config, grid)
             replies = federation.nodes.send(messages, federation.timeout)
             counts = strategy.aggregate_evaluate(server_round, replies) is not None
             note_users()
@@ -187,7 +188,7 @@ class Rounds:
     def _save(self) -> None:
         self._backups.save()
         tensors = (
-            with_prefix("model:", dict(self._arrays.to_torch_state_dict()))
+            with_prefix("model:", self._arrays)
             | with_prefix("server:", self.strategy.state())
             | with_prefix("chosen:", self.chosen)
         )
@@ -204,7 +205,7 @@ class Rounds:
 
     def _restore(self) -> None:
         (tensors, notes), federation = self._load(self.trial, AFRESH), self.federation
-        self._arrays = ArrayRecord(under_prefix("model:", tensors))
+        self._arrays = under_prefix("model:", tensors)
         self.strategy.load_state(under_prefix("server:", tensors))
         self._chosen = under_prefix("chosen:", tensors)
         self.done, self.chosen_round = notes["done"], notes["chosen_round"]

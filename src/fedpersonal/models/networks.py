@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
+from fedpersonal.core.layers import ChannelsLast, Residual
 from fedpersonal.schema import Schema, Task
 
 NORM_GROUPS = 4
@@ -26,7 +27,7 @@ def vgg(
 ) -> nn.Module:
     """VGG blocks and a dense layer, then three dense layers, or without `hidden` one."""
     depth, height, width = schema.input_shape
-    layers: list[nn.Module] = [_ChannelsLast()]
+    layers: list[nn.Module] = [ChannelsLast()]
     for block_depth in channels:
         for convolution in range(1, convolutions + 1):
             layers.append(_with_gain(nn.Conv2d(depth, block_depth, 3, padding=1), RELU_GAIN))
@@ -112,7 +113,7 @@ def _shallow_network(encoder: list[nn.Module], latent: int, outputs: int) -> nn.
 
 
 def _dense_classifier(latent: int, hidden: int, outputs: int) -> nn.Sequential:
-    around = _Residual(nn.Linear(latent, hidden), nn.ReLU(), nn.Linear(hidden, latent))
+    around = Residual(nn.Linear(latent, hidden), nn.ReLU(), nn.Linear(hidden, latent))
     return nn.Sequential(around, *_output_layers(latent, outputs))
 
 
@@ -129,22 +130,6 @@ def _with_gain(layer: nn.Linear | nn.Conv2d, gain: float) -> nn.Module:
     nn.init.normal_(layer.weight, std=gain / math.sqrt(layer.weight[0].numel()))
     nn.init.zeros_(layer.bias)
     return layer
-
-
-class _Residual(nn.Sequential):
-    """A path around the layers, without which a few steps on a few rows learn far less."""
-
-    def forward(self, features: Tensor) -> Tensor:
-        change: Tensor = super().forward(features)  # type: ignore[no-untyped-call]
-        return features + change
-
-
-class _ChannelsLast(nn.Module):
-    """The layout in which convolution and pooling are fastest."""
-
-    def forward(self, images: Tensor) -> Tensor:
-        # Spelt out, because vmap refuses `memory_format`.
-        return images.permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2)
 
 
 class _Outputs(nn.LSTM):

@@ -167,7 +167,19 @@ class RoundStrategy(Strategy):
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> list[Message]:
-        self._arrays = dict(arrays.to_torch_state_dict())
+        return self.begin_round(server_round, dict(arrays.to_torch_state_dict()), config, grid)
+
+    def aggregate_train(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> tuple[ArrayRecord | None, MetricRecord]:
+        arrays, metrics = self.end_round(server_round, replies)
+        return None if arrays is None else ArrayRecord(arrays), metrics
+
+    def begin_round(
+        self, server_round: int, arrays: Tensors, config: ConfigRecord, grid: Grid
+    ) -> list[Message]:
+        """With `end_round`, a round on plain tensors: an ArrayRecord would serialize them."""
+        self._arrays = arrays
         self.clipping = Clipping.of_caller(self._arrays)
         if self.clipping:
             config = ConfigRecord({**config, protocol.WRAPPED: True})
@@ -206,9 +218,9 @@ class RoundStrategy(Strategy):
         self._sent = federation.dispatch(protocol.TRAIN, cohort, self._shared, config, **options)
         return self._sent.messages
 
-    def aggregate_train(
+    def end_round(
         self, server_round: int, replies: Iterable[Message]
-    ) -> tuple[ArrayRecord | None, MetricRecord]:
+    ) -> tuple[Tensors | None, MetricRecord]:
         sent, buffers = self._sent, self.directory.network.buffers
         results = self.results = self.federation.collect(sent, self.all_replies(replies))
         if self.private:
@@ -225,7 +237,7 @@ class RoundStrategy(Strategy):
         if private := self._private_rounds:
             mean = private.finish(updates, results, origin)
             self.validator.check_failures(server_round, results, conclusive)
-            arrays = ArrayRecord(self._step(server_round, mean)) if mean else None
+            arrays = self._step(server_round, mean) if mean else None
             return arrays, private.metrics(bool(mean or not origin), tensor_bytes(origin))
         with self._method_errors("finish"):
             mean = self.validator.aggregate(
@@ -249,7 +261,7 @@ class RoundStrategy(Strategy):
         )
         if losses := [result.loss for result in trained if result.loss is not None]:
             metrics["train_loss"] = fmean(losses)
-        return ArrayRecord(self._step(server_round, mean)) if applied else None, metrics
+        return self._step(server_round, mean) if applied else None, metrics
 
     def _step(self, server_round: int, mean: Tensors) -> Tensors:
         """Buffers take the users' mean as it is. Only trained tensors reach the method."""
