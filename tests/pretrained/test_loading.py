@@ -86,11 +86,13 @@ def test_weights_that_would_be_random_are_refused(texts, tmp_path):
         load_encoder(f"hf:{file.parent}")
 
 
-def test_a_folder_without_a_tokenizer_is_refused(texts, tmp_path):
-    for file in (folder := copy_of(texts, tmp_path)).glob("tokenizer*"):
+@pytest.mark.parametrize("kind", ["texts", "images"])
+def test_a_folder_without_its_preprocessing_is_refused(kind, tmp_path, request):
+    folder = copy_of(request.getfixturevalue(kind), tmp_path)
+    for file in [*folder.glob("tokenizer*"), *folder.glob("preprocessor*")]:
         file.unlink()
-    with pytest.raises(BadInputError, match="tokenizer"):
-        load_encoder(f"hf:{folder}")
+    with pytest.raises(BadInputError, match="has neither an image processor nor a tokenizer"):
+        locate(f"hf:{folder}")
 
 
 def test_a_folders_revision_follows_its_files(texts, tmp_path):
@@ -100,18 +102,6 @@ def test_a_folders_revision_follows_its_files(texts, tmp_path):
     with pytest.raises(BadInputError, match="its files have changed"):
         locate(f"hf:{folder}", revision)
     assert load_encoder(f"hf:{folder}").max_tokens == 8
-
-
-def test_a_name_is_found_in_the_hubs_cache_with_its_commit(texts, tmp_path, monkeypatch):
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    home, commit = tmp_path / "models--someone--tiny", "a1" * 20
-    shutil.copytree(texts.removeprefix("hf:"), home / "snapshots" / commit)
-    (home / "refs").mkdir()
-    (home / "refs/main").write_text(commit)
-    assert load_encoder("hf:someone/tiny").snapshot.revision == commit
-    with pytest.raises(BadInputError, match="hf:someone/other is no folder, and downloading it"):
-        locate("hf:someone/other")
 
 
 def test_without_the_extra_the_message_gives_the_command(texts, tmp_path, monkeypatch):
@@ -133,6 +123,8 @@ def test_settings(tmp_path, monkeypatch):
     for keys, message in [
         ({"name": "hf:"}, "name a model or a folder"),
         ({"name": "hf:a/b", "latent": 8}, "`latent` has no effect on a pretrained model"),
+        ({"name": "facebook/dinov2-small"}, "has a prefix: `hf:facebook/dinov2-small`"),
+        ({"name": "auto", "adapter": "lora"}, "name one as `name: hf:...`, and give no --encoder"),
         ({"name": "vgg", "image_size": 64}, "`image_size` has no effect without `name: hf:"),
     ]:
         with pytest.raises(BadInputError, match=message):

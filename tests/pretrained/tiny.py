@@ -34,7 +34,7 @@ def image_model(folder):
     return name
 
 
-def _save_tokenizer(folder, marks_ends):
+def save_tokenizer(folder, marks_ends):
     """A token for each letter."""
     tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", *LETTERS, *(f"##{each}" for each in LETTERS)]
     vocabulary = {token: number for number, token in enumerate(tokens)}
@@ -54,7 +54,7 @@ def text_model(folder):
     """A BERT for 64 tokens."""
     config = transformers.BertConfig(
         **SIZES,
-        vocab_size=_save_tokenizer(folder, marks_ends=True),
+        vocab_size=save_tokenizer(folder, marks_ends=True),
         intermediate_size=32,
         max_position_embeddings=64,
     )
@@ -63,7 +63,7 @@ def text_model(folder):
 
 def language_model(folder):
     """A GPT-2 for 64 tokens, whose tokenizer has no padding token."""
-    size = _save_tokenizer(folder, marks_ends=False)
+    size = save_tokenizer(folder, marks_ends=False)
     config = transformers.GPT2Config(
         vocab_size=size,
         n_positions=64,

@@ -114,6 +114,13 @@ class ModelSettings(Settings):
                 f"`image_size` has no effect without `name: {PREFIX}...`; for your own images, set "
                 "dataset.image_size or, with an encoder, dataset.encoder.image_size"
             )
+        if self.adapter:
+            raise ValueError(
+                f"`adapter` has no effect without a pretrained model; name one as `name: {PREFIX}"
+                "...`, and give no --encoder, which is frozen"
+            )
+        if "/" in self.name and ":" not in self.name:
+            raise ValueError(f"a pretrained model's name has a prefix: `{PREFIX}{self.name}`")
         self._only_when(False, f"`name: {PREFIX}...`", **dict.fromkeys(OF_A_PRETRAINED_MODEL))
         if self.name == "auto":
             for key in self.model_fields_set - {"name", "size"}:

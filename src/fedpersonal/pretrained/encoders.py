@@ -1,7 +1,6 @@
 """A pretrained model with its own preprocessing, which gives a vector for an image or a text."""
 
 import inspect
-import json
 from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any, ClassVar, Literal
@@ -12,14 +11,7 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize
 
 from fedpersonal.errors import BadInputError, describe
-from fedpersonal.pretrained.hub import (
-    IMAGE_PROCESSOR,
-    POOLING,
-    SENTENCE_CONFIG,
-    Snapshot,
-    load_pretrained,
-    locate,
-)
+from fedpersonal.pretrained.hub import POOLING, SENTENCE_CONFIG, Snapshot, load_pretrained, locate
 
 Kind = Literal["images", "text"]
 # Of every embedding. At this length one weighs about as much as a table's other columns.
@@ -41,8 +33,9 @@ class Encoder(nn.Module):
         super().__init__()
         with torch.random.fork_rng(devices=[]):
             model, found = load_pretrained(snapshot, "AutoModel", output_loading_info=True)
-        # Missing weights are drawn at random. A classifier's file lacks only the pooler's.
-        missing = sorted(found["missing_keys"])
+        # Missing weights are drawn at random. A classifier's file lacks only the pooler's, and a
+        # T5 that was made for embeddings its decoder's.
+        missing = sorted(name for name in found["missing_keys"] if not name.startswith("decoder."))
         if needed := [name for name in missing if "pooler" not in name]:
             raise BadInputError(f"{snapshot.name} lacks the weights `{needed[0]}`")
         self.snapshot, self._has_pooler = snapshot, not missing
@@ -65,7 +58,11 @@ class Encoder(nn.Module):
 
     def _try_on(self, row: Any, remedy: str) -> None:
         try:
-            self.width = self.eval().embed([row]).shape[1]
+            with torch.random.fork_rng(devices=[]):
+                first, second = self.eval().embed([row, row])
+            if not first.allclose(second, atol=1e-3):
+                raise ValueError("one row gets two embeddings")
+            (self.width,) = first.shape
         except Exception as error:
             raise BadInputError(
                 f"{self.snapshot.name} cannot embed {self.kind} ({describe(error)}); {remedy}"
@@ -73,13 +70,19 @@ class Encoder(nn.Module):
 
 
 class ImageEncoder(Encoder):
-    """Rows are PIL images in RGB. The embedding is the pooler's output, or the class token."""
+    """Rows are PIL images in RGB.
+
+    The embedding is the pooler's output, or else the class token, or else the patches' mean.
+    """
 
     kind: ClassVar[Kind] = "images"
 
     def __init__(self, snapshot: Snapshot, image_size: int | None) -> None:
         super().__init__(snapshot)
         self.model = getattr(self.model, "vision_model", self.model)  # of CLIP and its like
+        if hasattr(self.model.config, "mask_ratio"):  # a masked autoencoder hides patches at random
+            self.model.config.mask_ratio = 0.0
+        self._has_class_token = any("cls_token" in name for name in self.model.state_dict())
         self.processor = load_pretrained(snapshot, "AutoImageProcessor", backend="pil")
         self._options = {}
         if image_size:
@@ -87,7 +90,7 @@ class ImageEncoder(Encoder):
             if "interpolate_pos_encoding" in inspect.signature(self.model.forward).parameters:
                 self._options = {"interpolate_pos_encoding": True}
         remedy = "try another `image_size`" if image_size else "choose another model"
-        self._try_on(Image.new("RGB", (64, 48)), remedy)
+        self._try_on(Image.linear_gradient("L").resize((64, 48)).convert("RGB"), remedy)
 
     def preprocess(self, rows: Iterable[Image.Image]) -> dict[str, Tensor]:
         # Or an image that is three pixels high would be taken for one with its channels first.
@@ -99,7 +102,12 @@ class ImageEncoder(Encoder):
     def pooled(self, inputs: dict[str, Tensor]) -> Tensor:
         outputs = self.model(**inputs, **self._options)
         pooled: Tensor | None = outputs.get("pooler_output") if self._has_pooler else None
-        return outputs.last_hidden_state[:, 0] if pooled is None else pooled.flatten(1)
+        if pooled is not None:
+            return pooled.flatten(1)
+        states: Tensor = outputs.last_hidden_state
+        if states.ndim == 4:  # a feature map, with its channels first
+            return states.mean((2, 3))
+        return states[:, 0] if self._has_class_token else states.mean(1)
 
 
 def _resize(processor: Any, side: int) -> None:
@@ -122,21 +130,21 @@ class TextEncoder(Encoder):
 
     def __init__(self, snapshot: Snapshot) -> None:
         super().__init__(snapshot)
-        if self.model.config.is_encoder_decoder:
+        if hasattr(self.model, "decoder"):
             self.model = self.model.get_encoder()
         tokenizer = self.processor = load_pretrained(snapshot, "AutoTokenizer")
         if len(tokenizer) <= len(set(tokenizer.all_special_tokens)):
-            raise BadInputError(f"{snapshot.name} has neither a tokenizer nor {IMAGE_PROCESSOR}")
+            raise BadInputError(f"{snapshot.name} has no tokenizer; save one in its folder")
         tokenizer.pad_token, tokenizer.padding_side = (
             tokenizer.pad_token or tokenizer.eos_token,
             "right",
         )
         self.max_tokens = min(
-            _json(snapshot, SENTENCE_CONFIG).get("max_seq_length") or MAX_TOKENS,
-            getattr(self.model.config, "max_position_embeddings", MAX_TOKENS),
+            snapshot.settings(SENTENCE_CONFIG).get("max_seq_length") or MAX_TOKENS,
+            _positions(self.model),
             tokenizer.model_max_length,
         )
-        modes = _json(snapshot, POOLING)
+        modes = snapshot.settings(POOLING)
         first = modes.get("pooling_mode_cls_token") or modes.get("pooling_mode") == "cls"
         last = modes.get("pooling_mode_lasttoken") or modes.get("pooling_mode") == "lasttoken"
         self.pooling = "first" if first else "last" if last else "mean"
@@ -159,16 +167,16 @@ class TextEncoder(Encoder):
         return (states * mask[..., None]).sum(1) / mask.sum(1, keepdim=True).clamp(min=1)
 
 
-def _json(snapshot: Snapshot, name: str) -> dict[str, Any]:
-    path = snapshot.folder / name
-    try:
-        return dict(json.loads(path.read_bytes())) if path.exists() else {}
-    except (ValueError, TypeError):
-        raise BadInputError(f"{path} is damaged: it is no JSON object") from None
+def _positions(model: Any) -> int:
+    """RoBERTa and its like count from after their padding's index. XLNet's -1 means no limit."""
+    most: int = getattr(model.config, "max_position_embeddings", -1)
+    table = dict(model.named_modules()).get("embeddings.position_embeddings")
+    padding = getattr(table, "padding_idx", None)
+    return MAX_TOKENS if most < 0 else most if padding is None else most - int(padding) - 1
 
 
 def kind_of(snapshot: Snapshot) -> Kind:
-    return "images" if (snapshot.folder / IMAGE_PROCESSOR).exists() else "text"
+    return "images" if snapshot.reads_images else "text"
 
 
 def load_encoder(name: str, revision: str | None = None, image_size: int | None = None) -> Encoder:

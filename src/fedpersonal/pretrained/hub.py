@@ -1,6 +1,7 @@
 """From a name such as `hf:facebook/dinov2-small` to a folder of files, and loading from it."""
 
 import hashlib
+import json
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -17,12 +18,15 @@ from fedpersonal.registry import check_allowed
 PREFIX = "hf:"
 IMAGE_PROCESSOR, POOLING = "preprocessor_config.json", "1_Pooling/config.json"
 SENTENCE_CONFIG = "sentence_bert_config.json"
+# A processor of several parts, as CLIP has, is saved with its image processor inside this file.
+PROCESSOR = "processor_config.json"
+TOKENIZER = "tokenizer*", "vocab.*", "spiece.model", "sentencepiece.bpe.model"
 WEIGHTS = "model*.safetensors"
 # All that is downloaded: no code, no pickle, and no second copy of the weights.
 FILES = (
-    *("config.json", WEIGHTS, "model.safetensors.index.json", IMAGE_PROCESSOR),
-    *("tokenizer*", "vocab.*", "merges.txt", "special_tokens_map.json", "added_tokens.json"),
-    *("spiece.model", "sentencepiece.bpe.model", POOLING, SENTENCE_CONFIG),
+    *("config.json", WEIGHTS, "model.safetensors.index.json", IMAGE_PROCESSOR, PROCESSOR),
+    *(*TOKENIZER, "merges.txt", "special_tokens_map.json", "added_tokens.json"),
+    *(POOLING, SENTENCE_CONFIG),
 )
 _IMAGE_PROCESSORS = "transformers.models.auto.image_processing_auto"
 
@@ -33,6 +37,19 @@ class Snapshot(NamedTuple):
     name: str
     folder: Path
     revision: str
+
+    def settings(self, file: str) -> dict[str, Any]:
+        """Those in one of its JSON files, which it may lack."""
+        path = self.folder / file
+        try:
+            return dict(json.loads(path.read_bytes())) if path.exists() else {}
+        except (ValueError, TypeError):
+            raise BadInputError(f"{path} is damaged: it is no JSON object") from None
+
+    @property
+    def reads_images(self) -> bool:
+        nested = "image_processor" in self.settings(PROCESSOR)
+        return nested or (self.folder / IMAGE_PROCESSOR).exists()
 
 
 def full_name(name: str) -> str:
@@ -78,20 +95,38 @@ def _digest(folder: Path, files: tuple[tuple[Path, int], ...]) -> str:
 @cache
 def _from_hub(name: str, revision: str | None) -> Snapshot:
     hub = import_extra("huggingface_hub", "pretrained", f"`{name}`")
-    wanted = {"repo_id": name.removeprefix(PREFIX), "revision": revision, "allow_patterns": FILES}
-    with suppress(OSError, ValueError):
-        folder = Path(hub.snapshot_download(**wanted, local_files_only=True))
-        return _checked(Snapshot(name, folder, folder.name))
+    repo, copy = name.removeprefix(PREFIX), None
+    with suppress(OSError, ValueError, hub.errors.CachedRepoTreeNotFoundError):
+        options = {"revision": revision, "allow_patterns": FILES, "local_files_only": True}
+        copy = Path(hub.snapshot_download(repo, **options))
+        # `from_pretrained` leaves only the files that it read, and no list of the others. Without
+        # its pooling's file, a model would give other embeddings under the same revision.
+        hub.get_cached_repo_tree(repo, revision=copy.name)
+        return _checked(Snapshot(name, copy, copy.name))
     _transformers(name)  # or the download would be in vain
     print(f"Downloading {name} to {hub.constants.HF_HUB_CACHE}", file=sys.stderr)
     try:
-        folder = Path(hub.snapshot_download(**wanted))
+        commit = copy.name if copy else revision
+        folder = Path(hub.snapshot_download(repo, revision=commit, allow_patterns=FILES))
     except Exception as error:
-        raise BadInputError(
-            f"{name} is no folder, and downloading it failed ({type(error).__name__}); check the "
-            f"name and the network, or give a folder with its files, as {PREFIX}./FOLDER"
-        ) from None
+        cause = _cause(error, hub.errors, revision)
+        remedy = f"To read a folder, give {PREFIX}./FOLDER"
+        if copy:
+            remedy = f"This machine's copy may lack files; to use it as it is, give {PREFIX}{copy}"
+        raise BadInputError(f"{name} cannot be downloaded: {cause}. {remedy}") from None
     return _checked(Snapshot(name, folder, folder.name))
+
+
+def _cause(error: Exception, errors: ModuleType, revision: str | None) -> str:
+    causes = {
+        errors.HFValidationError: "a model's name is OWNER/NAME, as in facebook/dinov2-small",
+        errors.GatedRepoError: "its owner grants access on its page; then run `hf auth login`",
+        errors.RepositoryNotFoundError: "the Hub has no public model of that name",
+        errors.RevisionNotFoundError: f"it has no revision `{revision}`",
+        errors.LocalEntryNotFoundError: "the Hub is out of reach, and this machine lacks the "
+        + (f"revision `{revision}`" if revision else "model"),
+    }
+    return next((text for kind, text in causes.items() if isinstance(error, kind)), describe(error))
 
 
 def _checked(snapshot: Snapshot) -> Snapshot:
@@ -101,6 +136,11 @@ def _checked(snapshot: Snapshot) -> Snapshot:
         raise BadInputError(
             f"{snapshot.name} has no model.safetensors. Weights in other formats can run code, and "
             "are never read; convert them with `save_pretrained`, and give that folder"
+        )
+    if not (snapshot.reads_images or any(any(snapshot.folder.glob(own)) for own in TOKENIZER)):
+        raise BadInputError(
+            f"{snapshot.name} has neither an image processor nor a tokenizer; save its own beside "
+            "it with `save_pretrained`. A model of `timm` has none, and cannot be used"
         )
     return snapshot
 
