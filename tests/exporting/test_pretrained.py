@@ -62,6 +62,9 @@ def test_a_fit_of_photos_is_exported_with_its_encoder(tmp_path):
     predicted = pd.DataFrame(fedpersonal.predict(fit, data)).query("user == 'bo'")
     assert_same(opened(export).predict(list(predicted.file)), predicted)
     assert not any(str(tmp_path).encode() in file.read_bytes() for file in export.glob("*.*"))
+    (cut := tmp_path / "cut.jpg").write_bytes((export / "example-5.jpg").read_bytes()[:-200])
+    with pytest.raises(ValueError, match=r"cut\.jpg cannot be read as an image"):
+        opened(export).predict([cut])
 
 
 @pytest.mark.exhaustive

@@ -10,6 +10,7 @@ import pandas as pd
 import pytest
 import torch
 import transformers
+from experiments.running import command
 from helpers import assert_same, history, manifest, run, saved_tensors, user_rows
 from peft import AutoPeftModelForCausalLM, PeftModel
 from PIL import Image
@@ -190,14 +191,17 @@ def test_predict_gives_each_tokens_successors_by_its_users_model(fitted, tmp_pat
         assert found["probability"][row] == pytest.approx(chances.max().item(), abs=1e-6)
 
 
-def test_a_language_models_fit_says_what_it_cannot_do(fitted, stories):
+def test_a_language_models_fit_says_what_it_cannot_do(fitted, stories, tmp_path):
+    (tmp_path / "dirk.txt").write_text("ab")
+    said = command("predict", fitted, tmp_path).output
+    assert "unknown user" in said and "fedpersonal adapt" not in said
     with pytest.raises(BadInputError, match="takes no more texts"):
         fedpersonal.adapt(fitted, stories)
     with pytest.raises(BadInputError, match="takes no more texts"):
         fedpersonal.fit(stories, out=fitted, update=True)
 
 
-def test_a_fit_on_photos_keeps_an_adapter_for_each_user(images, tmp_path):
+def test_a_fit_on_photos_keeps_an_adapter_for_each_user(images, tmp_path, capsys):
     draw = np.random.default_rng(0)
     for user, colours in {
         "ann": ("red", "blue"),
@@ -216,6 +220,7 @@ def test_a_fit_on_photos_keeps_an_adapter_for_each_user(images, tmp_path):
     settings = {"model": {"name": images, "adapter": "lora", "image_size": 16}, "rounds": 2}
     settings |= {"methods.lora.rate": 0.01, "methods.lora.epochs": 1, "methods.local.epochs": 1}
     out = fedpersonal.fit(tmp_path / "photos", out=tmp_path / "out", settings=settings)
+    assert "--encoder" not in capsys.readouterr().out  # which such a fit would refuse
     fedpersonal.adapt(out, tmp_path / "more")
     for data in ("photos", "more"):
         found = fedpersonal.predict(out, tmp_path / data)

@@ -55,7 +55,7 @@ def test_photos_are_fitted_predicted_and_adapted_at_their_real_size(images, tmp_
     photos, out = write_photos(tmp_path / "photos", ["ann", "bob"]), tmp_path / "fit"
     arguments = "fit", photos, "--encoder", images.removeprefix("hf:"), "--out", out
     assert f"Encoder:    {images}" in command(*arguments, "--check").output
-    assert len(embedded) <= 1  # the blank image that gives the width
+    assert len(embedded) <= 2  # the made-up images that give the width
     result = command(*arguments)
     assert result.exit_code == 0 and "would probably help" not in result.output
     assert [m.name for m in read_experiment(out / "config.yaml").methods][-1] == "lda"
@@ -134,6 +134,24 @@ def test_an_encoder_needs_something_to_read(images, texts):
     assert check(numbers, COLUMNS | {"encoder": "auto"}, []) == check(numbers, COLUMNS, [])
     with pytest.raises(BadInputError, match="reads images, and the data has text"):
         check(messages(), COLUMNS | {"encoder": images}, [])
+
+
+def test_a_language_model_without_an_adapter_is_told_of_one(language, tmp_path):
+    for user in ("ann", "bob"):
+        (tmp_path / f"{user}.txt").write_text("to be or not\n" * 60)
+    with pytest.raises(BadInputError, match=f"model.name={language} --set model.adapter=lora"):
+        check(tmp_path, {}, [f"model.name={language}"])
+
+
+def test_a_pretrained_model_does_not_silently_overrule_the_encoder(images, texts, tmp_path):
+    photos, model = write_photos(tmp_path / "photos", ["ann"]), f"model.name={images}"
+    with pytest.raises(BadInputError, match=f"the encoder's name is {texts}, but"):
+        check(photos, {"encoder": texts}, [model])
+    with pytest.raises(BadInputError, match=r"set model\.image_size instead"):
+        check(photos, {}, [model, "dataset.encoder.image_size=8"])
+    assert "at 8 pixels" in "".join(
+        check(photos, {"encoder": "auto"}, [model, "model.image_size=8"])
+    )
 
 
 def test_a_pretrained_model_embeds_own_data_in_an_experiment(images, tmp_path):

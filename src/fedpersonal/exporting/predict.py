@@ -421,7 +421,10 @@ def upright(file: Any, side: int) -> Any:
 
     with Image.open(file) as image:
         image.draft("RGB", (side, side))
-        return ImageOps.exif_transpose(image)
+        try:
+            return ImageOps.exif_transpose(image)
+        except (OSError, SyntaxError) as error:  # those of decoding name no file
+            raise ValueError(f"{file} cannot be read as an image: {error}") from None
 
 
 def grey_levels(image: Any) -> np.ndarray | None:

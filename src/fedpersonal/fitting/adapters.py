@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from fedpersonal.config.files import overridden
-from fedpersonal.config.models import ModelSettings
+from fedpersonal.config.models import EncoderSettings, ModelSettings
+from fedpersonal.errors import BadInputError
 from fedpersonal.schema import UserInfo
 
 # The rounds pass about so many times over all train rows.
@@ -25,6 +26,19 @@ def adapted_model(overrides: Sequence[str]) -> ModelSettings | None:
     if not (isinstance(model, dict) and model.get("adapter")):
         return None
     return ModelSettings.parse({"name": "auto"} | model, "model")
+
+
+def keys_for_model(model: ModelSettings, encoder: Any) -> dict[str, Any]:
+    """What a pretrained model sets in the data set, in place of an `encoder` that agrees."""
+    if encoder and model.encoder:
+        named = {"name": "auto"} | encoder if isinstance(encoder, dict) else encoder
+        for key, given in EncoderSettings.parse(named, "dataset.encoder"):
+            if given not in (None, "auto", getattr(model.encoder, key)):
+                raise BadInputError(
+                    f"the encoder's {key} is {given}, but a pretrained `model` takes the encoder's "
+                    f"place; set model.{key} instead, or remove model.name"
+                )
+    return {key: own.model_dump() for key, own in model.for_own_data.items()}
 
 
 def inputs_for_adapter(overrides: Sequence[str], kind: str) -> dict[str, Any]:

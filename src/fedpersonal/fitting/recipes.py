@@ -12,7 +12,12 @@ from fedpersonal.config.models import ModelSettings
 from fedpersonal.config.own import OwnSettings
 from fedpersonal.datasets.own import load
 from fedpersonal.errors import BadInputError
-from fedpersonal.fitting.adapters import adapted_model, inputs_for_adapter, with_adapters
+from fedpersonal.fitting.adapters import (
+    adapted_model,
+    inputs_for_adapter,
+    keys_for_model,
+    with_adapters,
+)
 from fedpersonal.methods.base import Method, SGDMethod
 from fedpersonal.privacy.settings import PrivacySettings
 from fedpersonal.records import SELECTED
@@ -108,8 +113,7 @@ def dataset_keys(
     model = overridden({}, _starting("model", overrides)).get("model")
     model = {"name": model} if isinstance(model, str) else model
     if isinstance(model, dict) and "name" in model:
-        pretrained = ModelSettings.parse(model, "model").for_own_data
-        keys |= {key: own.model_dump() for key, own in pretrained.items()}
+        keys |= keys_for_model(ModelSettings.parse(model, "model"), keys.get("encoder"))
     unit = privacy_of(overrides).unit
     return keys | ({"privacy_unit": unit} if unit else {})
 

@@ -28,7 +28,7 @@ from fedpersonal.experiments.launch import launch
 from fedpersonal.experiments.saved_models import REMEDY, ModelFolder, network_of
 from fedpersonal.experiments.swap import link_files
 from fedpersonal.fitting.adapters import PERSONAL, adapted_model, with_adapters
-from fedpersonal.fitting.predictions import LIKELIEST, UNKNOWN_USER
+from fedpersonal.fitting.predictions import LIKELIEST
 from fedpersonal.fitting.recipes import LOCAL, SHARED, as_planned, privacy_of, private_rounds
 from fedpersonal.models.adapters import Adapted
 from fedpersonal.pretrained.encoders import kind_of
@@ -38,6 +38,7 @@ from fedpersonal.schema import Role
 from fedpersonal.storage import model_file
 
 STOCK, BATCH_SIZE = "stock", 4
+NO_ADAPTER = "unknown user: the shared adapter answered"
 NO_MORE_ROWS = (
     "a language model's fit takes no more texts; put them beside the others, and run "
     "`fedpersonal fit` with a new folder as --out"
@@ -145,7 +146,7 @@ def predict_texts(folder: Path, data: object, overrides: Sequence[str]) -> dict[
                 columns[f"probability{suffix}"] += (
                     chances[:, place].double().round(decimals=6).tolist()
                 )
-        columns["note"] += ["" if file else UNKNOWN_USER] * len(tokens)
+        columns["note"] += ["" if file else NO_ADAPTER] * len(tokens)
     if not (notes := columns.pop("note")):
         raise BadInputError(f"{data} is empty")
     return {**columns, "note": notes}

@@ -35,6 +35,11 @@ def with_encoder(book: Codebook, settings: OwnSettings) -> Codebook:
     if not (texts := [column.name for column in book.columns if column.ngrams]):
         if asked.name == "auto":
             return book
+        if book.kind == "tokens":
+            raise BadInputError(
+                f"a frozen encoder cannot predict next tokens; for a language model, remove any "
+                f"--encoder, and give --set model.name={asked.name} --set model.adapter=lora"
+            )
         raise BadInputError(
             f"{asked.name} is for images or a table's free text, and the data has neither. If a "
             "column is text, say so, as in --set dataset.types.COLUMN=text"

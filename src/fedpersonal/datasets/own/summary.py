@@ -74,7 +74,8 @@ def _task(book: Codebook) -> list[Line]:
         lines.append(("", "(for a quantity, --set dataset.task=regression)"))
     if book.kind == "images" and not book.encoder:
         shape = "{} channel(s) of {} by {} pixels".format(*book.input_shape)
-        lines.append(("Images", f"{shape} (see dataset.image_size and --encoder)"))
+        keys = "dataset.image_size" + " and --encoder" * (not book.base)
+        lines.append(("Images", f"{shape} (see {keys})"))
     if levels := book.grey_levels:
         black, white = levels.center, levels.center + levels.scale
         lines.append(("", f"in those of over 8 bits, {black:g} is black and {white:g} is white"))

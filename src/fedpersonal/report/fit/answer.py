@@ -41,7 +41,7 @@ def _encoder_hint(fit: FitResults) -> Iterator[str]:
     book, rows = fit.book, sum(int(user["train"]) for user in fit.users)
     texts = [column.name for column in book.columns if column.ngrams]
     are_photos = book.kind == "images" and book.input_shape[0] == 3
-    if not book.encoder and (are_photos or (texts and rows < FEW_TEXTS)):
+    if not (book.encoder or book.base) and (are_photos or (texts and rows < FEW_TEXTS)):
         what = "colour photos" if are_photos else f"the text in {some(texts)}, with so few rows"
         yield (
             f"A pretrained encoder would probably help with {what}. To try one, fit again with "

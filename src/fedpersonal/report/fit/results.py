@@ -52,6 +52,7 @@ class Labels(BaseModel):
     input_shape: tuple[int, ...] = ()
     columns: list[Inputs] = []
     encoder: EncoderInfo | None = None
+    base: EncoderInfo | None = None
 
 
 @dataclass(frozen=True)
