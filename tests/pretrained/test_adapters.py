@@ -16,6 +16,7 @@ from peft import AutoPeftModelForCausalLM, PeftModel
 from PIL import Image
 from pretrained import tiny
 from safetensors.torch import load_file
+from tokenizers import Tokenizer
 
 import fedpersonal
 from fedpersonal import BadInputError, load_model
@@ -29,6 +30,8 @@ from fedpersonal.datasets.shards import Shard
 from fedpersonal.deployment.shards import write_shards
 from fedpersonal.experiments.launch import launch
 from fedpersonal.exporting.adapters import HEAD, save_for_peft
+from fedpersonal.exporting.pretrained import write_tokenizer
+from fedpersonal.fitting.fitted import Fitted
 from fedpersonal.fitting.texts import plan_texts
 from fedpersonal.methods import Client, Method
 from fedpersonal.models.factory import initial_network
@@ -268,6 +271,13 @@ def test_a_fit_on_a_table_reads_its_text_and_its_numbers(table, texts, tmp_path)
     features = torch.cat([torch.nn.functional.normalize(torch.cat(means)), inputs[:, :1]], 1)
     expected = torch.nn.functional.linear(features, **load_file(folder / HEAD))
     torch.testing.assert_close(load_model(out)(inputs), expected, atol=1e-4, rtol=0)
+
+
+def test_an_exports_tokenizer_ends_a_long_text_as_the_fit_does(table, tmp_path):
+    frame, out = table
+    write_tokenizer(Fitted(out).book.data_schema, tmp_path / "tokenizer.json")
+    found = Tokenizer.from_file(str(tmp_path / "tokenizer.json")).encode(note := "long " * 99).ids
+    assert found == fedpersonal.encode(out, frame[:1].assign(note=note))[0, 1:].tolist()
 
 
 @pytest.mark.exhaustive

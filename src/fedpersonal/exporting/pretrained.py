@@ -119,7 +119,7 @@ def write_tokenizer(schema: Schema, path: Path) -> None:
     own = deepcopy(tokenizer.backend_tokenizer)
     own.no_padding()
     own.no_truncation()
-    if schema.encoder:
-        length = load_encoder(*schema.encoder[:3]).max_tokens
+    if schema.columns and (encoder := schema.encoder or schema.base):
+        length = load_encoder(*encoder[:3]).max_tokens
         own.enable_truncation(length, direction=tokenizer.truncation_side)
     own.save(str(path), pretty=False)

@@ -96,7 +96,7 @@ def _digest(folder: Path, files: tuple[tuple[Path, int], ...]) -> str:
 def _from_hub(name: str, revision: str | None) -> Snapshot:
     hub = import_extra("huggingface_hub", "pretrained", f"`{name}`")
     repo, copy = name.removeprefix(PREFIX), None
-    with suppress(OSError, ValueError, hub.errors.CachedRepoTreeNotFoundError):
+    with suppress(Exception):  # the errors of the Hub's client have no other base
         options = {"revision": revision, "allow_patterns": FILES, "local_files_only": True}
         copy = Path(hub.snapshot_download(repo, **options))
         # `from_pretrained` leaves only the files that it read, and no list of the others. Without
