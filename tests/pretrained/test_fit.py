@@ -184,4 +184,8 @@ def test_a_private_fit_of_photos_releases_the_statistics_once(images, tmp_path):
     settings = ["privacy.epsilon=1", "dataset.declared.classes=[red, blue]"]
     out = train(photos, {"encoder": images}, tmp_path / "fit", settings, report=False)
     assert [own["steps"] for own in manifest(out)["privacy"]["releases"]] == [1]
+    first = manifest(out)
+    for update in (False, True):  # the same fit again goes on from what it has
+        train(photos, {"encoder": images}, out, settings, report=False, update=update)
+        assert manifest(out) == first
     assert fedpersonal.predict(out, photos)["prediction"] == (["blue"] * 5 + ["red"] * 5) * 2

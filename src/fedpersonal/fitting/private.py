@@ -81,7 +81,8 @@ def _begun(out: Path, arguments: Arguments, data_hash: str, update: bool) -> Exp
         same = not (folder / records.ARGUMENTS).exists()  # it was cut off at its very start
         same |= _results_depend_on(Arguments.read(folder)) == _results_depend_on(arguments)
         manifest = records.read_manifest(folder)
-        if same and manifest.privacy and manifest.data_hash == data_hash:
+        of_rows = (manifest.data_hash or "").partition("+")[0]  # without an encoder's revision
+        if same and manifest.privacy and of_rows == data_hash:
             return read_experiment(folder / records.CONFIG)
         if not update:
             raise BadInputError(

@@ -79,7 +79,7 @@ style="--bar: {{ (100 * bars[loop.index]) | round }}%"{% endif %}>{{ entry }}</t
 <p class="note">
 {% for package, version in manifest.packages.items() %}{{ package }} {{ version }} · {% endfor %}
 {% for key, value in manifest.layout.items() if value %}{{ key }} {{ value }} · {% endfor %}
-data {{ (manifest.data_hash or "not read")[:12] }}
+data {{ (manifest.data_hash or "not known")[:12] }}
 </p>
 <p class="note">tables/ has each table as Markdown, CSV and LaTeX, and figures/ the PDFs
 {{- ', once "fedpersonal report" has been run on the folder' if answer }}.</p>

@@ -61,7 +61,10 @@ def _from_others(record: PrivacyRecord) -> str:
         others = f"any {record.colluders} of the other nodes together, and from "
     elif record.secure_sums:
         others = ""
-        but = "; a node knows its share of the noise, so against nodes it takes `privacy.colluders`"
+        but = (
+            "; a node knows its share of the noise, so this holds against other nodes only if "
+            "`privacy.colluders` is 1 or more"
+        )
     return (
         f"{what} is protected from {others}anyone who gets the shared models, with epsilon "
         f"{rounded_up(record.epsilon)} and delta {record.delta:g} for all methods of this run "
