@@ -14,6 +14,8 @@ from fedpersonal.deployment.rehearsal import free_port
 
 ROOT = Path(__file__).parents[2]
 CORES = joblib.cpu_count()
+# pfl-research in one process, in one for each core, and in each power of two between them.
+PFL = [f"pfl-{count}" for count in range(1, CORES + 1) if count.bit_count() == 1 or count == CORES]
 
 
 class Command(NamedTuple):
@@ -33,8 +35,8 @@ def commands(contender: str, workload: str, scratch: Path, out: Path) -> list[Co
     match contender:
         case "fedpersonal":
             return [Command(ours)]
-        case "fedpersonal-inline":
-            return [Command([*ours, "--set", "runtime.engine=inline"])]
+        case "fedpersonal-inline" | "fedpersonal-ray":
+            return [Command([*ours, "--set", contender.replace("fedpersonal-", "runtime.engine=")])]
         case "private" | "private-inline":
             (plain,) = commands(contender.replace("private", "fedpersonal"), workload, scratch, out)
             return [Command([*plain.words, "--set", "privacy.epsilon=4"])]
@@ -54,13 +56,15 @@ def commands(contender: str, workload: str, scratch: Path, out: Path) -> list[Co
             return [Command(loop)]
         case "loop-channels-last":
             return [Command([*loop, "channels-last"])]
-        case "pfl-one-process":
-            return [Command(pfl)]
-        case "pfl-process-per-core":
-            addresses = ",".join(f"127.0.0.1:{free_port()}" for _ in range(CORES))
-            variables = {"PFL_WORKER_ADDRESSES": addresses, "OMP_NUM_THREADS": "1"}
+        case _ if contender in PFL:
+            count, device = int(contender[4:]), SETTINGS[workload]["runtime"]["device"]
+            variables = {"PFL_PYTORCH_DEVICE": device, "OMP_NUM_THREADS": str(CORES // count)}
+            if count == 1:
+                return [Command(pfl, variables)]
+            addresses = ",".join(f"127.0.0.1:{free_port()}" for _ in range(count))
+            variables["PFL_WORKER_ADDRESSES"] = addresses
             variables["GLOO_SOCKET_IFNAME"] = socket.if_indextoname(1)  # loopback
-            return [Command(pfl, variables | {"PFL_WORKER_RANK": str(n)}) for n in range(CORES)]
+            return [Command(pfl, variables | {"PFL_WORKER_RANK": str(n)}) for n in range(count)]
     raise ValueError(contender)
 
 

@@ -6,29 +6,34 @@ import subprocess
 import sys
 import tempfile
 import time
+import timeit
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from benchmark.contenders import ROOT, commands
+from benchmark.contenders import CORES, ROOT, commands
 from benchmark.workloads import WEIGHTS
+from fedpersonal.core.devices import using_threads
 from fedpersonal.datasets.files import data_folder
 from fedpersonal.runtime.local_ray import SWITCHES
 
 WARM_UP_ROUNDS = 2
 LOOK_SECONDS = 0.5
 LIMIT_SECONDS = 900
+MATRIX_SIZE = 4096
 
 
 @dataclass(frozen=True)
 class Measurement:
-    """`start_up` lasts until the first round has ended."""
+    """`start_up` lasts until the first round has ended. Only our own runs count `flops`."""
 
     rounds: list[float]
+    flops: int
     start_up: float
     peak_bytes: int
     weights: dict[str, Tensor]
@@ -59,9 +64,18 @@ def measure(contender: str, workload: str) -> Measurement:
             family.end()
         if start_up is None or not (out / WEIGHTS).exists():
             sys.exit(f"{contender} failed on {workload}:\n{log.read_text()[-4000:]}")
-        rounds = [json.loads(line)["seconds"] for line in history.read_text().splitlines()]
+        lines = list(map(json.loads, history.read_text().splitlines()))[WARM_UP_ROUNDS:]
+        rounds, flops = [line["seconds"] for line in lines], sum(n.get("flops", 0) for n in lines)
         weights = {key: tensor.clone() for key, tensor in load_file(out / WEIGHTS).items()}
-        return Measurement(rounds[WARM_UP_ROUNDS:], start_up, peak, weights)
+        return Measurement(rounds, flops, start_up, peak, weights)
+
+
+def matrix_product_rate() -> float:
+    """The FLOP/s of the quickest of several large products, in float32 on all cores."""
+    left, right = torch.randn(2, MATRIX_SIZE, MATRIX_SIZE)
+    with using_threads(CORES):
+        seconds = min(timeit.repeat(lambda: left @ right, number=1, repeat=5))
+    return 2 * MATRIX_SIZE**3 / seconds
 
 
 def _environment(scratch: Path) -> dict[str, str]:
@@ -76,7 +90,6 @@ def _environment(scratch: Path) -> dict[str, str]:
         "FLWR_DISABLE_UPDATE_CHECK": "1",
         "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
         "FEDPERSONAL_DATA": str(data_folder()),
-        "PFL_PYTORCH_DEVICE": "cpu",
         "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
         "PYTHONPATH": os.pathsep.join([str(ROOT / "experiments"), str(ROOT / "src")]),
         "BENCHMARK_MARK": str(scratch),
@@ -94,9 +107,13 @@ class _Family:
     def _members(self) -> list[psutil.Process]:
         for process in psutil.process_iter():
             if process not in self._is_ours:
-                self._is_ours[process] = False
-                with suppress(psutil.Error):
-                    self._is_ours[process] = process.environ().get("BENCHMARK_MARK") == self._mark
+                try:
+                    variables = process.environ()
+                except psutil.Error:
+                    self._is_ours[process] = False
+                    continue
+                if variables:  # a program that is just starting shows none yet
+                    self._is_ours[process] = variables.get("BENCHMARK_MARK") == self._mark
         return [process for process, ours in self._is_ours.items() if ours]
 
     def resident_bytes(self) -> int:

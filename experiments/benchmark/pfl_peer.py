@@ -16,7 +16,6 @@ from pfl.data import FederatedDataset
 from pfl.data.dataset import Dataset
 from pfl.hyperparam import NNEvalHyperParams, NNTrainHyperParams
 from pfl.metrics import Metrics, Weighted
-from pfl.model.pytorch import PyTorchModel
 from torch import Tensor, nn
 
 from benchmark.workloads import Log, Workload, loss
@@ -45,6 +44,12 @@ class AfterRound(TrainingProcessCallback):
 
 
 def main(name: str, folder: Path) -> None:
+    # Beside a GPU pfl asks for NCCL, which refuses processes that share a card. It connects them
+    # when its models are imported.
+    connect = torch.distributed.init_process_group
+    torch.distributed.init_process_group = lambda **given: connect(**given | {"backend": "gloo"})
+    from pfl.model.pytorch import PyTorchModel
+
     work = Workload(name)
     method, network, log = work.method, work.network(), Log(folder)
     model = PyTorchModel(

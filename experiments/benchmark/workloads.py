@@ -14,6 +14,7 @@ from fedpersonal.config.experiment import Experiment
 from fedpersonal.core.examples import TrainRows
 from fedpersonal.core.seeding import derive_seed, sample_cohort
 from fedpersonal.datasets.loader import load_dataset
+from fedpersonal.datasets.users import UserList
 from fedpersonal.models.factory import build_network
 from fedpersonal.schema import Role
 
@@ -21,7 +22,20 @@ SEED = 0
 WEIGHTS = "models/000-timed/shared.safetensors"
 
 
-def _settings(dataset: dict, model: dict, method: dict, cohort: int, rounds: int) -> dict:
+def pfl_cnn(input_shape: tuple[int, ...], outputs: int) -> nn.Module:
+    """The network with which pfl-research's paper compares simulators."""
+    channels, height, width = input_shape
+    return nn.Sequential(
+        *(nn.Conv2d(channels, 32, 3), nn.ReLU(), nn.Conv2d(32, 64, 3), nn.ReLU()),
+        *(nn.MaxPool2d(2), nn.Dropout(0.25), nn.Flatten()),
+        nn.Linear(64 * (height // 2 - 2) * (width // 2 - 2), 128),
+        *(nn.ReLU(), nn.Dropout(0.5), nn.Linear(128, outputs)),
+    )
+
+
+def _settings(
+    dataset: dict, model: dict, method: dict, cohort: int, rounds: int, device: str = "cpu"
+) -> dict:
     """An ordinary run, with a history line each round and checkpoints among the timed rounds."""
     return {
         "dataset": {"training_users": 500, "validation_users": 0, "unseen_users": 20} | dataset,
@@ -30,7 +44,7 @@ def _settings(dataset: dict, model: dict, method: dict, cohort: int, rounds: int
         "users_per_round": cohort,
         "rounds": rounds,
         "evaluation": {"populations": [], "every": min(20, rounds // 3)},
-        "runtime": {"device": "cpu"},
+        "runtime": {"device": device},
     }
 
 
@@ -52,15 +66,27 @@ _PLAYS = {
     "max_characters": 4100,
 }
 _SMALL = {"shallow": True, "latent": 64}, _FEDAVG | {"batch_size": 10}, 100
+_DITTO = _SMALL[0], _SMALL[1] | {"name": "ditto"}, 100
+_MILLION = _DIGITS | {"training_users": 1_000_000, "lazy": True}
+_PFL = (
+    _CIFAR | {"training_users": 1000, "examples_per_user": 50},
+    {"name": "benchmark.workloads:pfl_cnn"},
+    _FEDAVG | {"batch_size": 10, "local_rate": 0.1},
+    50,
+)
 
 SETTINGS = {
     "small": _settings(_DIGITS, *_SMALL, rounds=40),
     "conv": _settings(_CIFAR, {"shallow": True}, _FEDAVG, 10, rounds=20),
     "maml-conv": _settings(_CIFAR, {"shallow": True}, _MAML, 10, rounds=7),
     "maml-lstm": _settings(_PLAYS, {}, _MAML, 10, rounds=7),
+    "pfl-cifar": _settings(*_PFL, rounds=9),
+    "pfl-cifar-gpu": _settings(*_PFL, rounds=60, device="cuda"),
     "real-nodes": _settings(_DIGITS, *_SMALL, rounds=7),
     "500-users": _settings(_DIGITS, *_SMALL, rounds=400),
-    "50000-users": _settings(_DIGITS | {"training_users": 50_000}, *_SMALL, rounds=400),
+    "million-users": _settings(_MILLION, *_SMALL, rounds=400),
+    "500-ditto": _settings(_DIGITS, *_DITTO, rounds=60),
+    "million-ditto": _settings(_MILLION, *_DITTO, rounds=60),
 }
 
 
@@ -70,18 +96,18 @@ class Workload:
         self.method: Any = self.experiment.methods[0]
         self.rounds, self.cohort_size = self.experiment.rounds, self.experiment.users_per_round
         self.dataset = load_dataset(self.experiment.dataset, SEED)
-        self._positions = {user.id: at for at, user in enumerate(self.dataset.users)}
+        self.device, self._users = self.experiment.runtime.device, UserList.of(self.dataset.users)
         self.rows = cache(self._rows)
 
     @cached_property
     def users(self) -> list[str]:
-        return sorted(user.id for user in self.dataset.users if user.role is Role.TRAINING)
+        return sorted(self._users.training_ids)
 
     def cohort(self, server_round: int) -> list[str]:
         return sample_cohort(self.users, self.cohort_size, SEED, server_round)
 
     def _rows(self, user: str) -> TrainRows:
-        return self.dataset.load(self._positions[user]).train
+        return self.dataset.load(self._users.position(user)).train.to(torch.device(self.device))
 
     def network(self, channels_last: bool = False) -> nn.Module:
         """Ours, by default in torch's usual memory layout, as a peer's user would write it."""
@@ -90,14 +116,14 @@ class Workload:
         network = build_network(schema, seed, **self.experiment.model.network(schema))
         if self.experiment.model.name == "vgg" and not channels_last:
             network.encoder[0] = nn.Identity()
-        return network
+        return network.to(self.device)
 
     def test_loss(self, weights: dict[str, Tensor] | None = None) -> float:
-        network = self.network()
+        network = self.network().cpu().eval()
         if weights is not None:
             network.load_state_dict(weights)
-        users = enumerate(self.dataset.users)
-        tests = [self.dataset.load(at).held_out for at, user in users if user.role is Role.UNSEEN]
+        unseen = (user.id for user in self._users.listed if user.role is Role.UNSEEN)
+        tests = [self.dataset.load(self._users.position(user)).held_out for user in unseen]
         with torch.no_grad():
             return float(sum(loss(network(t.inputs), t.targets) for t in tests)) / len(tests)
 
@@ -122,9 +148,13 @@ class Log:
         (folder / WEIGHTS).parent.mkdir(parents=True, exist_ok=True)
 
     def round_done(self) -> None:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
         started, self._lap = self._lap, time.monotonic()
         with (self._folder / "history.jsonl").open("a") as file:
             file.write(json.dumps({"seconds": self._lap - started}) + "\n")
 
     def finish(self, weights: dict[str, Tensor]) -> None:
-        save_file({name: w.contiguous() for name, w in weights.items()}, self._folder / WEIGHTS)
+        save_file(
+            {name: w.cpu().contiguous() for name, w in weights.items()}, self._folder / WEIGHTS
+        )
