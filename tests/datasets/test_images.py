@@ -10,6 +10,7 @@ from fedpersonal.datasets import digits
 from fedpersonal.datasets.images import ImageDataset, ImageSet
 from fedpersonal.datasets.loader import load_dataset
 from fedpersonal.datasets.partitions import spread_evenly
+from fedpersonal.datasets.streams import split_mix
 from fedpersonal.errors import BadInputError
 from fedpersonal.schema import Role
 
@@ -189,8 +190,10 @@ def test_a_lazy_user_depends_on_its_number_alone_and_tests_follow_its_classes():
     assert many.users[10**12 - 1].id == "training-0999999999999"
     assert all(map(torch.equal, all_rows(few, 7), all_rows(many, 7)))
     assert not torch.equal(all_rows(many, 7)[0], all_rows(many, 8)[0])
-    for index in range(10**11, 10**11 + 50):
-        user = many.load(index)
+    alone = {index: many.load(index) for index in range(10**11, 10**11 + 50)}
+    many.prefetch(alone)
+    for index, user in alone.items():
+        assert torch.equal(user.train.all.inputs, many.load(index).train.all.inputs)
         train, tests = (
             rows.targets.bincount(minlength=10) for rows in (user.train.all, user.held_out)
         )
@@ -206,3 +209,15 @@ def test_the_digits_are_those_of_scikit_learn():
     ours, theirs = digits.read(), load_digits()
     assert np.array_equal(ours.pixels[:, 0], theirs.images)
     assert np.array_equal(ours.labels, theirs.target)
+
+
+def test_split_mix_gives_the_published_numbers():
+    first = [6457827717110365317, 3203168211198807973, 9817491932198370423]
+    assert split_mix(1234567, np.arange(3)).tolist() == first
+
+
+def test_a_lazy_user_who_would_get_an_image_twice_is_drawn_again():
+    settings = {"validation_users": 0, "unseen_users": 0, "examples_per_user": 200}
+    people = population(lazy=True, **settings)  # two classes have fewer than 200 images
+    people.prefetch(range(20))
+    assert {len(set(people.rows(index)[0])) for index in range(20)} == {200}

@@ -35,6 +35,8 @@ class Node:
     network_arguments: dict[str, Any] | None = None
     serves_anyone: bool = False
     numbered: NumberedUsers = NOBODY
+    # Told which users are about to be loaded.
+    prefetch: Callable[[Sequence[str]], None] = lambda users: None
     failure_rate: float = 0.0
     has_privacy_mods: bool = False
     simulated: bool = False

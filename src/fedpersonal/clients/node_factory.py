@@ -1,6 +1,6 @@
 """Opening a node of our own app: a real one on its shard, or a simulated one on its share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
@@ -89,6 +89,11 @@ def node_of(dataset: FederatedDataset, job: Job) -> Node:
         load = ResidentUsers(load, device, RESIDENT_BYTES // (2 if device.type == "cpu" else 1))
     elif len(dataset.users) <= FEW_USERS:
         load = ResidentUsers(load, device, FEW_BYTES)
+
+    def prefetch(names: Sequence[str]) -> None:
+        if users.numbered:
+            dataset.prefetch(at for at in map(users.numbered.number, names) if at is not None)
+
     stacking = Stacking.one_by_one("runtime.stack_users is off")
     if job.stack_users:
         stacking = Stacking.choose(Learner(network, dataset.schema.task), device.type)
@@ -97,6 +102,7 @@ def node_of(dataset: FederatedDataset, job: Job) -> Node:
         partitions=1,
         users=lambda: users.listed,
         numbered=users.numbered,
+        prefetch=prefetch,
         load_user=load,
         network=network,
         stacking=stacking,

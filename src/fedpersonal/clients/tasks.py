@@ -117,6 +117,7 @@ class Tasks:
         self, step: Callable[[Group], None], why_skip: Callable[[User], str] = lambda user: ""
     ) -> None:
         def loaded() -> Iterator[tuple[str, User]]:
+            self.node.prefetch(self.request.users)
             for name in (name for name in self.request.users if name not in self._by_user):
                 try:
                     user = self.node.load_user(name)

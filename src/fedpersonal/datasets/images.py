@@ -1,8 +1,7 @@
 """Simulated users over a set of labelled images."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from operator import sub
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -10,6 +9,7 @@ import torch
 
 from fedpersonal.config.datasets import ImageSettings
 from fedpersonal.core.examples import Examples, TrainRows
+from fedpersonal.core.seeding import derive_seed
 from fedpersonal.datasets.partitions import (
     Decks,
     ShortageError,
@@ -18,6 +18,7 @@ from fedpersonal.datasets.partitions import (
     spread_evenly,
     stratified_order,
 )
+from fedpersonal.datasets.streams import Random, Streams, split_mix
 from fedpersonal.datasets.users import (
     FederatedDataset,
     User,
@@ -31,6 +32,7 @@ from fedpersonal.schema import NOBODY, NumberedUsers, Role, Schema, Task, UserIn
 
 # A lazy user who would need more images of a class than there are is drawn again.
 MAX_DRAWS = 200
+DRAWN_AT_ONCE = 500
 
 
 class Pixels(Protocol):
@@ -124,49 +126,78 @@ class ImageDataset(FederatedDataset):
                 listed.append(UserInfo(f"{role}-{number:03}", role, share.train, share.validation))
                 self._shares.append(share)
         self.users, self._numbered = listed, NOBODY
+        self._drawn: dict[int, Share] = {}
         if settings.lazy:
             size = settings.examples_per_user
-            self._support = support_size(size, settings.support)
-            checks = self._validation_rows(max(self._support, settings.max_classes or 0))
+            support = support_size(size, settings.support)
+            checks = self._validation_rows(max(support, settings.max_classes or 0))
             self._numbered = NumberedUsers(settings.training_users, size - checks, checks)
             self.users = UserList(self._numbered, listed)
-            pools = [self._pools[Role.TRAINING], self._pools[Role.UNSEEN]]
-            self._decks = Decks(pools, images.labels, images.classes, random_for(seed, "decks"))
-            self._draw(0)  # so that settings that no user can meet are refused now
+            self._decks = [
+                Decks(
+                    self._pools[role],
+                    images.labels,
+                    images.classes,
+                    random_for(seed, "decks", role),
+                )
+                for role in (Role.TRAINING, Role.UNSEEN)
+            ]
+            self.prefetch([0])  # so that settings that no user can meet are refused now
 
     def _validation_rows(self, support: int) -> int:
         size = self._settings.examples_per_user
         return min(round(self._settings.validation_share * size), size - support - 1)
 
-    def _draw(self, number: int) -> Share:
-        settings, classes = self._settings, self._images.classes
-        random = random_for(self._seed, "lazy user", number)
-        size, tests = settings.examples_per_user, settings.seen_test_examples
-        for _ in range(MAX_DRAWS):
-            (counts,) = self._class_counts(1, random)
-            # Evenly spaced among its own rows, so each class is within one of its share.
-            ends = ((counts.cumsum() * tests + int(random.random() * size)) // size).tolist()
-            both = np.array([*counts.tolist(), *map(sub, ends, [0, *ends])])
-            if (both <= self._decks.sizes).all():
-                break
-        else:
+    def prefetch(self, indices: Iterable[int]) -> None:
+        waiting, self._drawn = [at for at in indices if at < self._numbered.size], {}
+        for batch in range(0, len(waiting), DRAWN_AT_ONCE):
+            self._drawn |= self._draw(waiting[batch : batch + DRAWN_AT_ONCE])
+
+    def _draw(self, numbers: list[int], attempt: int = 0) -> dict[int, Share]:
+        settings, users, (own, tests) = self._settings, len(numbers), self._decks
+        if attempt == MAX_DRAWS:
             raise BadInputError(
                 "dataset.examples_per_user: training users need more images of a class than its "
                 "pool has; lower it, or `seen_test_examples`"
             )
-        rows, support, relabelling = self._decks.deal(both, random), self._support, None
+        seed = derive_seed(self._seed, "lazy users", attempt)
+        random, size = Streams(split_mix(seed, np.array(numbers))), settings.examples_per_user
+        counts = self._class_counts(users, random)
+        test_counts = spread_evenly(counts / size, settings.seen_test_examples, random)
+        rows = np.hstack([own.deal(counts, random), tests.deal(test_counts, random)])
+        supports = self._supports(counts).tolist()
+        relabellings: list[np.ndarray | None] = [None] * users
         if settings.zeta is not None:
-            support = max(support, int(np.count_nonzero(counts)))
-            if random.random() >= settings.zeta:
-                (relabelling,) = self._relabellings(counts.reshape(1, classes), random)
-        checks = self._numbered.validation_rows
-        return Share(rows, size - checks, checks, support, relabelling)
+            each = zip(self._relabellings(counts, random), random.random((users, 1)), strict=True)
+            relabellings = [names if chance >= settings.zeta else None for names, (chance,) in each]
+        checks, fits = (
+            self._numbered.validation_rows,
+            own.suffice(counts) & tests.suffice(test_counts),
+        )
+        shares = {
+            number: Share(dealt, size - checks, checks, support, names)
+            for number, dealt, support, names in zip(
+                numbers, rows, supports, relabellings, strict=True
+            )
+        }
+        again = np.array(numbers)[~fits].tolist()
+        return shares | self._draw(again, attempt + 1) if again else shares
 
     def _share(self, index: int) -> Share:
-        index, drawn = range(len(self.users))[index], len(self._numbered)
-        return self._draw(index) if index < drawn else self._shares[index - drawn]
+        index, numbered = range(len(self.users))[index], self._numbered.size
+        if index >= numbered:
+            return self._shares[index - numbered]
+        return self._drawn.get(index) or self._draw([index])[index]
 
-    def _class_counts(self, users: int, random: np.random.Generator) -> np.ndarray:
+    def _supports(self, counts: np.ndarray) -> np.ndarray:
+        settings = self._settings
+        classes = np.count_nonzero(counts, axis=1) * settings.sc_non_iid
+        supports: np.ndarray = classes.clip(
+            support_size(settings.examples_per_user, settings.support)
+        )
+        return supports
+
+    def _class_counts(self, users: int, random: Random) -> np.ndarray:
         settings = self._settings
         shares = class_shares(settings, users, self._images.classes, random)
         if settings.sc_non_iid:
@@ -177,9 +208,7 @@ class ImageDataset(FederatedDataset):
         settings, random = self._settings, random_for(self._seed, "partition", role)
         size = settings.examples_per_user
         counts = self._class_counts(users, random)
-        supports = np.full(users, support_size(size, settings.support))
-        if settings.sc_non_iid:
-            supports = np.maximum(supports, np.count_nonzero(counts, axis=1))
+        supports = self._supports(counts)
 
         def dealt(pool: Role, counts: np.ndarray, key: str) -> np.ndarray:
             try:
@@ -204,7 +233,7 @@ class ImageDataset(FederatedDataset):
             relabelling = relabellings[user] if exclusive[user] else None
             yield Share(rows[user], train, checks, support, relabelling)
 
-    def _relabellings(self, counts: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    def _relabellings(self, counts: np.ndarray, random: Random) -> np.ndarray:
         """The classes in a random order, which for `compact` puts a user's own first."""
         last = (counts == 0) & (self._settings.relabel == "compact")
         ranks: np.ndarray = (random.random(counts.shape) + last).argsort(1).argsort(1)

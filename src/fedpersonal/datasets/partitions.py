@@ -3,12 +3,11 @@
 import numpy as np
 
 from fedpersonal.config.datasets import ImageSettings
+from fedpersonal.datasets.streams import Random, Streams
 from fedpersonal.errors import BadInputError
 
 
-def class_shares(
-    settings: ImageSettings, users: int, classes: int, random: np.random.Generator
-) -> np.ndarray:
+def class_shares(settings: ImageSettings, users: int, classes: int, random: Random) -> np.ndarray:
     """For each user, the share of its rows that each class should have."""
     if settings.concentration is not None:
         return random.dirichlet(np.full(classes, settings.concentration), users)
@@ -22,7 +21,7 @@ def class_shares(
     return shares
 
 
-def spread_evenly(shares: np.ndarray, rows: int, random: np.random.Generator) -> np.ndarray:
+def spread_evenly(shares: np.ndarray, rows: int, random: Random) -> np.ndarray:
     """Whole numbers that sum to `rows`, each within one of its share. Chance breaks ties."""
     exact = shares * rows
     counts = np.floor(exact).astype(np.int32)
@@ -46,27 +45,20 @@ def shuffled_decks(
 
 
 class Decks:
-    """Deals to one user alone, who cuts each deck at a random place instead of waiting its turn.
-
-    There is a deck for each class of each of the `pools`, in their order.
-    """
+    """Deals as `deal` does, but each user cuts each deck at random instead of waiting its turn."""
 
     def __init__(
-        self, pools: list[np.ndarray], labels: np.ndarray, classes: int, random: np.random.Generator
+        self, pool: np.ndarray, labels: np.ndarray, classes: int, random: np.random.Generator
     ) -> None:
-        parts = zip(*(shuffled_decks(pool, labels, classes, random) for pool in pools), strict=True)
-        self._rows, self.sizes = map(np.concatenate, parts)
-        self._decks, self._starts = np.arange(len(self.sizes)), self.sizes.cumsum() - self.sizes
-        self._pools = self._decks // classes
+        self._decks, self._sizes = shuffled_decks(pool, labels, classes, random)
 
-    def deal(self, counts: np.ndarray, random: np.random.Generator) -> np.ndarray:
-        """So many rows of each deck. Those of a pool are together, and in the order of `deal`."""
-        deck = self._decks.repeat(counts)
-        rank = np.arange(len(deck)) - (counts.cumsum() - counts)[deck]
-        chances = random.random(len(counts) + len(deck))
-        cuts = (chances[: len(counts)] * self.sizes).astype(np.int64)
-        rows: np.ndarray = self._rows[self._starts[deck] + (cuts[deck] + rank) % self.sizes[deck]]
-        return rows[np.lexsort((chances[len(counts) :], rank / counts[deck], self._pools[deck]))]
+    def suffice(self, counts: np.ndarray) -> np.ndarray:
+        enough: np.ndarray = (counts <= self._sizes).all(1)
+        return enough
+
+    def deal(self, counts: np.ndarray, random: Streams) -> np.ndarray:
+        cuts = (random.random(counts.shape) * self._sizes).astype(np.int64)
+        return _take(self._decks, self._sizes, counts, cuts, random)
 
 
 def deal(
@@ -87,16 +79,27 @@ def deal(
         raise ShortageError(
             f"needs {wanted[short]} images of class {short}, and its pool has {sizes[short]}"
         )
+    return _take(decks, sizes, counts, counts.cumsum(0) - counts, random)
+
+
+def _take(
+    decks: np.ndarray, sizes: np.ndarray, counts: np.ndarray, firsts: np.ndarray, random: Random
+) -> np.ndarray:
+    """Each user takes its rows of a class from its own first place in that deck."""
+    users, classes = counts.shape
     label = np.tile(np.arange(classes), users).repeat(counts.ravel()).reshape(users, -1)
+    everyone = np.arange(users)[:, None]
 
     def of_label(table: np.ndarray) -> np.ndarray:
-        return np.take_along_axis(table, label, 1)
+        found: np.ndarray = table[everyone, label]
+        return found
 
     rank = np.arange(label.shape[1]) - of_label(counts.cumsum(1) - counts)
-    turn = of_label(counts.cumsum(0) - counts) + rank
+    turn = of_label(firsts) + rank
     rows = decks[(sizes.cumsum() - sizes)[label] + turn % sizes[label]]
     order = np.lexsort((random.random(label.shape), rank / of_label(counts)))
-    return np.take_along_axis(rows, order, 1)
+    dealt: np.ndarray = rows[everyone, order]
+    return dealt
 
 
 def stratified_order(labels: np.ndarray, random: np.random.Generator) -> np.ndarray:

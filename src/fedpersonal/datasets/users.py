@@ -1,7 +1,7 @@
 """The one data model: users with a role, and their rows split by what they may be used for."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -84,6 +84,9 @@ class FederatedDataset(ABC):
     @abstractmethod
     def load(self, index: int) -> User:
         """The rows of `users[index]`."""
+
+    def prefetch(self, indices: Iterable[int]) -> None:  # noqa: B027
+        """These users will be loaded next, in case that is quicker to prepare for all at once."""
 
     @cached_property
     def data_hash(self) -> str:
