@@ -81,6 +81,8 @@ def test_a_photo_is_embedded_upright_on_white_and_by_its_content(images, tmp_pat
     Image.new("RGBA", (30, 30)).save(new / "b.png")
     wanted = load_encoder(images).embed([upright, Image.new("RGB", (30, 30), "white")])
     torch.testing.assert_close(fedpersonal.encode(out, new.parent), wanted)
+    Image.new("RGB", (30, 30)).save(new / "b.png", transparency=(0, 0, 0))
+    torch.testing.assert_close(fedpersonal.encode(out, new.parent), wanted)
     upright.save(new / "b.png")
     torch.testing.assert_close(fedpersonal.encode(out, new.parent), wanted[[0, 0]])
 

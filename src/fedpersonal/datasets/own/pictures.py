@@ -108,6 +108,8 @@ def _in_colour(image: Image.Image, levels: Scaling | None = None) -> Image.Image
         white = next((top for top in (1, 255) if values.max() <= top), 2**16 - 1)
         values = levels.standard(values) * 255 if levels else values * 255 / white
         image = Image.fromarray(values.clip(0, 255).astype(np.uint8))
+    if image.mode == "RGB" and not image.has_transparency_data:  # spare a large photo four copies
+        return image
     on_white = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return on_white.convert("RGB")
 
