@@ -25,6 +25,7 @@ CONTENDERS = {
     "pfl-cifar-gpu": ["fedpersonal", *PFL, "loop"],
     "real-nodes": ["warm-nodes", "stock-supernodes"],
     "500-users": ["fedpersonal"],
+    "50000-users": ["fedpersonal"],
     "million-users": ["fedpersonal"],
     "500-ditto": ["fedpersonal"],
     "million-ditto": ["fedpersonal"],
