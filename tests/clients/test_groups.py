@@ -120,6 +120,35 @@ def test_weights_losses_scores_and_flops_agree(method, variant, kind, rule, devi
     assert_same(plain, stacked, 1e-7)
 
 
+@pytest.mark.parametrize(
+    ("method", "variant"),
+    matrix(
+        [*VARIANTS, ("local", {})],
+        lambda method, variant: not variant and method in ("afml", "ditto", "proto-prior"),
+    ),
+    ids=str,
+)
+def test_dropout_draws_the_same_in_a_stack(method, variant, stacks):
+    def with_dropout():
+        model = split_network(nn.Dropout(0.3))
+        model.classifier = nn.Sequential(nn.Dropout(0.2), model.classifier)
+        return model
+
+    rounds = int(method != "local")
+    plain, stacked = (
+        outcome(
+            Federation(unequal_users(), with_dropout(), 1, stack=stack),
+            method,
+            rounds,
+            evaluate_every=0,
+            **variant,
+        )
+        for stack in (None, "cpu")
+    )
+    assert stacks == [5] * (1 + rounds)
+    assert_same(plain, stacked, 1e-9)
+
+
 @pytest.mark.parametrize("method", ["fedper", "fedrep", "ditto"])
 def test_users_with_and_without_state_agree_in_one_stack(method, stacks):
     plain, stacked = (

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
+from torch import nn
 
 from fedpersonal.core.examples import Examples, Randomness, TrainRows
 from fedpersonal.core.learner import Learner
@@ -72,7 +73,12 @@ class Stack(Group):
         return {name: tensor.detach() for name, tensor in tensors.items()}
 
     def generator(self, seed: int, purpose: str, *keys: int) -> Randomness:
-        return list(map(_generator, derive_seeds(seed, purpose, keys, self.users)))
+        def for_all(use: str) -> list[torch.Generator]:
+            return list(map(_generator, derive_seeds(seed, use, keys, self.users)))
+
+        if any(isinstance(layer, nn.Dropout) for layer in self.learner.network.layers):
+            self.learner.generators[:] = for_all(f"{purpose} dropout")
+        return for_all(purpose)
 
 
 def for_each_user(

@@ -51,7 +51,8 @@ def _weighted_sum(factors: Tensor, stack: Tensor) -> Tensor:
     """In the stack's own type and layout, since a copy would take longer than the sum."""
     if stack.dim() == 3 and not stack.is_contiguous() and stack.mT.is_contiguous():
         return _weighted_sum(factors, stack.mT).T
-    return torch.tensordot(factors.to(stack.dtype), stack, dims=1)
+    total: Tensor = torch.tensordot(factors.to(stack.dtype), stack, dims=1)
+    return total
 
 
 def adam_step(weights: Tensors, gradient: Tensors, rate: float, state: Tensors) -> Tensors:

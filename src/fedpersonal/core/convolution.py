@@ -5,6 +5,8 @@ as large as the image, and differentiate GroupNorm's backward pass operation by 
 backward pass is one of torch's kernels, and its derivative is written out.
 """
 
+# mypy: disable-error-code="no-untyped-call"
+
 from typing import Any
 
 import torch

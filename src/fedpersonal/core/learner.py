@@ -15,7 +15,7 @@ from fedpersonal.core.head import last_layer
 from fedpersonal.core.inputs import SCORING_BATCH, evaluating
 from fedpersonal.core.network import Network, Part
 from fedpersonal.core.second_order import twice_differentiable
-from fedpersonal.core.sequential import Forward
+from fedpersonal.core.sequential import Direct, Dropout
 from fedpersonal.core.tensors import Tensors, as_leaves, norm, scaled
 from fedpersonal.schema import Task
 
@@ -34,7 +34,7 @@ class Learner:
 
     def __init__(self, network: Network, task: Task) -> None:
         self.network, self.task, self.trainable = network, task, network.trainable
-        self._forward: Forward = network
+        self._forward: Callable[[Tensors, Tensor], Tensor] = network
         self._part: Part = "whole"
         self._recurrent = any(isinstance(layer, nn.RNNBase) for layer in network.layers)
         self._convolutional = any(isinstance(layer, nn.Conv2d) for layer in network.layers)
@@ -64,28 +64,42 @@ class Learner:
         """A function of one user's tensors, made to take those of a stack where this is one."""
         return function
 
-    def __call__(self, weights: Tensors, inputs: Tensor) -> Tensor:
-        if direct := self.network.direct(self._part, stacked=self.row_axis > 0):
-            is_fraction = inputs.is_floating_point()
-            return direct(weights, inputs.to(self.network.dtype) if is_fraction else inputs)
+    def __call__(self, weights: Tensors, inputs: Tensor, rows: Examples | None = None) -> Tensor:
+        """`rows` are those that the inputs are of. A stack's dropout needs to know its padding."""
+        if direct := self._direct:
+            return direct(weights, self._cast(inputs), self._dropout(rows))
         own = {name: weights[name] for name in self.network.names}
         return self.per_user(self._forward)(own, inputs)
 
-    def last_layer(self, weights: Tensors, inputs: Tensor) -> tuple[str, Tensor, Tensor]:
+    def last_layer(self, weights: Tensors, rows: Examples) -> tuple[str, Tensor, Tensor]:
         """The prefix of the last dense layer's names, what enters that layer, and the outputs."""
-        own = {name: weights[name] for name in self.network.names}
-        return last_layer(self.network.module, self._forward, own, inputs, per_user=self.per_user)
+        if (direct := self._direct) and direct.last_prefix is not None:
+            *first, last = direct.steps
+            features = Direct(first)(weights, self._cast(rows.inputs), self._dropout(rows))
+            return direct.last_prefix, features, last(weights, features, None)
+        module, own = self.network.module, {name: weights[name] for name in self.network.names}
+        return last_layer(module, self._forward, own, rows.inputs, per_user=self.per_user)
+
+    @property
+    def _direct(self) -> Direct | None:
+        return self.network.direct(self._part, stacked=self.row_axis > 0)
+
+    def _cast(self, inputs: Tensor) -> Tensor:
+        return inputs.to(self.network.dtype) if inputs.is_floating_point() else inputs
+
+    def _dropout(self, rows: Examples | None) -> Dropout | None:
+        return None
 
     def loss(self, weights: Tensors, batch: Examples) -> Tensor:
         """The mean cross-entropy, or for regression the mean squared error."""
-        mean = batch.mean(losses(self.task, self(weights, batch.inputs), batch.targets))
+        mean = batch.mean(losses(self.task, self(weights, batch.inputs, batch), batch.targets))
         if self.task is not Task.NEXT_TOKEN:
             return mean
         return mean / (1 - batch.mean((batch.targets == PADDING).to(mean.dtype))).clamp(min=1e-6)
 
     def encode(self, weights: Tensors, examples: Examples) -> Examples:
         """The same rows as the head sees them."""
-        return examples.with_inputs(self.encoder(weights, examples.inputs))
+        return examples.with_inputs(self.encoder(weights, examples.inputs, examples))
 
     def predict(self, weights: Tensors, inputs: Tensor) -> Tensor:
         with torch.no_grad(), evaluating(self.network.layers):

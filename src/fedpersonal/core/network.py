@@ -16,7 +16,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from fedpersonal.core.head import find_head
 from fedpersonal.core.inputs import arguments, evaluating, input_dtype, logits, unpack
-from fedpersonal.core.sequential import Forward, direct_forward, has_hooks
+from fedpersonal.core.sequential import Direct, direct_calls, has_hooks
 from fedpersonal.core.tensors import LOW_PRECISION, Tensors, upcast
 from fedpersonal.errors import BadInputError
 from fedpersonal.schema import InputField, NetworkInfo
@@ -77,7 +77,7 @@ class Network:
         self._low = {n: t.dtype for n, t in self._tensors.items() if t.dtype in LOW_PRECISION}
         self._batch_norms = [layer for layer in self.layers if isinstance(layer, _BatchNorm)]
         self._whole = self._part(module)
-        self._direct: dict[tuple[Part, bool], Forward | None] = {}
+        self._direct: dict[tuple[Part, bool], Direct | None] = {}
         self.dtype = self._whole.dtype
 
     def weights(self) -> Tensors:
@@ -119,7 +119,7 @@ class Network:
     def classify(self, weights: Tensors, features: Tensor) -> Tensor:
         return self._run(self._head, weights, features, ())
 
-    def direct(self, part: Part, stacked: bool) -> Forward | None:
+    def direct(self, part: Part, stacked: bool) -> Direct | None:
         """The same function as direct calls, where there are such. They have run only on a CPU."""
         plain = not (self.frozen or self.buffers or self.fields or self._low)
         if not plain or not self.example.is_cpu or has_hooks(self.layers):
@@ -127,7 +127,7 @@ class Network:
         if (part, stacked) not in self._direct:
             module = self._head.module if part == "head" else self.module
             before = self._head.module if part == "encoder" else None
-            self._direct[part, stacked] = direct_forward(module, self._names, stacked, before)
+            self._direct[part, stacked] = direct_calls(module, self._names, stacked, before)
         return self._direct[part, stacked]
 
     def _run(

@@ -1,5 +1,7 @@
 """Running any network so that its gradient can be differentiated again."""
 
+# mypy: disable-error-code="no-untyped-call"
+
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any

@@ -4,8 +4,8 @@ That saves swapping weights into the module, copying its inputs and, for a stack
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
-from itertools import takewhile
 from typing import Any
 
 import torch
@@ -15,26 +15,38 @@ from torch.nn import functional
 from fedpersonal.core.layers import ChannelsLast, Residual
 from fedpersonal.core.tensors import Tensors
 
-Forward = Callable[[Tensors, Tensor], Tensor]
+# Drops a share of a stack's values. A lone user needs none, and draws from the global generator.
+Dropout = Callable[[Tensor, float], Tensor]
+_Step = Callable[[Tensors, Tensor, Any], Tensor]
 
 ACTIVATIONS = nn.ReLU, nn.LeakyReLU, nn.GELU, nn.SiLU, nn.ELU, nn.Tanh, nn.Sigmoid
 _ELEMENTWISE = *ACTIVATIONS, nn.Identity
 _UNWEIGHTED = *_ELEMENTWISE, nn.Flatten, nn.Dropout, nn.MaxPool2d, nn.AvgPool2d, ChannelsLast
 
 
-def direct_forward(
+@dataclass(frozen=True)
+class Direct:
+    """`last_prefix` is that of the last layer's names, if it is a dense one."""
+
+    steps: Sequence[_Step]
+    last_prefix: str | None = None
+
+    def __call__(self, weights: Tensors, values: Tensor, dropout: Dropout | None) -> Tensor:
+        for step in self.steps:
+            values = step(weights, values, dropout)
+        return values
+
+
+def direct_calls(
     module: nn.Module, names: Mapping[int, str], stacked: bool, before: nn.Module | None = None
-) -> Forward | None:
+) -> Direct | None:
     """None if some layer has no direct form. `names` has each parameter's name by its id.
 
-    With `before`, it gives the inputs of that submodule, which must be the module's last.
+    With `before`, they give the inputs of that submodule, which must be the module's end.
     """
-    if before is None:
-        return _joined(list(_layers(module)), names, stacked)
-    if type(module) is not nn.Sequential or module[-1] is not before:
-        return None
-    first = takewhile(lambda child: child is not before, module)
-    return _joined([layer for child in first for layer in _layers(child)], names, stacked)
+    layers, end = list(_layers(module)), [] if before is None else list(_layers(before))
+    count = len(layers) - len(end)
+    return _joined(layers[:count], names, stacked) if layers[count:] == end else None
 
 
 def has_hooks(layers: Sequence[nn.Module]) -> bool:
@@ -57,42 +69,49 @@ def _layers(module: nn.Module) -> Iterator[nn.Module]:
         yield module
 
 
-def _joined(layers: list[nn.Module], names: Mapping[int, str], stacked: bool) -> Forward | None:
-    steps: list[Forward] = []
+def _joined(layers: list[nn.Module], names: Mapping[int, str], stacked: bool) -> Direct | None:
+    steps: list[_Step] = []
+    layer: nn.Module | None = None
     while layers:
         layer, *layers = layers
         if type(layer) is Residual:
             inner = _joined([each for child in layer for each in _layers(child)], names, stacked)
-            step = inner and _with_residual(inner)
+            step = _with_residual(inner) if inner else None
+        elif type(layer) is nn.Dropout and stacked:
+            step = _stacked_dropout(layer)
         else:
             function = _for_stack(layer) if stacked else _for_user(layer)
             if function and type(layer) is nn.Conv2d and layers and type(layers[0]) is nn.MaxPool2d:
                 function = partial(_pooled, function, layers.pop(0))
-            step = function and _with_weights(function, layer, names)
+            step = _with_weights(function, layer, names) if function else None
         if step is None or getattr(layer, "inplace", False):
             return None
         steps.append(step)
-
-    def forward(weights: Tensors, values: Tensor) -> Tensor:
-        for each in steps:
-            values = each(weights, values)
-        return values
-
-    return forward
+    if type(layer) is nn.Linear:
+        return Direct(steps, names[id(layer.weight)].removesuffix("weight"))
+    return Direct(steps)
 
 
 def _with_weights(
     function: Callable[..., Tensor], layer: nn.Module, names: Mapping[int, str]
-) -> Forward | None:
+) -> _Step | None:
     held = [w for key in ("weight", "bias") if (w := getattr(layer, key, None)) is not None]
     if any(id(tensor) not in names for tensor in held):
         return None
     own = [names[id(tensor)] for tensor in held]
-    return lambda weights, inputs: function(inputs, *[weights[name] for name in own])
+    return lambda weights, inputs, _: function(inputs, *[weights[name] for name in own])
 
 
-def _with_residual(inner: Forward) -> Forward:
-    return lambda weights, inputs: inputs + inner(weights, inputs)
+def _with_residual(inner: Direct) -> _Step:
+    return lambda weights, inputs, dropout: inputs + inner(weights, inputs, dropout)
+
+
+def _stacked_dropout(layer: nn.Dropout) -> _Step:
+    def step(_: Tensors, inputs: Tensor, dropout: Dropout) -> Tensor:
+        draws = layer.training and 0 < layer.p < 1
+        return dropout(inputs, layer.p) if draws else layer.forward(inputs)
+
+    return step
 
 
 def _for_user(layer: Any) -> Callable[..., Tensor] | None:
@@ -104,10 +123,10 @@ def _for_user(layer: Any) -> Callable[..., Tensor] | None:
         options = layer.stride, layer.padding, layer.dilation, layer.groups
         return lambda x, weight, bias=None: functional.conv2d(x, weight, bias, *options)
     if kind is nn.GroupNorm:
-        return lambda x, *affine: functional.group_norm(x, layer.num_groups, *affine, eps=layer.eps)
+        return lambda x, w=None, b=None: functional.group_norm(x, layer.num_groups, w, b, layer.eps)
     if kind is nn.LayerNorm:
         shape = layer.normalized_shape
-        return lambda x, *affine: functional.layer_norm(x, shape, *affine, eps=layer.eps)
+        return lambda x, w=None, b=None: functional.layer_norm(x, shape, w, b, layer.eps)
     return layer.forward if kind in _UNWEIGHTED else None
 
 
@@ -138,7 +157,8 @@ def _for_stack(layer: Any) -> Callable[..., Tensor] | None:
 
 def _stacked_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if inputs.dim() > 3:
-        return _stacked_linear(inputs.flatten(1, -2), weight, bias).unflatten(1, inputs.shape[1:-1])
+        outputs = _stacked_linear(inputs.flatten(1, -2), weight, bias)
+        return torch.unflatten(outputs, 1, inputs.shape[1:-1])
     if bias is None:
         return torch.bmm(inputs, weight.mT)
     return torch.baddbmm(bias.unsqueeze(1), inputs, weight.mT)

@@ -37,7 +37,11 @@ class Stacking:
     @classmethod
     def choose(cls, learner: Learner, device_type: str) -> "Stacking":
         network = learner.network
-        allowed = (*_DENSE, *ACTIVATIONS, *(_CONVOLUTIONAL if device_type == "cuda" else ()))
+        allowed: tuple[type, ...] = (*_DENSE, *ACTIVATIONS)
+        if device_type == "cuda":
+            allowed += _CONVOLUTIONAL
+        if direct := network.direct("whole", stacked=True):  # vmap has no draws for each user
+            allowed += (nn.Dropout,)
         for layer in network.layers:
             is_leaf = next(layer.children(), None) is None
             stock = type(layer).__module__.startswith("torch.nn.") or list(layer.parameters())
@@ -49,7 +53,7 @@ class Stacking:
         max_users = MAX_WEIGHTS[device_type] // max(weights, 1)
         if max_users < MIN_USERS:
             return cls.one_by_one(f"the network has {weights:,} weights")
-        if not _can_run(StackedLearner(network, learner.task)):
+        if not direct and not _can_run(StackedLearner(network, learner.task)):
             return cls.one_by_one("torch.vmap cannot run the network")
         sizes = f"if their sizes are within {SIZE_RATIO} times"
         return cls(max_users, f"stacked: {MIN_USERS} to {max_users} users may join, {sizes}")

@@ -22,7 +22,10 @@ from fedpersonal.core.examples import (
     send,
 )
 from fedpersonal.core.learner import F, Learner
+from fedpersonal.core.network import Network
+from fedpersonal.core.sequential import Dropout
 from fedpersonal.core.tensors import Tensors
+from fedpersonal.schema import Task
 
 
 @dataclass(frozen=True)
@@ -124,10 +127,29 @@ class StackedRows(TrainRows):
 
 
 class StackedLearner(Learner):
+    """`generators` are those of its users' dropout. The encoder and the head share that list."""
+
     row_axis = 1
+
+    def __init__(self, network: Network, task: Task) -> None:
+        super().__init__(network, task)
+        self.generators: list[torch.Generator] = []
 
     def per_user(self, function: F) -> F:
         return cast(F, torch.vmap(function))
+
+    def _dropout(self, rows: Examples | None) -> Dropout:
+        def dropped(values: Tensor, share: float) -> Tensor:
+            """Each user draws what torch's dropout would draw for it alone, on a CPU."""
+            if rows is None:
+                raise LookupError("dropout in a stack needs `learner.loss`")
+            kept = values.new_zeros(values.shape)
+            for own, count, generator in zip(kept, rows.counts, self.generators, strict=True):
+                if count:
+                    own[:count].bernoulli_(1 - share, generator=generator)
+            return values * kept.div_(1 - share)
+
+        return dropped
 
     def stacked(self, weights: Tensors, users: int) -> Tensors:
         """On a CPU, dense weights are laid out as their gradients will be, for a quicker step."""

@@ -109,7 +109,7 @@ class AFML(MAMLBase):
             theta |= {n: shifted[n] + sigma[n] * noise_like(sigma[n], generator) for n in names}
 
         # `learner` runs the network, or a part, on given weights. `per_user` maps over a stack.
-        mean = learner.encoder(theta, rows.all.inputs)
+        mean = learner.encode(theta, rows.all).inputs
         scale = softplus(learner.per_user(linear)(mean, theta[SCALE_WEIGHT], theta[SCALE_BIAS]))
         noise = rows.all.with_inputs(mean).noise(generator) if self.noise else 0
         z = rows.with_inputs(mean + scale * noise)

@@ -118,10 +118,10 @@ class FedMAML(MAMLBase):
 
     def _adapting(self, client: Client) -> tuple[Learner, Tensor]:
         """The part that adapts, and its inputs. Under a head, the encoder runs only once."""
-        learner, inputs = client.learner, client.rows.all.inputs
+        learner, rows = client.learner, client.rows.all
         if self.adapt == "all":
-            return learner, inputs
-        return learner.head, learner.encoder(client.weights, inputs)
+            return learner, rows.inputs
+        return learner.head, learner.encode(client.weights, rows).inputs
 
     def _sgd(self, weights: Tensors, order: Order) -> SGD:
         return SGD(under_prefix(LEARNED_RATE, weights) or self.inner_rate, self.batch_size, order)

@@ -49,7 +49,7 @@ class FedRep(FedPer):
 
     def client_update(self, client: Client) -> ClientUpdate:
         with torch.no_grad():
-            features = client.learner.encoder(client.weights, client.rows.all.inputs)
+            features = client.learner.encode(client.weights, client.rows.all).inputs
         head = replace(client, learner=client.learner.head, rows=client.rows.with_inputs(features))
         weights = self.train(head, self.batches(head, self.head_epochs)).tensors
         return self.train_encoder(replace(client, weights=weights))

@@ -68,8 +68,8 @@ def _read(client: Client, rows: Examples) -> tuple[Tensor, Tensor, Tensor]:
     """For each target: the last layer's features, the logits and the label."""
     with torch.no_grad(), evaluating(client.learner.network.layers):
         parts = [
-            client.learner.last_layer(client.weights, inputs)[1:]
-            for inputs in rows.inputs.split(SCORING_BATCH)
+            client.learner.last_layer(client.weights, rows[start : start + SCORING_BATCH])[1:]
+            for start in range(0, len(rows), SCORING_BATCH)
         ]
     features, logits = (
         at_targets(torch.cat(part), rows.targets).flatten(0, -2)

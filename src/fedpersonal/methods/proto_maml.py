@@ -67,7 +67,7 @@ class LastLayer:
         if learner.task is Task.REGRESSION:
             raise BadInputError("prototypes are of classes, and regression has none")
         network = learner.network
-        prefix, *both = learner.last_layer(weights, rows.inputs)
+        prefix, *both = learner.last_layer(weights, rows)
         own = set(network.trainable) - set(network.aliases.values())
         names = tuple(name for name in (f"{prefix}weight", f"{prefix}bias") if name in own)
         if f"{prefix}weight" not in own:
