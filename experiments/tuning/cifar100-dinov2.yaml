@@ -14,11 +14,11 @@ methods:
 rounds: 20
 evaluation: {every: 10, epochs: [1], populations: []}
 sweep:
-  methods.afml.inner_rate: [0.1, 0.3]
-  methods.afml.server_rate: [5e-4, 2e-3]
-  methods.fedmaml.inner_rate: [0.1, 0.3]
-  methods.fedmaml.server_rate: [5e-4, 2e-3]
-  methods.fedper-meta.inner_rate: [0.1, 0.3]
-  methods.fedper-meta.outer_rate: [0.1, 0.5]
-  methods.fedavg-ft.finetune_rate: [0.1, 0.3]
-  methods.fedavg-ft.local_rate: [0.03, 0.2]
+  methods.afml.inner_rate: [0.3, 0.8, 2]
+  methods.afml.server_rate: [2e-3, 8e-3]
+  methods.fedmaml.inner_rate: [0.3, 0.8, 2]
+  methods.fedmaml.server_rate: [2e-3, 8e-3]
+  methods.fedper-meta.inner_rate: [0.3, 0.8, 2]
+  methods.fedper-meta.outer_rate: [0.5, 1.5]
+  methods.fedavg-ft.finetune_rate: [0.3, 0.8, 2]
+  methods.fedavg-ft.local_rate: [0.03, 0.2] # 0.8 diverges
