@@ -70,7 +70,7 @@ def test_it_resumes(finished, tmp_path):
 def test_with_mu_0_it_is_fedavg(finished, tmp_path):
     without = run(tmp_path / "mu 0", AS_THE_DOCS_SAY, "methods.mine:FedProx.mu=0")
     plain = run(tmp_path / "fedavg", "methods=[{name: fedavg-ft}]")
-    assert_same(weights(without), weights(plain))
+    assert_same(weights(without), weights(plain), 1e-6)  # their layouts in memory differ
     assert [row["value"] for row in user_rows(without)] == [r["value"] for r in user_rows(plain)]
     assert distance(weights(finished), weights(plain)) > 1e-3
 
