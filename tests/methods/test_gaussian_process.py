@@ -1,5 +1,7 @@
 """`gp` against scikit-learn, against leaving rows out one by one, and what its kernel learns."""
 
+import math
+
 import pytest
 import torch
 from methods.summing import Summing, classes, normal, quantity, users_of
@@ -8,7 +10,7 @@ from sklearn.kernel_ridge import KernelRidge
 from fedpersonal.core.examples import Examples
 from fedpersonal.methods import gaussian_process
 from fedpersonal.methods.mixed.effects import batches
-from fedpersonal.models.gaussian_process import SMOOTHING
+from fedpersonal.models.gaussian_process import SMOOTHING, KernelModel
 
 
 def predicted(inputs, targets, asked, scales, noise):
@@ -57,3 +59,10 @@ def test_users_with_rules_of_their_own_learn_together_which_input_matters():
     )
     assert learned.shared["scales"][0] > 10 * learned.shared["scales"][1:].max()
     assert learned.score() > 0.85 > 0.65 > unlearned.score()
+
+
+def test_a_row_far_from_the_origin_is_at_no_distance_from_itself():
+    keys = 100 + normal(1, 40)
+    tensors = {"keys": keys, "scales": torch.ones(40), "weights": torch.ones(1, 1)}
+    model = KernelModel(quantity(40)).holding(tensors | {"mean": torch.zeros(1)})
+    assert float(model(keys)) == pytest.approx(math.exp(-math.sqrt(SMOOTHING)), abs=1e-6)

@@ -43,5 +43,7 @@ class KernelModel(Tables):
             return inputs.new_zeros(inputs.shape[0], self._schema.outputs)
         found = self.mean.expand(inputs.shape[0], -1)
         if len(self.keys):
-            found = found + kernel(inputs, self.keys, self.scales) @ self.weights
+            # Near a key the squares cancel, and single precision would leave mostly rounding.
+            similar = kernel(inputs.double(), self.keys.double(), self.scales.double())
+            found = found + similar.float() @ self.weights
         return found if self._schema.task is Task.REGRESSION else found * self.sharpness
