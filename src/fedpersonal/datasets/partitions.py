@@ -53,8 +53,7 @@ class Decks:
         self._decks, self._sizes = shuffled_decks(pool, labels, classes, random)
 
     def suffice(self, counts: np.ndarray) -> np.ndarray:
-        enough: np.ndarray = (counts <= self._sizes).all(1)
-        return enough
+        return np.asarray((counts <= self._sizes).all(1))
 
     def deal(self, counts: np.ndarray, random: Streams) -> np.ndarray:
         cuts = (random.random(counts.shape) * self._sizes).astype(np.int64)

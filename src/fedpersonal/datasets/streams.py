@@ -29,10 +29,10 @@ class Streams:
         return split_mix(self._keys, np.arange(self._used - count, self._used))
 
     def random(self, shape: tuple[int, ...]) -> np.ndarray:
-        return (self._next(shape[1]) >> np.uint64(11)) * 2.0**-53
+        return np.asarray((self._next(shape[1]) >> np.uint64(11)) * 2.0**-53)
 
     def integers(self, low: int, high: int, shape: tuple[int, int], endpoint: bool) -> np.ndarray:
-        return low + (self.random(shape) * (high - low + endpoint)).astype(np.int64)
+        return low + np.asarray(self.random(shape) * (high - low + endpoint), np.int64)
 
     def permuted(self, rows: np.ndarray, axis: int) -> np.ndarray:
         return np.take_along_axis(rows, self.random(rows.shape).argsort(axis), axis)
@@ -40,7 +40,7 @@ class Streams:
     def multinomial(self, draws: int, shares: np.ndarray) -> np.ndarray:
         chances = self.random((len(shares), draws))
         below = (chances[:, :, None] < shares.cumsum(1)[:, None, :-1]).sum(1)
-        return np.diff(below, prepend=0, append=draws)
+        return np.asarray(np.diff(below, prepend=0, append=draws))
 
     def dirichlet(self, alphas: np.ndarray, users: int) -> np.ndarray:
         return np.array([np.random.default_rng(key).dirichlet(alphas) for key in self._next(1)])
