@@ -105,7 +105,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--epsilon", type=float, default=4)
     parser.add_argument("--planted", type=int, default=1000)
-    parser.add_argument("--users", type=int, default=200)
+    parser.add_argument("--users", type=int, default=20)
     parser.add_argument("--rate", type=float, default=0.25)
     parser.add_argument("--rounds", type=int, default=40)
     parser.add_argument("--width", type=int, default=600)

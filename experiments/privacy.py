@@ -62,14 +62,15 @@ def markdown(private: Curves, alone: Curves, best: Callable[..., float], digits:
     lines = ["| Method | 1 | 2 | 4 | 8 | None | Lead kept at 4 |", "| --- |" + " ---: |" * 6]
     for method, own in (private | alone).items():
         leads = method in private and best([own[-1], floor]) != floor
-        kept = f"{(own[EPSILONS.index(4)] - floor) / (own[-1] - floor):.0%}" if leads else ""
+        share = max((own[EPSILONS.index(4)] - floor) / (own[-1] - floor), 0) if leads else None
+        kept = "" if share is None else f"{share:.0%}"
         lines.append(f"| `{method}` | {' | '.join(f'{s:.{digits}f}' for s in own)} | {kept} |")
     return "\n".join(lines)
 
 
 def draw(path: Path, panels: dict[tuple[str, str], tuple[Curves, Curves]]) -> None:
     with matplotlib.rc_context(STYLE):
-        figure = Figure((10, 4.2), layout="constrained")
+        figure = Figure((10, 4.8), layout="constrained")
         places = [str(epsilon or "none") for epsilon in EPSILONS]
         for axes, (title, measure) in zip(figure.subplots(1, 2), panels, strict=True):
             private, alone = panels[title, measure]
@@ -80,7 +81,7 @@ def draw(path: Path, panels: dict[tuple[str, str], tuple[Curves, Curves]]) -> No
             for (method, own), dashes in zip(alone.items(), ("--", ":", "-."), strict=False):
                 axes.plot(places, own, dashes, color="black", label=f"{method} (sends nothing)")
             axes.set(title=title, xlabel="Epsilon", ylabel=measure)
-            axes.legend(frameon=False, loc="upper center", bbox_to_anchor=(0.5, -0.15), ncols=3)
+            axes.legend(frameon=False, loc="upper center", bbox_to_anchor=(0.5, -0.15), ncols=2)
         figure.savefig(path, dpi=110)
 
 
