@@ -71,7 +71,8 @@ def test_the_command_exits_with_1_and_leaves_a_whole_report(tmp_path):
     assert result.exit_code == 1
     assert all(part in result.stderr for part in ("a bug in client_update", WAITS, "report.html"))
     page = (tmp_path / "report.html").read_text()
-    assert "Left out, because it failed: fragile, round 4" in page and f"Left out: {WAITS}" in page
+    assert "Left out, because it failed: fragile, round 4" in page
+    assert "Left out: follower: it starts from “fragile”, which has no model" in page
     assert "fedavg-ft" in (tmp_path / "tables/scores-unseen.csv").read_text() and "<img " in page
 
 

@@ -228,6 +228,7 @@ def fail_in_round_4(folder, monkeypatch, spoil):
 
     with monkeypatch.context() as patch:
         patch.setattr(ImageDataset, "load", load_then_spoil)
+        patch.setattr("fedpersonal.clients.node_factory.FEW_USERS", 0)  # so each round loads
         with pytest.raises(RunFailedError, match=r"afml, round 4: every user failed\. training-"):
             run(folder, *STATEFUL)
 
