@@ -46,15 +46,16 @@ ALONE = {
     "pl": {"name": "pl", **STEPS},
     "ngram-cache": {"name": "ngram-cache"},
 }
-NETWORK = {
-    "name": "pl",
-    "start": {"name": "fedavg-ft", "local_rate": 1.0, "local_epochs": 1},
-} | STEPS
+# The private rate did best of 0.03, 0.3 and 1 on validation rows, at epsilon 4. At 1 it diverges.
+PRIVATE_NETWORK, NETWORK = (
+    {"name": "pl", "start": {"name": "fedavg-ft", "local_rate": rate, "local_epochs": 1}} | STEPS
+    for rate in (0.03, 1.0)
+)
 COUNTS, POOLED = {"name": "private-counts"}, {"name": "ngram"}
 # Each with its unit of privacy, its users, its floor, and its private and plain forms.
 SHARING = {
     "advpl": ("row", USERS, "pl", ADVPL, ADVPL),
-    "shared-network": ("row", USERS, "pl", NETWORK, NETWORK),
+    "shared-network": ("row", USERS, "pl", PRIVATE_NETWORK, NETWORK),
     "shared-counts": ("user", USERS, "ngram-cache", COUNTS, POOLED),
     "shared-counts-of-50": ("user", 50, "ngram-cache", COUNTS, POOLED),
 }

@@ -88,6 +88,15 @@ def test_any_number_of_supernodes_gives_the_inline_result(flwr_run, tmp_path, ap
 
 
 @pytest.mark.exhaustive
+def test_an_epsilon_gives_the_inline_result(flwr_run, tmp_path):
+    settings = [*TINY, "methods=[{name: fedavg-ft, local_rate: 0.03}]", "privacy.epsilon=4"]
+    output = flwr_run(tmp_path / "flower", settings, *ONE_CPU_EACH)
+    inline = run(tmp_path / "inline", *settings)
+    assert manifest(tmp_path / "flower")["privacy"] == manifest(inline)["privacy"], output
+    assert_same(saved_tensors(tmp_path / "flower"), saved_tensors(inline), 1e-4)
+
+
+@pytest.mark.exhaustive
 def test_secure_sums_give_the_plain_result(flwr_run, tmp_path):
     settings = [*TINY, "methods=[{name: fedavg-ft, local_rate: 0.03}]", "rounds=2"]
     output = flwr_run(tmp_path / "flower", [*settings, "privacy.secure_sums=true"], *ONE_CPU_EACH)
