@@ -63,10 +63,10 @@ def test_killed_again_and_again_it_ends_as_an_unbroken_run(seed, tmp_path, unbro
 def test_a_full_disk_leaves_the_last_checkpoint_whole(tmp_path, monkeypatch, unbroken):
     replace, checkpoint = storage.replace_file, tmp_path / "checkpoints/000-afml.safetensors"
 
-    def filling(path, content):
+    def filling(path, content, **how):
         if path == checkpoint and path.exists():
             path.with_name(path.name + storage.PARTIAL).symlink_to("/dev/full")
-        replace(path, content)
+        replace(path, content, **how)
 
     with monkeypatch.context() as patch, pytest.raises(OSError) as raised:
         patch.setattr(storage, "replace_file", filling)
