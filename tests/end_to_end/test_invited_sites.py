@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from deployment.sites import until
 from deployment.test_shards import on_real_nodes, tiny
 from helpers import assert_same, history, saved_tensors, user_rows
@@ -25,9 +26,12 @@ def test_killing_a_site_and_the_organizer_changes_no_model(processes, tmp_path):
     nodes, out = write_shards(experiment, 2, federation), federation / "server/run"
     twins = [shutil.copytree(node, tmp_path / node.name) for node in nodes]
 
+    # The last bit of a stack's sum depends on the threads, of which the unbroken run has these.
+    environment = processes.environment | {"OMP_NUM_THREADS": str(torch.get_num_threads())}
+
     def start(side, argument):
         command = [sys.executable, Path(__file__).with_name("invited.py"), side, federation]
-        return subprocess.Popen([*command, str(argument)], env=processes.environment)
+        return subprocess.Popen([*command, str(argument)], env=environment)
 
     def kill_after(rounds, process):
         lines = out / "history.jsonl"
