@@ -12,9 +12,9 @@ from fedpersonal.runtime.local_ray import (
     QUIET,
     UV_RUN,
     environment,
-    keeping_signal_handlers,
     switch_off,
 )
+from fedpersonal.runtime.signals import keeping_signal_handlers
 
 CONNECT_SECONDS = 10
 REMEDY = "give the HOST:PORT that `ray start --head` printed, on one of the cluster's machines"

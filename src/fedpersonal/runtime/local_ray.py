@@ -6,15 +6,14 @@ import signal
 import site
 import sys
 import tempfile
-import threading
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 import psutil
 
 from fedpersonal.runtime.layout import Layout
+from fedpersonal.runtime.signals import deferring_stops, keeping_signal_handlers
 
 # With it, under `uv run`, Ray packages the working directory and starts its workers through uv.
 UV_RUN = "RAY_ENABLE_UV_RUN_RUNTIME_ENV"
@@ -97,33 +96,3 @@ def environment(variables: Mapping[str, str]) -> Iterator[None]:
                 os.environ.pop(name, None)
             else:
                 os.environ[name] = value
-
-
-@contextmanager
-def deferring_stops() -> Iterator[None]:
-    """For a block that forks. Python would forget a Ctrl-C that lands in a fork's hook."""
-    received: list[int] = []
-    with keeping_signal_handlers(meanwhile=lambda number, frame: received.append(number)):
-        try:
-            yield
-        except Exception:
-            if not received:  # otherwise the signal ended one of Ray's own processes
-                raise
-    for number in received:
-        signal.raise_signal(number)
-
-
-@contextmanager
-def keeping_signal_handlers(meanwhile: Any = None) -> Iterator[None]:
-    """Ray installs a SIGTERM handler of its own, and a second Ctrl-C must not stop a clean-up."""
-    in_main_thread = threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if in_main_thread else ()
-    handlers = {number: signal.getsignal(number) for number in numbers}
-    if meanwhile is not None:
-        for number in numbers:
-            signal.signal(number, meanwhile)
-    try:
-        yield
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)

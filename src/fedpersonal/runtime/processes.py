@@ -16,7 +16,7 @@ from flwr.clientapp import ClientApp
 from threadpoolctl import threadpool_limits
 
 from fedpersonal.runtime.layout import Layout
-from fedpersonal.runtime.local_ray import deferring_stops
+from fedpersonal.runtime.signals import deferring_stops
 from fedpersonal.runtime.workers import State, Worker, WorkerGrid
 
 _PR_SET_PDEATHSIG = 1  # from prctl.h
