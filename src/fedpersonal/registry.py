@@ -108,7 +108,7 @@ METHODS = Registry(
         "nearest": "methods.nearest:Nearest",
         "advpl": "methods.advpl.method:AdvPL",
         "advpl-paper": "methods.advpl.method:PaperAdvPL",
-        "pl": "methods.advpl.method:PL",
+        "pl": "methods.advpl.stages:PL",
         "pl-rand": "methods.advpl.baselines:PLRandom",
         "pl-euc": "methods.advpl.baselines:PLEuclidean",
         "pl-cos": "methods.advpl.baselines:PLCosine",

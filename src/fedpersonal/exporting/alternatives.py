@@ -12,7 +12,7 @@ from fedpersonal.exporting.forms import is_exportable
 from fedpersonal.exporting.saved import Saved, fitted_trials, is_fit
 from fedpersonal.fitting.fitted import Fitted
 from fedpersonal.fitting.ranking import ranking, validation_scores
-from fedpersonal.methods.advpl.method import Borrowing
+from fedpersonal.methods.advpl.borrowing import Borrowing
 from fedpersonal.report.results import Results, read_results
 
 

@@ -24,7 +24,7 @@ from fedpersonal.fitting.additions import stored_dataset
 from fedpersonal.fitting.fitted import Fitted
 from fedpersonal.fitting.recipes import SHARED
 from fedpersonal.fitting.stored_rows import StoredRows
-from fedpersonal.methods.advpl.method import Borrowing
+from fedpersonal.methods.advpl.borrowing import Borrowing
 from fedpersonal.models.blend import BlendedModel
 from fedpersonal.schema import Schema
 from fedpersonal.settings import nearest

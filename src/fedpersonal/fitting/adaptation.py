@@ -14,7 +14,7 @@ from fedpersonal.fitting.blending import Blending, blend_file
 from fedpersonal.fitting.checksums import REMEDY
 from fedpersonal.fitting.fitted import Fitted
 from fedpersonal.fitting.ranking import ranking, validation_scores
-from fedpersonal.methods.advpl.method import Borrowing
+from fedpersonal.methods.advpl.borrowing import Borrowing
 from fedpersonal.runtime.inline import InlineGrid
 from fedpersonal.storage import load_tensors
 from fedpersonal.terminal_text import some

@@ -11,8 +11,10 @@ from torch.nn.functional import cosine_similarity
 
 from fedpersonal.core.examples import Examples
 from fedpersonal.core.tensors import Tensors
-from fedpersonal.methods.advpl.method import AdamTraining, Borrowing, FineTuning, PLSimilar
+from fedpersonal.methods.advpl.borrowing import Borrowing
+from fedpersonal.methods.advpl.method import PLSimilar
 from fedpersonal.methods.advpl.selectors import Selector
+from fedpersonal.methods.advpl.stages import AdamTraining, FineTuning
 from fedpersonal.methods.base import Client
 from fedpersonal.methods.pooling import Pooling
 from fedpersonal.privacy.dp_sgd import DPSGD

@@ -33,11 +33,11 @@ def cached(
     work: Callable[[], Tensors],
     draws: bool = True,
 ) -> Tensors:
-    """`work()`, which must depend on nothing but the other arguments.
+    """`work()`, which must depend on nothing but the other arguments. No `settings`, no cache.
 
     If it `draws` from torch's global generator, that is left as the work would leave it.
     """
-    if network.example.device.type != "cpu":  # a GPU has a generator of its own
+    if settings is None or not network.example.is_cpu:  # a GPU has a generator of its own
         return work()
     digest = hashlib.sha256()
     for tensor in (*inputs, *[torch.get_rng_state()] * draws):
