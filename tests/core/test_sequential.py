@@ -20,7 +20,7 @@ def odd_layers():
 
 
 def odd_convolutions():
-    first = nn.Conv2d(1, 4, 2, padding=1, bias=False), nn.MaxPool2d(2, 1)
+    first = nn.Conv2d(1, 4, 2, padding=1, bias=False), nn.ReLU(), nn.MaxPool2d(2, 1)
     second = nn.Conv2d(4, 2, 2, 2, 1, groups=2), nn.MaxPool2d(2, padding=1), nn.Dropout()
     return nn.Sequential(*first, *second, nn.AvgPool2d(2), nn.Flatten(), nn.Linear(2, 3)).double()
 

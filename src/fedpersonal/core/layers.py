@@ -12,8 +12,11 @@ class Residual(nn.Sequential):
 
 
 class ChannelsLast(nn.Module):
-    """The layout in which convolution and pooling are fastest."""
-
     def forward(self, images: Tensor) -> Tensor:
-        # Spelt out, because vmap refuses `memory_format`.
-        return images.permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2)
+        return channels_last(images)
+
+
+def channels_last(images: Tensor) -> Tensor:
+    """The layout in which convolution and pooling are fastest."""
+    # Spelt out, because vmap refuses `memory_format`.
+    return images.movedim(-3, -1).contiguous().movedim(-1, -3)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fedpersonal.core.layers import ChannelsLast, Residual
+from fedpersonal.core.layers import ChannelsLast, Residual, channels_last
 from fedpersonal.core.tensors import Tensors
 
 # Drops a share of a stack's values. A lone user needs none, and draws from the global generator.
@@ -21,7 +21,7 @@ _Step = Callable[[Tensors, Tensor, Any], Tensor]
 
 ACTIVATIONS = nn.ReLU, nn.LeakyReLU, nn.GELU, nn.SiLU, nn.ELU, nn.Tanh, nn.Sigmoid
 _ELEMENTWISE = *ACTIVATIONS, nn.Identity
-_UNWEIGHTED = *_ELEMENTWISE, nn.Flatten, nn.Dropout, nn.MaxPool2d, nn.AvgPool2d, ChannelsLast
+_UNWEIGHTED = *_ELEMENTWISE, nn.Flatten, nn.MaxPool2d, nn.AvgPool2d, ChannelsLast
 
 
 @dataclass(frozen=True)
@@ -73,6 +73,9 @@ def _joined(layers: list[nn.Module], names: Mapping[int, str], stacked: bool) ->
     steps: list[_Step] = []
     layer: nn.Module | None = None
     while layers:
+        if [type(each) for each in layers[:3]] == [nn.Conv2d, nn.ReLU, nn.MaxPool2d]:
+            # max(relu(x)) = relu(max(x)), of far fewer values.
+            layers = [layers[0], layers[2], layers[1], *layers[3:]]
         layer, *layers = layers
         if type(layer) is Residual:
             inner = _joined([each for child in layer for each in _layers(child)], names, stacked)
@@ -121,12 +124,14 @@ def _for_user(layer: Any) -> Callable[..., Tensor] | None:
         return functional.linear
     if kind is nn.Conv2d and layer.padding_mode == "zeros":
         options = layer.stride, layer.padding, layer.dilation, layer.groups
-        return lambda x, weight, bias=None: functional.conv2d(x, weight, bias, *options)
+        return lambda x, w, b=None: functional.conv2d(channels_last(x), w, b, *options)
     if kind is nn.GroupNorm:
         return lambda x, w=None, b=None: functional.group_norm(x, layer.num_groups, w, b, layer.eps)
     if kind is nn.LayerNorm:
         shape = layer.normalized_shape
         return lambda x, w=None, b=None: functional.layer_norm(x, shape, w, b, layer.eps)
+    if kind is nn.Dropout:  # it draws in the order of memory
+        return lambda x: layer.forward(x.contiguous())
     return layer.forward if kind in _UNWEIGHTED else None
 
 
