@@ -87,7 +87,7 @@ def type_text(annotation: Any, constraints: Iterable[Any] = ()) -> str:
     if origin in (Union, UnionType):
         return " or ".join(type_text(part, constraints) for part in parts if part is not NoneType)
     if origin is Literal:
-        return in_words(parts, "or")
+        return in_words((str(p).lower() if isinstance(p, bool) else p for p in parts), "or")
     if origin is list:
         return f"list of {type_text(parts[0])}"
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):

@@ -180,7 +180,7 @@ class Federation:
         learner = learner_of(self.model, schema, device)
         self.stacking = Stacking.one_by_one("as the test asks")
         if stack:  # the kind of device whose rule decides
-            self.stacking = Stacking.choose(learner, stack)
+            self.stacking = Stacking.choose(learner, stack, always=True)
 
         def open_node(context, config):
             at = context.node_config["partition-id"]

@@ -70,6 +70,8 @@ class Registration(Body):
     has_privacy_mods: bool = False
     simulated: bool = False
     stacking: Reason = ""
+    # Those that may stack, where not all may.
+    stacking_methods: list[str] = Field([], exclude_if=lambda names: not names)
 
 
 class Request(Body):

@@ -1,7 +1,7 @@
 """When users are stacked, and with whom."""
 
 import pytest
-from helpers import learner_of, network, split_network
+from helpers import Federation, learner_of, network, split_network
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
@@ -38,3 +38,20 @@ def test_groups_hold_everyone_once_and_keep_to_their_limits(sizes):
     for own in ([sizes[at] for at in group] for group in groups if len(group) > 1):
         assert 3 <= len(own) <= 6
         assert 0 < max(own) <= min(2 * min(own), MAX_ROWS / len(own))
+
+
+@pytest.mark.parametrize(
+    ("device", "always", "method", "stacks"),
+    [
+        ("cuda", False, "afml", True),
+        ("cuda", False, "ditto", False),
+        ("cuda", True, "ditto", True),
+        ("cpu", False, "ditto", True),
+    ],
+)
+def test_a_gpu_stacks_untried_methods_only_if_told_to(device, always, method, stacks):
+    federation = Federation(nodes=1)
+    federation.stacking = Stacking.choose(learner_of(federation.model), device, always)
+    federation.start(method)
+    metrics = federation.result.train_metrics_clientapp[1]
+    assert metrics["stacked"] == metrics["users"] * stacks

@@ -89,6 +89,7 @@ def register(node: Node, has_epsilon: bool = False) -> RecordDict:
             has_privacy_mods=node.has_privacy_mods,
             simulated=node.simulated,
             stacking=node.stacking.rule,
+            stacking_methods=list(node.stacking.methods),
         )
     )
 

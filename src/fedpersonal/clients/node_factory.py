@@ -96,7 +96,8 @@ def node_of(dataset: FederatedDataset, job: Job) -> Node:
 
     stacking = Stacking.one_by_one("runtime.stack_users is off")
     if job.stack_users:
-        stacking = Stacking.choose(Learner(network, dataset.schema.task), device.type)
+        learner = Learner(network, dataset.schema.task)
+        stacking = Stacking.choose(learner, device.type, always=job.stack_users == "always")
     return Node(
         partition=0,
         partitions=1,

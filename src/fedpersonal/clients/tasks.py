@@ -140,7 +140,9 @@ class Tasks:
                 self.stack_error = self.stack_error or describe(error)
 
         stacks = self.method.can_stack and not isinstance(self.request.aggregator, RowGaussian)
-        stacking = self.node.stacking if stacks else Stacking.one_by_one("")
+        stacking = (
+            self.node.stacking.of_method(self.method.name) if stacks else Stacking.one_by_one("")
+        )
         for_each_user(loaded(), step, self.learner, stacking, on_error)
 
     def _client(

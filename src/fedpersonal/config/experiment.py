@@ -58,6 +58,7 @@ def parse_dataset(given: Any) -> DatasetSettings:
 Population = Literal["unseen", "seen"]
 Populations = Annotated[list[Population], BeforeValidator(listed)]
 Device = Literal["auto", "cpu", "cuda"]
+StackUsers = Literal[True, False, "always"]
 AnyDataset = Annotated[SerializeAsAny[DatasetSettings], BeforeValidator(parse_dataset)]
 
 SWEEPABLE = ("dataset.", "model.", "methods.", "rounds", "users_per_round", "failure_rate")
@@ -97,8 +98,9 @@ class RuntimeSettings(Settings):
     """Where users train. `auto` takes a GPU if there is one."""
     gpus_per_worker: Annotated[float, Field(gt=0, le=1)] | None = None
     """A worker's share of a GPU. By default the workers share the GPUs evenly."""
-    stack_users: bool = True
-    """Whether to train several users as one tensor program, where that is quicker."""
+    stack_users: StackUsers = True
+    """Whether to train several users as one tensor program, where that is quicker. On a GPU, `true`
+    does so only for the methods that have been tried there, and `always` for all that can."""
     address: Annotated[str, Field(min_length=1)] | None = None
     """The Ray cluster to join, as `HOST:PORT` or `auto`. Without one, a run is on this machine."""
     timeout: Positive = 3600.0
@@ -127,7 +129,7 @@ class Job(Settings):
     model: ModelSettings
     seed: int
     device: Device
-    stack_users: bool
+    stack_users: StackUsers
     failure_rate: Share = 0.0
 
 

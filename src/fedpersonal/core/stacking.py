@@ -21,21 +21,28 @@ MAX_ROWS = 2**14
 MIN_USERS = 3
 # The largest user of a stack has at most this many times the rows of the smallest.
 SIZE_RATIO = 2
+# The methods whose stacks have been run on a GPU. Others stack there only if they are told to.
+TRIED_ON_A_GPU = "fedavg-ft", "fedmaml", "fedper-meta", "afml"
+UNTRIED = "this method's stacks are untried on a GPU, and `runtime.stack_users` is not `always`"
 
 
 @dataclass(frozen=True)
 class Stacking:
-    """`max_users` is 1 where users go one by one. `rule` says which they do, and why."""
+    """`max_users` is 1 where users go one by one. `rule` says which they do, and why.
+
+    `methods` names those that may stack, where not all may.
+    """
 
     max_users: int
     rule: str
+    methods: tuple[str, ...] = ()
 
     @classmethod
     def one_by_one(cls, reason: str) -> "Stacking":
         return cls(1, f"one by one: {reason}")
 
     @classmethod
-    def choose(cls, learner: Learner, device_type: str) -> "Stacking":
+    def choose(cls, learner: Learner, device_type: str, always: bool = False) -> "Stacking":
         network = learner.network
         allowed: tuple[type, ...] = (*_DENSE, *ACTIVATIONS)
         if device_type == "cuda":
@@ -56,7 +63,13 @@ class Stacking:
         if not direct and not _can_run(StackedLearner(network, learner.task)):
             return cls.one_by_one("torch.vmap cannot run the network")
         sizes = f"if their sizes are within {SIZE_RATIO} times"
-        return cls(max_users, f"stacked: {MIN_USERS} to {max_users} users may join, {sizes}")
+        rule = f"stacked: {MIN_USERS} to {max_users} users may join, {sizes}"
+        return cls(max_users, rule, TRIED_ON_A_GPU if device_type == "cuda" and not always else ())
+
+    def of_method(self, name: str) -> "Stacking":
+        if self.methods and name not in self.methods:
+            return self.one_by_one(UNTRIED)
+        return self
 
     def groups(self, sizes: Sequence[int]) -> list[list[int]]:
         """Positions in `sizes` that go together."""

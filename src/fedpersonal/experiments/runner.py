@@ -8,6 +8,7 @@ from typing import Any
 from flwr.serverapp import Grid
 
 from fedpersonal.config.experiment import Experiment, Trial
+from fedpersonal.core.stacking import UNTRIED
 from fedpersonal.errors import (
     NO_ROWS,
     BadInputError,
@@ -166,8 +167,11 @@ def _stacking(rounds: Rounds) -> str:
         return f"{rule}; {failure}" if federation.stack_error else rule
     if federation.stack_error:
         return f"one by one: {failure}"
-    if not rounds.strategy.round_method.can_stack:
+    method, allowed_methods = rounds.strategy.round_method, federation.directory.stacking_methods
+    if not method.can_stack:
         return "one by one: as the method needs"
+    if allowed_methods and method.name not in allowed_methods:
+        return f"one by one: {UNTRIED}"
     return (
         "one by one: no node had enough users of like size" if rule.startswith("stacked") else rule
     )

@@ -30,6 +30,7 @@ class UserDirectory:
         first = everyone[0]
         self.schema, self.data_hash = first.data_schema, first.data_hash
         self.network, self.stacking = first.network, first.stacking
+        self.stacking_methods = first.stacking_methods
         self.frozen_hashes = {
             name: {registration.frozen_hashes.get(name) for registration in everyone}
             for name in first.frozen_hashes
