@@ -2,8 +2,9 @@
 
 import csv
 import json
+import sqlite3
 from collections import OrderedDict
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
 from dataclasses import replace
 from unittest.mock import patch
 
@@ -30,7 +31,7 @@ from fedpersonal.models.factory import build_network
 from fedpersonal.registry import METHODS
 from fedpersonal.runtime.inline import InlineGrid
 from fedpersonal.schema import Role, Schema, Task, UserInfo
-from fedpersonal.storage import load_tensors
+from fedpersonal.storage import deserialized, load_tensors
 from fedpersonal.strategies import PersonalizedStrategy
 from fedpersonal.strategies.schedule import Schedule
 
@@ -249,10 +250,15 @@ def manifest(folder):
 
 
 def saved_tensors(folder, part="models"):
+    files = {path: load_tensors(path, "")[0] for path in (folder / part).rglob("*.safetensors")}
+    for path in (folder / part).glob("*.sqlite"):
+        with closing(sqlite3.connect(path)) as database:
+            rows = database.execute("SELECT user, state FROM states")
+            files |= {path / user: deserialized(state) for user, state in rows}
     return {
         f"{path.relative_to(folder)}:{name}": tensor
-        for path in sorted((folder / part).rglob("*.safetensors"))
-        for name, tensor in load_tensors(path, "")[0].items()
+        for path in sorted(files)
+        for name, tensor in files[path].items()
     }
 
 

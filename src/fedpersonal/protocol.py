@@ -9,19 +9,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
-import safetensors.numpy
-import safetensors.torch
 from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from fedpersonal.aggregator import Aggregator, AnyAggregator
-from fedpersonal.core.tensors import Tensors, cloned
+from fedpersonal.core.tensors import Tensors
 from fedpersonal.errors import BadInputError, BadMessageError, describe, one_line
 from fedpersonal.methods.base import AnyMethod
 from fedpersonal.methods.exchange import Reason, Result
 from fedpersonal.privacy.settings import PrivacySettings
 from fedpersonal.schema import NetworkInfo, NumberedUsers, Schema, UserInfo
-from fedpersonal.storage import storable
+from fedpersonal.storage import deserialized, serialized
 
 # The tasks that every node knows. A method may add its own.
 TRAIN, EVALUATE, EXPORT = "train", "evaluate", "export"
@@ -133,12 +131,7 @@ def message_type(task: str) -> str:
 
 
 def pack(tensors: Tensors) -> ArrayRecord:
-    stored = storable(tensors)
-    if any(t.is_floating_point() and t.itemsize < 4 for t in stored.values()):
-        # NumPy lacks bfloat16. Torch's writer refuses tensors that share their memory.
-        blob = safetensors.torch.save(cloned(stored))
-    else:  # the same bytes, several times sooner
-        blob = safetensors.numpy.save({name: tensor.numpy() for name, tensor in stored.items()})
+    blob = serialized(tensors)
     array = Array(dtype="uint8", shape=(len(blob),), stype=_BLOB, data=blob)
     return ArrayRecord({"tensors": array})
 
@@ -146,9 +139,11 @@ def pack(tensors: Tensors) -> ArrayRecord:
 def unpack(arrays: ArrayRecord) -> Tensors:
     if [array.stype for array in arrays.values()] != [_BLOB]:
         return dict(arrays.to_torch_state_dict())
-    tensors = safetensors.torch.load(arrays["tensors"].data)
-    # The format keeps no order, and the last bit of a norm depends on it.
-    return dict(sorted(tensors.items()))
+    return deserialized(blob_of(arrays))
+
+
+def blob_of(packed: ArrayRecord) -> bytes:
+    return packed["tensors"].data
 
 
 def write(

@@ -14,10 +14,11 @@ from types import SimpleNamespace
 from typing import Any
 
 import safetensors
+import safetensors.numpy
 import safetensors.torch
 import torch
 
-from fedpersonal.core.tensors import Tensors
+from fedpersonal.core.tensors import Tensors, cloned
 from fedpersonal.errors import BadInputError
 
 # Of run folders and of every file in them.
@@ -103,11 +104,24 @@ def storable(tensors: Tensors) -> Tensors:
     return {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
 
 
-def save_tensors(path: Path, tensors: Tensors, notes: dict[str, Any], durably: bool = True) -> None:
-    copies = {name: tensor.clone() for name, tensor in storable(tensors).items()}
-    notes = {"format": FORMAT_VERSION, **notes, "crc32": checksum(copies)}
-    metadata = {"fedpersonal": json.dumps(notes)}
-    replace_file(path, safetensors.torch.save(copies, metadata), durably=durably)
+def serialized(tensors: Tensors, metadata: dict[str, str] | None = None) -> bytes:
+    stored = storable(tensors)
+    if any(t.is_floating_point() and t.itemsize < 4 for t in stored.values()):
+        # NumPy lacks bfloat16. Torch's writer refuses tensors that share their memory.
+        return safetensors.torch.save(cloned(stored), metadata)
+    # The same bytes, several times sooner.
+    return safetensors.numpy.save({name: t.numpy() for name, t in stored.items()}, metadata)
+
+
+def deserialized(content: bytes) -> Tensors:
+    # The format keeps no order, and the last bit of a norm depends on it.
+    return dict(sorted(safetensors.torch.load(content).items()))
+
+
+def save_tensors(path: Path, tensors: Tensors, notes: dict[str, Any]) -> None:
+    stored = storable(tensors)
+    notes = {"format": FORMAT_VERSION, **notes, "crc32": checksum(stored)}
+    replace_file(path, serialized(stored, {"fedpersonal": json.dumps(notes)}))
 
 
 def open_tensors(path: Path, remedy: str) -> tuple[Any, dict[str, Any]]:

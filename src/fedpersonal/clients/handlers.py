@@ -13,6 +13,7 @@ from fedpersonal.clients.consent import Consent, allowed_imports, is_simulated, 
 from fedpersonal.clients.node import Node
 from fedpersonal.clients.privacy import check_counted, withheld, without_row_counts
 from fedpersonal.clients.tasks import Tasks
+from fedpersonal.core.tensors import Tensors
 from fedpersonal.errors import BadInputError
 from fedpersonal.frozen import Frozen
 from fedpersonal.metrics import load_metric
@@ -54,8 +55,9 @@ def add_handlers(
                 elif kind == wire.MESSAGE_TYPE:
                     content = secure_sums.answer_step(node, message.content)
                 else:
-                    plain = reply(node, kind, message.content)
-                    content = secure_sums.conceal(node, message.content, plain)
+                    request = protocol.read_body(message.content, Request)
+                    plain = reply(node, kind, request, protocol.read_tensors(message.content))
+                    content = secure_sums.conceal(node, request, message.content, plain)
         except BadInputError as error:
             # Flower would wrap a raised error in tracebacks, and this one is for the user.
             content = protocol.write(Refusal(reason=str(error)))
@@ -94,9 +96,10 @@ def register(node: Node, has_epsilon: bool = False) -> RecordDict:
     )
 
 
-def reply(node: Node, message_type: str, content: RecordDict, withhold: bool = True) -> RecordDict:
+def reply(
+    node: Node, message_type: str, request: Request, received: Tensors, withhold: bool = True
+) -> RecordDict:
     """A site does not `withhold` here, since it keeps its users' scores and errors first."""
-    request, received = protocol.read_body(content, Request), protocol.read_tensors(content)
     if node.has_privacy_mods and not wrappers.stays_private(request, message_type):
         raise BadInputError(wrappers.NOT_PRIVATE)
     for name in request.metrics:  # so that one that may not be imported is refused as a whole

@@ -28,9 +28,8 @@ LOST = "its node has lost its part of the secure sum"
 _STATE = "fedpersonal secure sum"
 
 
-def conceal(node: Node, asked: RecordDict, answer: RecordDict) -> RecordDict:
-    """What leaves the node in place of its plain `answer` to a request."""
-    request = protocol.read_body(asked, Request)
+def conceal(node: Node, request: Request, asked: RecordDict, answer: RecordDict) -> RecordDict:
+    """What leaves the node in place of its plain `answer` to the request in `asked`."""
     check_request(request)
     if not is_summed(request):
         return answer

@@ -10,12 +10,22 @@ from flwr.app import ArrayRecord
 
 from fedpersonal import protocol
 from fedpersonal.clients.node import Node
-from fedpersonal.core.tensors import Tensors, cloned, with_prefix
+from fedpersonal.core.tensors import Tensors, with_prefix
 from fedpersonal.frozen import Frozen
 from fedpersonal.models.factory import saved_arguments
-from fedpersonal.storage import digest, load_tensors, model_file, save_tensors
+from fedpersonal.storage import (
+    deserialized,
+    digest,
+    load_tensors,
+    model_file,
+    replace_file,
+    save_tensors,
+    serialized,
+)
 
 STATE = "state"
+# A user's state after each round that a run may go back to. It is stored as `round/name`.
+Versions = dict[int | None, Tensors]
 
 
 class Store:
@@ -31,6 +41,8 @@ class Store:
         self._node, self._request = node, request
         self._frozen = Frozen(node.network.frozen if request.method.uses_network else {})
         self._tag = self.tag_of(request)
+        folder = node.folder or node.scratch
+        self._folder = folder and folder / "state" / self._tag
         for key in list(node.state):
             if key.startswith(self.prefix) and not key.startswith(self.prefix + self._tag):
                 del node.state[key]
@@ -44,43 +56,47 @@ class Store:
         return path.exists() if path else self._key(what, user) in self._node.state
 
     def put(self, what: str, user: str, tensors: Tensors) -> None:
-        if path := self._path(what, user):
-            save_tensors(path, tensors, self._notes(user), durably=self._node.folder is not None)
-        else:
+        if not (path := self._path(what, user)):
             self._node.state[self._key(what, user)] = protocol.pack(tensors)
+        elif self._node.folder:
+            save_tensors(path, tensors, self._notes(user))
+        else:
+            replace_file(path, serialized(tensors), durably=False)
 
     def get(self, what: str, user: str) -> Tensors:
-        path, key = self._path(what, user), self._key(what, user)
-        if path and path.exists():
+        if self._node.folder and (path := self._path(what, user)) and path.exists():
             tensors = load_tensors(path, "run again")[0]
-        elif key in self._node.state:
-            tensors = protocol.unpack(cast(ArrayRecord, self._node.state[key]))
+        elif blob := self.blob(what, user):
+            tensors = deserialized(blob)
         else:
             raise LookupError(f"its node has lost its {what}")
         return {name: tensor.to(self._node.device) for name, tensor in tensors.items()}
+
+    def blob(self, what: str, user: str) -> bytes:
+        """An entry as it is kept, in the safetensors format. It is empty if there is none."""
+        if path := self._path(what, user):
+            with suppress(FileNotFoundError):
+                return path.read_bytes()
+        packed = self._node.state.get(self._key(what, user))
+        return protocol.blob_of(cast(ArrayRecord, packed)) if packed else b""
 
     def remove(self, what: str, user: str) -> None:
         self._node.state.pop(self._key(what, user), None)
         if path := self._path(what, user):
             path.unlink(missing_ok=True)
 
-    def versions(self, user: str) -> Tensors:
-        """The user's state as `round/name`, for each round that a run may go back to."""
+    def versions(self, user: str) -> Versions:
         with suppress(LookupError):
-            return self.get(STATE, user)
+            return protocol.by_number(self.get(STATE, user))
         return {}
 
-    def state_after(self, user: str, server_round: int) -> Tensors:
-        by_round = protocol.by_number(self.versions(user))
-        return by_round.get(_latest(by_round, server_round), {})
-
-    def keep_state(self, user: str, state: Tensors) -> None:
-        now, by_round = self._request.round, protocol.by_number(self.versions(user))
+    def keep_state(self, user: str, state: Tensors, earlier: Versions) -> None:
+        now = self._request.round
         kept = with_prefix(f"{now}/", state)
         for needed in self._request.needed_rounds:
-            version = _latest(by_round, min(needed, now - 1))
-            kept |= with_prefix(f"{version}/", by_round.get(version, {}))
-        self.put(STATE, user, cloned(kept))
+            version = _latest(earlier, min(needed, now - 1))
+            kept |= with_prefix(f"{version}/", earlier.get(version, {}))
+        self.put(STATE, user, kept)
 
     def keep_model(self, user: str | None, tensors: Tensors, epochs: int | None = None) -> None:
         """For the owner to load. Without a user, the shared model."""
@@ -102,8 +118,7 @@ class Store:
         return f"{self.prefix}{self._tag}/{what}/{user}"
 
     def _path(self, what: str, user: str) -> Path | None:
-        folder = self._node.folder or self._node.scratch
-        return folder and folder / "state" / self._tag / f"{digest(what)}-{model_file(user)}"
+        return self._folder and self._folder / f"{digest(what)}-{model_file(user)}"
 
 
 @dataclass(frozen=True)
@@ -121,6 +136,10 @@ class OwnStore:
 
     def put(self, what: str, tensors: Tensors) -> None:
         self._store.put(what, self._user, tensors)
+
+
+def state_after(versions: Versions, server_round: int) -> Tensors:
+    return versions.get(_latest(versions, server_round), {})
 
 
 def _latest(rounds: Iterable[int | None], until: int) -> int:

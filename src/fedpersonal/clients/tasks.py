@@ -13,7 +13,7 @@ from fedpersonal.clients.cohorts import Cohorts
 from fedpersonal.clients.flops import UpdateCost
 from fedpersonal.clients.groups import Group, Stack, for_each_user, seed_globally
 from fedpersonal.clients.node import Node
-from fedpersonal.clients.store import STATE, OwnStore, Store
+from fedpersonal.clients.store import STATE, OwnStore, Store, Versions, state_after
 from fedpersonal.clients.user_models import MODEL, UserModels
 from fedpersonal.core.aggregation import WeightedMean
 from fedpersonal.core.examples import Examples, Randomness, TrainRows
@@ -154,12 +154,14 @@ class Tasks:
         weights, schema = learner.working_copy(weights), self.node.schema
         return Client(learner, weights, rows, generator, schema, self.request.round)
 
-    def _client_of(self, group: Group, generator: Randomness, state_round: int) -> Client:
-        shared, states = self.shared, []
-        if self.method.keeps_state:
-            shared = shared | self.method.first_state(shared)
-            states = [self.store.state_after(user, state_round) for user in group.users]
-        weights = group.weights(shared, states)
+    def _versions(self, group: Group) -> list[Versions]:
+        return list(map(self.store.versions, group.users)) if self.method.keeps_state else []
+
+    def _client_of(
+        self, group: Group, generator: Randomness, versions: list[Versions], state_round: int
+    ) -> Client:
+        shared = self.shared | self.method.first_state(self.shared) if versions else self.shared
+        weights = group.weights(shared, [state_after(own, state_round) for own in versions])
         return self._client(group.learner, weights, group.train_rows(), generator)
 
     def _train(self) -> None:
@@ -190,7 +192,8 @@ class Tasks:
 
         def step(group: Group) -> None:
             generator = group.generator(request.seed, "train", request.round)
-            client = self._client_of(group, generator, request.round - 1)
+            versions = self._versions(group)
+            client = self._client_of(group, generator, versions, request.round - 1)
             if isinstance(aggregator, RowGaussian):
                 client = replace(client, dp_sgd=aggregator.dp_sgd(*group.users))
             tensors, loss, weight = checks.client_update(method, client, personal)
@@ -211,8 +214,9 @@ class Tasks:
                 update |= group.learner.per_user(per_user)(contiguous(floating(update)))
             if method.keeps_state:
                 kept = {name: t for name, t in tensors.items() if name not in uploaded}
-                for name, state in _unstacked(group, kept).items():
-                    self.store.keep_state(name, state)
+                states = _unstacked(group, kept).items()
+                for (name, state), earlier in zip(states, versions, strict=True):
+                    self.store.keep_state(name, state, earlier)
             mean.add_stack(group.by_user(update), shares)
             self._by_user |= results
 
@@ -229,7 +233,7 @@ class Tasks:
             yield 0, self._models.whole(self._models.get(user))
             return
         generator = group.generator(self.request.seed, "personalize")
-        client = self._client_of(group, generator, self.request.round)
+        client = self._client_of(group, generator, self._versions(group), self.request.round)
         # A user without train rows is served by the shared model.
         for count in (count for count in epochs if count == 0 or not len(client.rows.all)):
             yield count, self._models.whole(self.method.personal_model(client))
@@ -306,7 +310,10 @@ class Tasks:
             match task:
                 case protocol.BACKUP:
                     self._models.check_export()
-                    return Result(tensors=self.store.versions(user))
+                    blob = bytearray(self.store.blob(STATE, user))
+                    return Result(
+                        tensors={STATE: torch.asarray(blob, dtype=torch.uint8)} if blob else {}
+                    )
                 case protocol.RESTORE:
                     self.store.put(STATE, user, payload)
                 case protocol.FORGET:

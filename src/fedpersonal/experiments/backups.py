@@ -1,52 +1,108 @@
 """A simulation's copy of its users' state, beside a checkpoint. Real nodes have their own disks."""
 
+import sqlite3
+import zlib
 from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from itertools import islice
 from pathlib import Path
 
 from fedpersonal import protocol
 from fedpersonal.core.tensors import Tensors
-from fedpersonal.errors import RunFailedError
+from fedpersonal.errors import BadInputError, RunFailedError
 from fedpersonal.methods.exchange import Call
-from fedpersonal.storage import load_tensors, model_file, open_tensors, save_tensors
+from fedpersonal.storage import (
+    FORMAT_VERSION,
+    as_bytes,
+    check_format,
+    deserialized,
+    load_tensors,
+)
 from fedpersonal.strategies.directory import in_batches
 from fedpersonal.strategies.strategy import PersonalizedStrategy
 
-USERS_AT_ONCE = 10
+# Of the models of the users who are fetched together.
+BYTES_AT_ONCE = 2**23
+MIN_USERS_AT_ONCE = 10
+REMEDY = "run in a new folder"
 
 
 class Backups:
-    """A user's file also has the versions that the checkpoint before needs, so it may be newer."""
+    """A user's state also has the versions that the checkpoint before needs, so it may be newer.
 
-    def __init__(self, strategy: PersonalizedStrategy, folder: Path) -> None:
-        self._strategy, self._folder = strategy, folder
+    It is in one SQLite file, since a file for each user would wait for the disk thousands of times.
+    """
+
+    def __init__(self, strategy: PersonalizedStrategy, checkpoint: Path, model_bytes: int) -> None:
+        self._strategy, self._path = strategy, checkpoint.with_suffix(".sqlite")
         self._needed = strategy.round_method.keeps_state and not strategy.directory.keeps_models
+        self._at_once = max(BYTES_AT_ONCE // max(model_bytes, 1), MIN_USERS_AT_ONCE)
         self.changed = set[str]()
 
     def save(self) -> None:
-        directory = self._strategy.directory
-        present = [
-            u for u in self.changed if self._needed and directory.host(u) not in directory.away
-        ]
-        for users in in_batches(sorted(present), USERS_AT_ONCE):
-            for user, versions in self._call(protocol.BACKUP, list(map(Call, users))):
-                save_tensors(self._folder / model_file(user), versions, {"user": user})
+        if self._needed:
+            directory = self._strategy.directory
+            present = sorted(u for u in self.changed if directory.host(u) not in directory.away)
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            with self._database() as database:
+                database.executemany("REPLACE INTO states VALUES (?, ?, ?)", self._fetch(present))
         self.changed.clear()
 
     def restore(self) -> None:
-        paths = self._folder.glob("*.safetensors") if self._needed else ()
-        saved = sorted(open_tensors(path, "run in a new folder")[1]["user"] for path in paths)
-        for users in in_batches(saved, USERS_AT_ONCE):
-            files = {user: self._folder / model_file(user) for user in users}
-            calls = [
-                Call(u, load_tensors(file, "run in a new folder")[0]) for u, file in files.items()
-            ]
-            list(self._call(protocol.RESTORE, calls))
+        if self._needed:
+            for saved in self._of_single_files(), self._of_database():
+                while calls := list(islice(saved, self._at_once)):
+                    self._call(protocol.RESTORE, calls)
 
-    def _call(self, task: str, calls: list[Call]) -> Iterator[tuple[str, Tensors]]:
+    def discard(self) -> None:
+        """Without its checkpoint, it is of rounds that will be run again."""
+        self._path.unlink(missing_ok=True)
+
+    def _fetch(self, users: list[str]) -> Iterator[tuple[str, memoryview, int]]:
+        for batch in in_batches(users, self._at_once):
+            for user, sent in self._call(protocol.BACKUP, list(map(Call, batch))).items():
+                if sent:
+                    yield user, (state := as_bytes(sent["state"])), zlib.crc32(state)
+
+    def _of_database(self) -> Iterator[Call]:
+        if not self._path.exists():
+            return
+        with self._database() as database:
+            for user, state, crc32 in database.execute("SELECT user, state, crc32 FROM states"):
+                if zlib.crc32(state) != crc32:
+                    raise BadInputError(f"{self._path} is damaged; {REMEDY}")
+                yield Call(user, deserialized(state))
+
+    def _of_single_files(self) -> Iterator[Call]:
+        """As the first release kept it."""
+        for path in sorted(self._path.with_suffix("").glob("*.safetensors")):
+            state, notes = load_tensors(path, REMEDY)
+            yield Call(notes["user"], state)
+
+    @contextmanager
+    def _database(self) -> Iterator[sqlite3.Connection]:
+        """What the block changes is kept whole or not at all."""
+        try:
+            with closing(sqlite3.connect(self._path)) as database, database:
+                (version,) = database.execute("PRAGMA user_version").fetchone()
+                if version:
+                    check_format({"format": version}, self._path)
+                else:
+                    database.executescript(
+                        "BEGIN; CREATE TABLE states (user TEXT PRIMARY KEY, state BLOB, crc32 INT);"
+                        f"PRAGMA user_version = {FORMAT_VERSION}; COMMIT;"
+                    )
+                yield database
+        except sqlite3.OperationalError as error:  # such as a full disk
+            raise OSError(f"cannot use {self._path}: {error}") from None
+        except sqlite3.DatabaseError as error:
+            raise BadInputError(f"{self._path} is damaged ({error}); {REMEDY}") from None
+
+    def _call(self, task: str, calls: list[Call]) -> dict[str, Tensors]:
         results = self._strategy.federation.call(task, calls, method=self._strategy.round_method)
         for call, result in zip(calls, results, strict=True):
             if result.error:
                 raise RunFailedError(
                     f"the state of {call.user} cannot be checkpointed: {result.error}"
                 )
-            yield call.user, result.tensors
+        return {call.user: result.tensors for call, result in zip(calls, results, strict=True)}

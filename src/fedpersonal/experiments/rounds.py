@@ -12,7 +12,14 @@ from flwr.serverapp import Grid
 
 from fedpersonal import protocol
 from fedpersonal.config.experiment import Trial
-from fedpersonal.core.tensors import Tensors, cloned, under_prefix, upcast, with_prefix
+from fedpersonal.core.tensors import (
+    Tensors,
+    cloned,
+    tensor_bytes,
+    under_prefix,
+    upcast,
+    with_prefix,
+)
 from fedpersonal.errors import MethodFailedError, all_failed
 from fedpersonal.experiments.backups import Backups
 from fedpersonal.experiments.folder import RunFolder
@@ -83,9 +90,11 @@ class Rounds:
         self._best: float | None = None
         self.checkpoint = self._checkpoint(trial)
         federation.sums_folder = self.checkpoint.with_suffix(".sums")
-        self._backups = Backups(self.strategy, self.checkpoint.with_suffix(""))
+        self._backups = Backups(self.strategy, self.checkpoint, tensor_bytes(weights))
         if self.checkpoint.exists():
             self._restore()
+        else:
+            self._backups.discard()
 
     @property
     def chosen(self) -> Tensors:

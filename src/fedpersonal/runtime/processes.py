@@ -1,6 +1,7 @@
 """A Grid whose workers are forks of this process, and so start with all that it has imported."""
 
 import ctypes
+import gc
 import multiprocessing
 import os
 import pickle
@@ -58,6 +59,8 @@ def _serve(worker: Worker, pipe: Connection, server: int) -> None:
     os.environ.update(OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
     threadpool_limits(1)
     torch.set_num_threads(1)
+    # Or each full collection would go through, and so copy, all that the server has imported.
+    gc.freeze()
     while os.getppid() == server:
         pipe.send_bytes(pickle.dumps(worker.work(pickle.loads(pipe.recv_bytes()))))
 

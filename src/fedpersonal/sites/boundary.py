@@ -95,8 +95,8 @@ class Boundary:
         users = [self._users[user].id for user in request.users]
         parts = {self._users[user].id: count for user, count in request.parts.items()}
         request = request.model_copy(update={"users": users, "parts": parts})
-        asked = protocol.write(request, content.array_records["arrays"])
-        answer = handlers.reply(self.node, message_type, asked, withhold=False)
+        received = protocol.read_tensors(content)
+        answer = handlers.reply(self.node, message_type, request, received, withhold=False)
         reply = protocol.read_body(answer, Reply)
         self._keep(request, reply)
         told = Reply(

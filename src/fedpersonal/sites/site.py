@@ -237,12 +237,12 @@ class Site:
             partial(self._boundary.reply, message.metadata.message_type, message.content),
             None,
         )
+        request = protocol.read_body(message.content, protocol.Request)
         if self._data.privacy.epsilon:
-            request = protocol.read_body(message.content, protocol.Request)
             charge = charge_of(request, self._boundary.node.schema)
         versions = self._following.data_hash
         plain = self._budget.answer(versions, charge, message.content, reply) if charge else reply()
-        return secure_sums.conceal(self._boundary.node, message.content, plain)
+        return secure_sums.conceal(self._boundary.node, request, message.content, plain)
 
     def _secure_sum(self, message: Message) -> RecordDict:
         step = protocol.read_body(message.content, wire.SumRequest)
