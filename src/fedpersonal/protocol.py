@@ -26,6 +26,7 @@ TRAIN, EVALUATE, EXPORT = "train", "evaluate", "export"
 PERSONALIZE, FORGET = "personalize", "forget"  # make and drop an ExchangeMethod's model
 FETCH, DELIVER = "fetch", "deliver"  # samples, from their owner and to their receiver
 BACKUP, RESTORE = "backup", "restore"  # users' state, for the checkpoints of a simulation
+STATE = "state"  # its name in a backup, and on its node
 HELD, BLEND = "held", "blend"  # whether a node has a fit's candidate; a user's blend of them
 
 # Flower's message types.

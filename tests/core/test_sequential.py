@@ -6,9 +6,12 @@ from helpers import SCHEMAS, examples, learner_of, network, split_network
 from torch import nn
 from torch.func import functional_call
 
+from fedpersonal.core.learner import Learner
+from fedpersonal.core.network import Network
 from fedpersonal.core.sgd import SGD
 from fedpersonal.core.stacks import StackedLearner
 from fedpersonal.core.tensors import cloned, gradient
+from fedpersonal.schema import Task
 
 
 def odd_layers():
@@ -61,6 +64,21 @@ def test_outputs_and_gradients_are_the_modules(build, kind, users):
     itself = learner.per_user(lambda own, rows: functional_call(model, own, rows))
     expected = with_gradient(lambda own: itself(own, inputs), weights)
     torch.testing.assert_close(found, [expected] * 2, rtol=1e-9, atol=1e-9)
+
+
+class Viewing(nn.Linear):
+    def forward(self, images):
+        return super().forward(images.view(len(images), -1))
+
+
+def test_a_head_of_ones_own_may_view_the_features_of_direct_convolutions():
+    model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU(), nn.MaxPool2d(2), Viewing(36, 5))
+    images = torch.randn(6, 3, 8, 8)
+    learner = Learner(Network(model, images, head="3"), Task.CLASSIFICATION)
+    weights = learner.network.weights()
+    assert learner.network.direct("encoder", stacked=False)
+    outputs = learner.head(weights, learner.encoder(weights, images))
+    torch.testing.assert_close(outputs, model(images))
 
 
 class Doubling(nn.Linear):

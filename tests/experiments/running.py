@@ -42,12 +42,12 @@ def accuracy(model, schema, rows):
         return score(["accuracy"], schema, rows.targets, model(rows.inputs))["accuracy"]
 
 
-def assert_same_run(folder, unbroken, order=list):
+def assert_same_run(folder, unbroken, order=list, parts=("models", "checkpoints")):
     """`order` is applied to the rows of users.csv and to the lines of the history."""
     assert manifest(folder)["status"] == "finished"
     for read in (user_rows, history):
         assert order(map(str, read(folder))) == order(map(str, read(unbroken)))
-    for part in ("models", "checkpoints"):
+    for part in parts:
         assert_same(saved_tensors(folder, part), saved_tensors(unbroken, part))
     for path in [*unbroken.glob("sharing/*/users.csv"), *unbroken.glob("validation/*")]:
         assert (folder / path.relative_to(unbroken)).read_text() == path.read_text()

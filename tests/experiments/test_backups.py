@@ -9,6 +9,7 @@ from helpers import run
 
 from fedpersonal.errors import BadInputError
 from fedpersonal.experiments import backups
+from fedpersonal.storage import save_tensors
 
 pytestmark = pytest.mark.usefixtures("made_up_flops")
 
@@ -33,6 +34,8 @@ def execute(path, statement):
         (lambda path: execute(path, "UPDATE states SET state = zeroblob(99)"), "is damaged"),
         (lambda path: path.write_bytes(path.read_bytes()[:5000]), "is damaged"),
         (lambda path: path.write_text("something else" * 20), "is damaged"),
+        (lambda path: path.unlink(), "is missing"),
+        (lambda path: path.write_bytes(b""), "is missing or empty"),
         (lambda path: execute(path, "PRAGMA user_version = 2"), "upgrade fedpersonal"),
     ],
 )
@@ -52,4 +55,5 @@ def test_batches_of_any_size_restore_everyone(database, tmp_path, monkeypatch):
 def test_a_deleted_checkpoint_takes_its_users_state_with_it(database, tmp_path):
     execute(database, "UPDATE states SET user = user || ' of an earlier attempt'")
     database.with_suffix(".safetensors").unlink()
+    save_tensors(database.with_suffix("") / "old.safetensors", {}, {"user": "of the first release"})
     assert_same_run(run(database.parents[1], DITTO), run(tmp_path / "unbroken", DITTO))

@@ -55,7 +55,36 @@ def test_state_on_disk_gives_what_state_in_memory_does(tmp_path, monkeypatch):
     assert len({row["user"] for row in user_rows(on_disk)}) == 12 + 5
     assert history(on_disk)[-1]["validation"] is not None
     monkeypatch.setattr("fedpersonal.experiments.launch.SCRATCH", "unread")
-    assert_same_run(on_disk, run(tmp_path / "memory", *settings))
+    # A state on disk also has the version from before its last round.
+    assert_same_run(on_disk, run(tmp_path / "memory", *settings), parts=["models"])
+
+
+def test_a_round_that_a_dead_worker_has_half_written_is_redone_from_the_same_state(
+    tmp_path, monkeypatch
+):
+    settings = *LAZY, "dataset.training_users=5", "evaluation.every=4"
+    unbroken, answer = run(tmp_path / "unbroken", *settings), NodeHost.answer
+
+    def twice(host, message):
+        if message.metadata.message_type.startswith("train"):
+            answer(host, message)
+        return answer(host, message)
+
+    monkeypatch.setattr(NodeHost, "answer", twice)
+    assert_same_run(run(tmp_path / "redone", *settings), unbroken)
+
+
+def test_the_disk_holds_the_state_of_one_trial_at_a_time(tmp_path, monkeypatch):
+    answer, held = NodeHost.answer, []
+
+    def watched(host, message):
+        reply = answer(host, message)
+        held.append({path.parent for path in tmp_path.glob("checkpoints/nodes/0/**/*training*")})
+        return reply
+
+    monkeypatch.setattr(NodeHost, "answer", watched)
+    run(tmp_path, *LAZY, "methods=[fedper, ditto]")
+    assert (max(map(len, held)), len(set().union(*held))) == (1, 2)
 
 
 def test_lazy_users_need_every_node(tmp_path):

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from shutil import rmtree
 from typing import Any, cast
 
 from flwr.app import ArrayRecord
@@ -13,6 +14,7 @@ from fedpersonal.clients.node import Node
 from fedpersonal.core.tensors import Tensors, with_prefix
 from fedpersonal.frozen import Frozen
 from fedpersonal.models.factory import saved_arguments
+from fedpersonal.protocol import STATE
 from fedpersonal.storage import (
     deserialized,
     digest,
@@ -23,7 +25,6 @@ from fedpersonal.storage import (
     serialized,
 )
 
-STATE = "state"
 # A user's state after each round that a run may go back to. It is stored as `round/name`.
 Versions = dict[int | None, Tensors]
 
@@ -41,8 +42,11 @@ class Store:
         self._node, self._request = node, request
         self._frozen = Frozen(node.network.frozen if request.method.uses_network else {})
         self._tag = self.tag_of(request)
-        folder = node.folder or node.scratch
-        self._folder = folder and folder / "state" / self._tag
+        self._folder = node.folder and node.folder / "state" / self._tag
+        if node.scratch and not node.folder:
+            self._folder = node.scratch / self.prefix / self._tag
+            for earlier in set(self._folder.parent.glob("*")) - {self._folder}:
+                rmtree(earlier)
         for key in list(node.state):
             if key.startswith(self.prefix) and not key.startswith(self.prefix + self._tag):
                 del node.state[key]
@@ -93,7 +97,8 @@ class Store:
     def keep_state(self, user: str, state: Tensors, earlier: Versions) -> None:
         now = self._request.round
         kept = with_prefix(f"{now}/", state)
-        for needed in self._request.needed_rounds:
+        # A disk keeps what a worker wrote before it died, so the round must be repeatable from it.
+        for needed in (*self._request.needed_rounds, *([now] if self._folder else [])):
             version = _latest(earlier, min(needed, now - 1))
             kept |= with_prefix(f"{version}/", earlier.get(version, {}))
         self.put(STATE, user, kept)

@@ -13,7 +13,7 @@ from fedpersonal.clients.cohorts import Cohorts
 from fedpersonal.clients.flops import UpdateCost
 from fedpersonal.clients.groups import Group, Stack, for_each_user, seed_globally
 from fedpersonal.clients.node import Node
-from fedpersonal.clients.store import STATE, OwnStore, Store, Versions, state_after
+from fedpersonal.clients.store import OwnStore, Store, Versions, state_after
 from fedpersonal.clients.user_models import MODEL, UserModels
 from fedpersonal.core.aggregation import WeightedMean
 from fedpersonal.core.examples import Examples, Randomness, TrainRows
@@ -310,12 +310,14 @@ class Tasks:
             match task:
                 case protocol.BACKUP:
                     self._models.check_export()
-                    blob = bytearray(self.store.blob(STATE, user))
+                    blob = bytearray(self.store.blob(protocol.STATE, user))
                     return Result(
-                        tensors={STATE: torch.asarray(blob, dtype=torch.uint8)} if blob else {}
+                        tensors={protocol.STATE: torch.asarray(blob, dtype=torch.uint8)}
+                        if blob
+                        else {}
                     )
                 case protocol.RESTORE:
-                    self.store.put(STATE, user, payload)
+                    self.store.put(protocol.STATE, user, payload)
                 case protocol.FORGET:
                     self.store.remove(MODEL, user)
                 case protocol.HELD if (trial := self.request.candidate) is not None:

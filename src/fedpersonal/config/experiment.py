@@ -153,6 +153,14 @@ class Trial:
         return self.method.rounds_of(self.settings.rounds)
 
     @property
+    def round_numbers(self) -> range:
+        """A method without rounds is validated from the first weights, as its round 0."""
+        return range(1, self.rounds + 1) or range(self.method.by_epochs)
+
+    def validates(self, server_round: int) -> bool:
+        return server_round % self.settings.evaluation.every == 0 or server_round == self.rounds
+
+    @property
     def job(self) -> Job:
         settings = self.settings
         return Job(

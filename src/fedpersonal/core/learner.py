@@ -67,7 +67,8 @@ class Learner:
     def __call__(self, weights: Tensors, inputs: Tensor, rows: Examples | None = None) -> Tensor:
         """`rows` are those that the inputs are of. A stack's dropout needs to know its padding."""
         if direct := self._direct:
-            return direct(weights, self._cast(inputs), self._dropout(rows))
+            # Someone's head or method may `view` the features, which channels-last would refuse.
+            return direct(weights, self._cast(inputs), self._dropout(rows)).contiguous()
         own = {name: weights[name] for name in self.network.names}
         return self.per_user(self._forward)(own, inputs)
 

@@ -25,6 +25,8 @@ from fedpersonal.strategies.strategy import PersonalizedStrategy
 BYTES_AT_ONCE = 2**23
 MIN_USERS_AT_ONCE = 10
 REMEDY = "run in a new folder"
+# For someone who is reading the file.
+WAIT_SECONDS = 600
 
 
 class Backups:
@@ -35,12 +37,12 @@ class Backups:
 
     def __init__(self, strategy: PersonalizedStrategy, checkpoint: Path, model_bytes: int) -> None:
         self._strategy, self._path = strategy, checkpoint.with_suffix(".sqlite")
-        self._needed = strategy.round_method.keeps_state and not strategy.directory.keeps_models
+        self.needed = strategy.round_method.keeps_state and not strategy.directory.keeps_models
         self._at_once = max(BYTES_AT_ONCE // max(model_bytes, 1), MIN_USERS_AT_ONCE)
         self.changed = set[str]()
 
     def save(self) -> None:
-        if self._needed:
+        if self.needed:
             directory = self._strategy.directory
             present = sorted(u for u in self.changed if directory.host(u) not in directory.away)
             self._path.parent.mkdir(parents=True, exist_ok=True)
@@ -48,21 +50,25 @@ class Backups:
                 database.executemany("REPLACE INTO states VALUES (?, ?, ?)", self._fetch(present))
         self.changed.clear()
 
-    def restore(self) -> None:
-        if self._needed:
+    def restore(self, written: bool) -> None:
+        """`written` if the checkpoint says that it has a backup."""
+        if self.needed:
+            if written and not (self._path.exists() and self._path.stat().st_size):
+                raise BadInputError(f"{self._path} is missing or empty; put it back, or {REMEDY}")
             for saved in self._of_single_files(), self._of_database():
                 while calls := list(islice(saved, self._at_once)):
                     self._call(protocol.RESTORE, calls)
 
     def discard(self) -> None:
         """Without its checkpoint, it is of rounds that will be run again."""
-        self._path.unlink(missing_ok=True)
+        for path in self._path, *self._single_files():
+            path.unlink(missing_ok=True)
 
     def _fetch(self, users: list[str]) -> Iterator[tuple[str, memoryview, int]]:
         for batch in in_batches(users, self._at_once):
             for user, sent in self._call(protocol.BACKUP, list(map(Call, batch))).items():
                 if sent:
-                    yield user, (state := as_bytes(sent["state"])), zlib.crc32(state)
+                    yield user, (state := as_bytes(sent[protocol.STATE])), zlib.crc32(state)
 
     def _of_database(self) -> Iterator[Call]:
         if not self._path.exists():
@@ -73,9 +79,12 @@ class Backups:
                     raise BadInputError(f"{self._path} is damaged; {REMEDY}")
                 yield Call(user, deserialized(state))
 
+    def _single_files(self) -> list[Path]:
+        """The first release kept one for each user."""
+        return sorted(self._path.with_suffix("").glob("*.safetensors"))
+
     def _of_single_files(self) -> Iterator[Call]:
-        """As the first release kept it."""
-        for path in sorted(self._path.with_suffix("").glob("*.safetensors")):
+        for path in self._single_files():
             state, notes = load_tensors(path, REMEDY)
             yield Call(notes["user"], state)
 
@@ -83,7 +92,7 @@ class Backups:
     def _database(self) -> Iterator[sqlite3.Connection]:
         """What the block changes is kept whole or not at all."""
         try:
-            with closing(sqlite3.connect(self._path)) as database, database:
+            with closing(sqlite3.connect(self._path, WAIT_SECONDS)) as database, database:
                 (version,) = database.execute("PRAGMA user_version").fetchone()
                 if version:
                     check_format({"format": version}, self._path)
@@ -93,6 +102,8 @@ class Backups:
                         f"PRAGMA user_version = {FORMAT_VERSION}; COMMIT;"
                     )
                 yield database
+        except sqlite3.DataError:
+            raise RunFailedError("a user's state is over a checkpoint's limit of 1 GB") from None
         except sqlite3.OperationalError as error:  # such as a full disk
             raise OSError(f"cannot use {self._path}: {error}") from None
         except sqlite3.DatabaseError as error:

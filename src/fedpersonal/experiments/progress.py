@@ -1,10 +1,11 @@
 """The phases of a trial, for the progress bar and the time left."""
 
 from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from fedpersonal.config.experiment import Trial
-from fedpersonal.experiments.evaluation import ROLES, Evaluation
+from fedpersonal.experiments.evaluation import ROLES
 from fedpersonal.experiments.terminal import Advance
 from fedpersonal.methods.exchange import ExchangeMethod
 from fedpersonal.schema import Role
@@ -33,15 +34,14 @@ class Step(NamedTuple):
 def phase_of_round(trial: Trial, server_round: int) -> str:
     if server_round <= 1:
         return FIRST_ROUND
-    validated = server_round % trial.settings.evaluation.every == 0 or server_round == trial.rounds
-    return VALIDATED_ROUND if validated else ROUND
+    return VALIDATED_ROUND if trial.validates(server_round) else ROUND
 
 
 def planned_work(trial: Trial) -> dict[str, float]:
     """By phase, in rounds. A role stands for the scoring of its users, of which this is a guess."""
     settings, method = trial.settings, trial.method
     work = defaultdict[str, float](float, {PREPARING: MIN_WORK})
-    for server_round in range(1, trial.rounds + 1) or range(method.by_epochs):
+    for server_round in trial.round_numbers:
         work[phase_of_round(trial, server_round)] += 1
     counts = settings.dataset.user_counts or {Role.TRAINING: GUESSED_USERS}
     roles = {ROLES[population] for population in settings.evaluation.populations}
@@ -72,12 +72,12 @@ class TrialProgress:
         doing = f": round {server_round}/{self._trial.rounds}" if server_round else ""
         self._step(phase_of_round(self._trial, server_round), 1, doing)
 
-    def score(self, evaluation: Evaluation) -> None:
-        """Runs it."""
+    def follow(self, batches: Iterable[Mapping[Role, float]], resumed: bool) -> None:
+        """Each batch has the share of each role's users that it scored."""
         doing = f": {'scoring' if self._trial.method.by_epochs else 'training'} users"
         self._advance(0, self._title + doing)
-        for batch, shares in enumerate(evaluation.run()):
-            timed = batch > 0 or not evaluation.resumes
+        for batch, shares in enumerate(batches):
+            timed = batch > 0 or not resumed
             if not batch:
                 self._step(PREPARING, self._planned[PREPARING], doing, timed)
             for role, share in shares.items():

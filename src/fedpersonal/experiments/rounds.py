@@ -82,8 +82,7 @@ class Rounds:
             earlier = self._load(predecessor, "run in a new folder")[0]
             self.strategy.load_state(under_prefix("server:", earlier))
         self._arrays = cloned(weights)
-        # A method without rounds is validated from the first weights, as its round 0.
-        self._rounds = range(1, trial.rounds + 1) or range(method.by_epochs)
+        self._rounds = trial.round_numbers
         self.done = self.chosen_round = 0
         self._chosen: Tensors | None = None
         self.validation: dict[str, tuple[int, float]] = {}
@@ -120,8 +119,7 @@ class Rounds:
         """Each remaining round, once it is logged."""
         saved_at = self._lap = time.monotonic()
         for server_round in self._rounds[self.done :]:
-            every = self.trial.settings.evaluation.every
-            validate = server_round % every == 0 or server_round == self._rounds[-1]
+            validate = self.trial.validates(server_round)
             record = self._round(server_round, validate)
             self.done += 1
             save = validate or time.monotonic() - saved_at > CHECKPOINT_SECONDS
@@ -208,6 +206,7 @@ class Rounds:
             "validation": self.validation,
             "stacked": self.federation.stacked,
             "stack_error": self.federation.stack_error,
+            "backed_up": self._backups.needed,
         }
         self.save(self.checkpoint, tensors, notes)
         self.federation.options["needed_rounds"] = [self.chosen_round, self.done]
@@ -222,7 +221,7 @@ class Rounds:
         federation.stacked = notes.get("stacked", False)
         federation.stack_error = notes.get("stack_error", "")
         federation.options["needed_rounds"] = [self.chosen_round, self.done]
-        self._backups.restore()
+        self._backups.restore(notes.get("backed_up", False))
 
     def _load(self, trial: Trial, remedy: str) -> tuple[Tensors, dict[str, Any]]:
         """Also takes up the frozen tensors that it was trained with. Format 1 holds them itself."""

@@ -8,7 +8,7 @@ from typing import Any
 from flwr.serverapp import Grid
 
 from fedpersonal.config.experiment import Experiment, Trial
-from fedpersonal.core.stacking import UNTRIED
+from fedpersonal.core.stacking import Stacking
 from fedpersonal.errors import (
     NO_ROWS,
     BadInputError,
@@ -103,7 +103,7 @@ def _run_trial(evaluation: Evaluation, folder: RunFolder, steps: TrialProgress) 
     try:
         for record in rounds.run(folder):
             steps.round_done(record.round)
-        steps.score(evaluation)
+        steps.follow(evaluation.run(), evaluation.resumes)
         failed = {u: why for u, why in evaluation.findings.unscored.items() if why != NO_ROWS}
         if failed and not evaluation.findings.rows and trial.settings.evaluation.populations:
             raise all_failed(trial.method.label, failed)
@@ -170,8 +170,7 @@ def _stacking(rounds: Rounds) -> str:
     method, allowed_methods = rounds.strategy.round_method, federation.directory.stacking_methods
     if not method.can_stack:
         return "one by one: as the method needs"
-    if allowed_methods and method.name not in allowed_methods:
-        return f"one by one: {UNTRIED}"
+    rule = Stacking(0, rule, tuple(allowed_methods)).of_method(method.name).rule
     return (
         "one by one: no node had enough users of like size" if rule.startswith("stacked") else rule
     )

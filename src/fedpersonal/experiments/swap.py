@@ -29,7 +29,7 @@ _OF_A_RUN = re.compile(
             *map(re.escape, records.FILES),
             rf"{records.MODELS}/({_TRIAL}|{records.SELECTED})/((un)?seen/)?{_MODEL}",
             rf"{records.MODELS}/([a-z0-9-]+/)?frozen-[0-9a-f]+\.safetensors",
-            rf"{records.CHECKPOINTS}/({_TRIAL}|blend-\d+)[./].*(safetensors|sqlite)",
+            rf"{records.CHECKPOINTS}/({_TRIAL}|blend-\d+)[./].*(safetensors|sqlite(-journal)?)",
             rf"{records.VALIDATION}/{_TRIAL}\.csv",
             rf"{records.SHARING}/{_TRIAL}/(users|ledger)\.csv",
             rf"{records.TABLES}/({_TABLE})\.(md|csv|tex)",
