@@ -75,3 +75,21 @@ def test_simulated_nodes_share_the_work_by_rows():
 
 def test_a_user_with_a_node_of_its_own_stays_there():
     assert shares(directory_of([1, 9, 0, 4], 4), ["1", "2", "3"]) == {1: ["1"], 2: ["2"], 3: ["3"]}
+
+
+def test_the_nodes_take_turns_whatever_their_users_are_called():
+    hosted = {7: "abcd", 8: "wx", 9: "mno"}
+    directory = UserDirectory(
+        {
+            node: Registration(
+                partition=node - 7,
+                partitions=3,
+                users=[UserInfo(name, Role.TRAINING, 1) for name in names],
+                **COMMON,
+            )
+            for node, names in hosted.items()
+        }
+    )
+    assert "".join(directory.interleaved("abcdmnowx")) == "awmbxncod"
+    # What is left after a resume goes on in the same order.
+    assert "".join(directory.interleaved("cdnox")) == "xncod"

@@ -335,6 +335,9 @@ class Evaluation:
             self._checkpoint.unlink()  # so that a resumed run tries them again
             raise all_failed(trial.method.label, failed)
         self.findings.unscored |= failed
+        # The order in which users were served follows the layout.
+        unseen = POPULATIONS[Role.UNSEEN]
+        self.findings.rows.sort(key=lambda row: (row["population"] != unseen, row["user"]))
         aucs = [record.auc for record in records if record.auc is not None]
         noted = sum(bool(record.notes) for record in records)
         self.sharing = Sharing(

@@ -95,6 +95,17 @@ class UserDirectory:
             shares[hosts[user]].append(position)
         return {node: shares[node] for node in self.nodes if node in shares}
 
+    def interleaved(self, users: Sequence[str]) -> list[str]:
+        """Each node's first user, then each one's second, so that any stretch keeps all busy."""
+        turns = {
+            user.id: (turn, place)
+            for place, node in enumerate(self.nodes)
+            for role in Role
+            for turn, user in enumerate(u for u in self.registrations[node].users if u.role is role)
+        }
+        # Lazy users take turns by their numbers.
+        return sorted(users, key=lambda user: turns.get(user, (0, 0)))
+
     def _balanced(self, users: Sequence[str], nodes: list[int]) -> dict[str, int]:
         """Largest first, each to a node with the least work: its own, if that is one."""
         loads, hosts = dict.fromkeys(nodes, 0), {}

@@ -54,7 +54,8 @@ class PersonalizedStrategy(RoundStrategy):
         size = (
             self.method if isinstance(self.method, ExchangeMethod) else ExchangeMethod
         ).users_at_once
-        return in_batches(users, max(size, len(self.directory.nodes)))
+        size += -size % len(self.directory.nodes)  # as many for each node
+        return in_batches(self.directory.interleaved(users) if len(users) > size else users, size)
 
     def make_models(self, users: Sequence[str], shared: Tensors) -> list[str]:
         """Has an ExchangeMethod's users keep a model. Returns those who can now be scored."""
