@@ -1,5 +1,7 @@
 """Direct calls give what the module itself gives, and are used only where they can."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from helpers import SCHEMAS, examples, learner_of, network, split_network
@@ -11,6 +13,7 @@ from fedpersonal.core.network import Network
 from fedpersonal.core.sgd import SGD
 from fedpersonal.core.stacks import StackedLearner
 from fedpersonal.core.tensors import cloned, gradient
+from fedpersonal.models.networks import recurrent
 from fedpersonal.schema import Task
 
 
@@ -64,6 +67,19 @@ def test_outputs_and_gradients_are_the_modules(build, kind, users):
     itself = learner.per_user(lambda own, rows: functional_call(model, own, rows))
     expected = with_gradient(lambda own: itself(own, inputs), weights)
     torch.testing.assert_close(found, [expected] * 2, rtol=1e-9, atol=1e-9)
+
+
+@pytest.mark.parametrize("task", [Task.NEXT_TOKEN, Task.LAST_TOKEN])
+def test_the_recurrent_network_gives_what_its_module_does(task):
+    schema = replace(SCHEMAS["lstm"], task=task)
+    model = recurrent(schema, latent=4, hidden=3, layers=2, context=3).double()
+    learner, weights = learner_of(model, schema), random_weights(model)
+    inputs = examples(7, kind="lstm").inputs
+    assert learner.network.direct("whole", stacked=False)
+    torch.testing.assert_close(
+        with_gradient(lambda own: learner(own, inputs), weights),
+        with_gradient(lambda own: functional_call(model, own, inputs), weights),
+    )
 
 
 class Viewing(nn.Linear):

@@ -6,13 +6,13 @@ That saves swapping weights into the module, copying its inputs and, for a stack
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fedpersonal.core.layers import ChannelsLast, Residual, channels_last
+from fedpersonal.core.layers import ChannelsLast, Latest, Outputs, Residual, channels_last
 from fedpersonal.core.tensors import Tensors
 
 # Drops a share of a stack's values. A lone user needs none, and draws from the global generator.
@@ -99,6 +99,8 @@ def _with_weights(
     function: Callable[..., Tensor], layer: nn.Module, names: Mapping[int, str]
 ) -> _Step | None:
     held = [w for key in ("weight", "bias") if (w := getattr(layer, key, None)) is not None]
+    if isinstance(layer, Outputs):
+        held = list(layer.parameters())
     if any(id(tensor) not in names for tensor in held):
         return None
     own = [names[id(tensor)] for tensor in held]
@@ -130,6 +132,8 @@ def _for_user(layer: Any) -> Callable[..., Tensor] | None:
     if kind is nn.LayerNorm:
         shape = layer.normalized_shape
         return lambda x, w=None, b=None: functional.layer_norm(x, shape, w, b, layer.eps)
+    if kind in (Latest, Outputs):
+        return cast(Latest | Outputs, layer).with_weights
     if kind is nn.Dropout:  # it draws in the order of memory
         return lambda x: layer.forward(x.contiguous())
     return layer.forward if kind in _UNWEIGHTED else None

@@ -4,10 +4,10 @@ import math
 from collections import OrderedDict
 from collections.abc import Sequence
 
-from torch import Tensor, nn
+from torch import nn
 
-from fedpersonal.core.layers import ChannelsLast, Residual
-from fedpersonal.schema import Schema, Task
+from fedpersonal.core.layers import ChannelsLast, Latest, Outputs, Residual
+from fedpersonal.schema import Schema
 
 NORM_GROUPS = 4
 RELU_GAIN = math.sqrt(2)
@@ -81,7 +81,7 @@ def lstm(schema: Schema, *, latent: int, hidden: int) -> nn.Module:
         nn.ReLU(),
         _with_gain(nn.Linear(latent, latent), RELU_GAIN),
     )
-    layers = _Outputs(latent, hidden, 2, schema.task)
+    layers = Outputs(latent, hidden, 2, schema.task)
     # With torch's own first weights, the token is lost under the biases by the last layer, and a
     # few steps can learn no more than which token is commonest.
     for name, tensor in layers.named_parameters():
@@ -99,7 +99,7 @@ def recurrent(
 ) -> nn.Module:
     """The AdvPL paper's: an embedding and LSTM layers, then the output layer alone."""
     encoder = nn.Sequential(
-        _Latest(schema.outputs, hidden, context), _Outputs(hidden, latent, layers, schema.task)
+        Latest(schema.outputs, hidden, context), Outputs(hidden, latent, layers, schema.task)
     )
     return _network(encoder, nn.Sequential(*_output_layers(latent, schema.outputs)))
 
@@ -130,26 +130,3 @@ def _with_gain(layer: nn.Linear | nn.Conv2d, gain: float) -> nn.Module:
     nn.init.normal_(layer.weight, std=gain / math.sqrt(layer.weight[0].numel()))
     nn.init.zeros_(layer.bias)
     return layer
-
-
-class _Outputs(nn.LSTM):
-    """An LSTM that returns the outputs that the task needs, so that it fits in a Sequential."""
-
-    def __init__(self, inputs: int, width: int, layers: int, task: Task) -> None:
-        super().__init__(inputs, width, layers, batch_first=True)
-        self._last_only = task is Task.LAST_TOKEN
-
-    def forward(self, tokens: Tensor) -> Tensor:  # type: ignore[override]
-        outputs: Tensor = super().forward(tokens)[0]
-        return outputs[:, -1] if self._last_only else outputs
-
-
-class _Latest(nn.Embedding):
-    """Embeds the last `context` tokens, or all."""
-
-    def __init__(self, vocabulary: int, width: int, context: int | None) -> None:
-        super().__init__(vocabulary, width)
-        self._start = -context if context else 0
-
-    def forward(self, tokens: Tensor) -> Tensor:
-        return super().forward(tokens[:, self._start :])
