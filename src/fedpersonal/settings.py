@@ -57,8 +57,12 @@ class Settings(BaseModel):
         if isinstance(given, dict) and cls.model_config.get("extra") != "allow":
             for key in given:
                 if key not in cls.model_fields:
-                    raise ValueError(f"unknown key `{key}`; {nearest(key, cls.model_fields)}")
+                    raise ValueError(f"unknown key `{key}`; {cls._meant_by(key)}")
         return given
+
+    @classmethod
+    def _meant_by(cls, key: object) -> str:
+        return nearest(key, cls.model_fields)
 
     @classmethod
     def parse(cls, given: Any, where: str = "") -> Self:

@@ -99,6 +99,8 @@ def test_the_resolved_settings_give_the_same_trials(tmp_path, sweep):
         ("round=3", "unknown key `round`; did you mean `rounds`"),
         ("dataset.zetta=1", "dataset: unknown key `zetta`; did you mean `zeta`"),
         ("runtime.engin=ray", "runtime: unknown key `engin`; did you mean `engine`"),
+        ("engine=ray", "unknown key `engine`; did you mean `runtime.engine`"),
+        ("lazy=true", "unknown key `lazy`; did you mean `dataset.lazy`"),
         ("methods.local.epoch=1", "methods.local: unknown key `epoch`; did you mean `epochs`"),
         ("methods.locl.epochs=1", "no method is called `locl`; did you mean `local`"),
         ("methods.epochs=1", "write methods.LABEL.KEY"),

@@ -5,7 +5,7 @@ from contextlib import closing
 
 import pytest
 from experiments.running import assert_same_run, stopped_in_round
-from helpers import run
+from helpers import manifest, run
 
 from fedpersonal.errors import BadInputError
 from fedpersonal.experiments import backups
@@ -50,6 +50,14 @@ def test_batches_of_any_size_restore_everyone(database, tmp_path, monkeypatch):
     monkeypatch.setattr(backups, "BYTES_AT_ONCE", 0)
     monkeypatch.setattr(backups, "MIN_USERS_AT_ONCE", 3)
     assert_same_run(run(database.parents[1], DITTO), unbroken)
+
+
+def test_a_resumed_run_keeps_its_nodes(tmp_path):
+    with stopped_in_round(4):
+        run(tmp_path / "stopped", DITTO, "runtime.nodes=3")
+    resumed = run(tmp_path / "stopped", DITTO, "runtime.nodes=null")
+    assert manifest(resumed)["layout"]["nodes"] == 3
+    assert_same_run(resumed, run(tmp_path / "unbroken", DITTO, "runtime.nodes=3"))
 
 
 def test_a_deleted_checkpoint_takes_its_users_state_with_it(database, tmp_path):

@@ -87,6 +87,14 @@ def test_the_disk_holds_the_state_of_one_trial_at_a_time(tmp_path, monkeypatch):
     assert (max(map(len, held)), len(set().union(*held))) == (1, 2)
 
 
+def test_a_run_that_will_score_a_great_many_users_says_so(tmp_path, capsys):
+    for name, populations in ("unseen", "[unseen]"), ("both", "[seen, unseen]"):
+        many = "dataset.training_users=1000000", f"evaluation.populations={populations}"
+        with stopped_in_round(1):
+            run(tmp_path / name, *LAZY, *many)
+        assert ("all these users will be scored" in capsys.readouterr().out) == (name == "both")
+
+
 def test_lazy_users_need_every_node(tmp_path):
     with pytest.raises(BadInputError, match="needs every node"):
         run(tmp_path, *LAZY, "runtime.min_nodes=1")

@@ -83,7 +83,7 @@ class EvaluationSettings(Settings):
 
 
 class RuntimeSettings(Settings):
-    """Where a run executes. These change its results by rounding at most."""
+    """Where a run executes. These change its scores only through rounding."""
 
     engine: Literal["auto", "inline", "processes", "ray"] = "auto"
     """The nodes run `inline` in the command's own process, in forked `processes`, or on `ray`.
@@ -104,7 +104,7 @@ class RuntimeSettings(Settings):
     address: Annotated[str, Field(min_length=1)] | None = None
     """The Ray cluster to join, as `HOST:PORT` or `auto`. Without one, a run is on this machine."""
     timeout: Positive = 3600.0
-    """The seconds to wait for the nodes' answers. The users of a later node are left out."""
+    """The seconds to wait for the nodes' answers. Users whose node is late are left out."""
     wait: Positive = 600.0
     """The seconds to wait for a node to connect, or to return."""
     min_nodes: Count | None = None
@@ -208,6 +208,19 @@ class Experiment(Settings):
     """Whose personal models the run folder keeps: those of `unseen` users, `seen` users or both."""
     runtime: RuntimeSettings = RuntimeSettings()
     """Where the run executes."""
+
+    @classmethod
+    def _meant_by(cls, key: object) -> str:
+        """A key of a section is easily given without it."""
+        sections: list[tuple[str, type[Settings]]] = [
+            ("runtime", RuntimeSettings),
+            ("evaluation", EvaluationSettings),
+            ("privacy", PrivacySettings),
+            ("model", ModelSettings),
+            *(("dataset", kind) for kind in DATASET_SETTINGS.values()),
+        ]
+        paths = {f"`{name}.{key}`" for name, kind in sections if key in kind.model_fields}
+        return f"did you mean {' or '.join(sorted(paths))}?" if paths else super()._meant_by(key)
 
     @model_validator(mode="before")
     @classmethod

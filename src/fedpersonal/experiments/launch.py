@@ -65,8 +65,10 @@ def launch(
     cohort = max(trial.settings.users_per_round for trial in experiment.trials)
     address, data_hash = experiment.runtime.address, _check_data(experiment)
     with joined_cluster(address) if address else nullcontext(Processors.here()) as processors:
-        earlier = old.manifest.layout.get("engine", "") if old else ""
-        layout = plan_layout(experiment.runtime, cohort, processors, earlier)
+        earlier = old.manifest.layout if old else {}
+        layout = plan_layout(experiment.runtime, cohort, processors, earlier.get("engine", ""))
+        if not experiment.runtime.nodes:  # fewer nodes would sum, and so round, in another way
+            layout = replace(layout, nodes=max(layout.nodes, earlier.get("nodes", 0)))
         if experiment.privacy.secure_sums and not experiment.runtime.nodes:
             layout = replace(layout, nodes=usual_nodes(experiment.privacy, layout.nodes))
         check_nodes(experiment.privacy, layout.nodes)

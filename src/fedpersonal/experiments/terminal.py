@@ -24,9 +24,11 @@ from fedpersonal.report.problems import problems
 from fedpersonal.report.results import Results
 from fedpersonal.report.table import Table
 from fedpersonal.report.tables import all_tables
+from fedpersonal.schema import Role
 from fedpersonal.terminal_text import harmless, with_quotes
 
 SECONDS_BETWEEN_LINES, MAX_LINE = 10, 100
+MANY_USERS = 100_000
 
 
 class Advance(Protocol):
@@ -66,6 +68,11 @@ def announce(experiment: Experiment, folder: RunFolder, layout: str) -> None:
     )
     print(f"Layout:  {layout}")
     print(f"Folder:  {folder.path}{'' if folder.is_new else ' (resuming)'}", flush=True)
+    if dataset.user_counts.get(Role.TRAINING, 0) > MANY_USERS:
+        if not getattr(dataset, "lazy", True):
+            print("Note:    with `dataset.lazy`, so many users start sooner and take less memory")
+        if "seen" in experiment.evaluation.populations:
+            print("Note:    all these users will be scored, as `evaluation.populations` has `seen`")
 
 
 @contextmanager
