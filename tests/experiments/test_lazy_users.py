@@ -2,7 +2,7 @@
 
 import pytest
 from experiments.running import assert_same_run, stopped_in_round
-from helpers import history, run, user_rows
+from helpers import assert_same, history, run, saved_tensors, user_rows
 
 from fedpersonal.errors import BadInputError
 from fedpersonal.runtime.grid import NodeHost
@@ -55,8 +55,12 @@ def test_state_on_disk_gives_what_state_in_memory_does(tmp_path, monkeypatch):
     assert len({row["user"] for row in user_rows(on_disk)}) == 12 + 5
     assert history(on_disk)[-1]["validation"] is not None
     monkeypatch.setattr("fedpersonal.experiments.launch.SCRATCH", "unread")
+    in_memory = run(tmp_path / "memory", *settings)
+    assert_same_run(on_disk, in_memory, parts=["models"])
     # A state on disk also has the version from before its last round.
-    assert_same_run(on_disk, run(tmp_path / "memory", *settings), parts=["models"])
+    disk, memory = (saved_tensors(folder, "checkpoints") for folder in (on_disk, in_memory))
+    assert all(".sqlite/" in name for name in disk.keys() - memory.keys())
+    assert_same({name: disk[name] for name in memory}, memory)
 
 
 def test_a_round_that_a_dead_worker_has_half_written_is_redone_from_the_same_state(
