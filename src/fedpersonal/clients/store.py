@@ -7,6 +7,7 @@ from pathlib import Path
 from shutil import rmtree
 from typing import Any, cast
 
+import torch
 from flwr.app import ArrayRecord
 
 from fedpersonal import protocol
@@ -70,13 +71,13 @@ class Store:
     def get(self, what: str, user: str) -> Tensors:
         if self._node.folder and (path := self._path(what, user)) and path.exists():
             tensors = load_tensors(path, "run again")[0]
-        elif blob := self.blob(what, user):
+        elif blob := self._blob(what, user):
             tensors = deserialized(blob)
         else:
             raise LookupError(f"its node has lost its {what}")
         return {name: tensor.to(self._node.device) for name, tensor in tensors.items()}
 
-    def blob(self, what: str, user: str) -> bytes:
+    def _blob(self, what: str, user: str) -> bytes:
         """An entry as it is kept, in the safetensors format. It is empty if there is none."""
         if path := self._path(what, user):
             with suppress(FileNotFoundError):
@@ -93,6 +94,11 @@ class Store:
         with suppress(LookupError):
             return protocol.by_number(self.get(STATE, user))
         return {}
+
+    def backup(self, user: str) -> Tensors:
+        """The bytes of the user's versions, which a checkpoint keeps without reading them."""
+        blob = bytearray(self._blob(STATE, user))
+        return {STATE: torch.asarray(blob, dtype=torch.uint8)} if blob else {}
 
     def keep_state(self, user: str, state: Tensors, earlier: Versions) -> None:
         now = self._request.round

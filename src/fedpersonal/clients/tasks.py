@@ -310,12 +310,7 @@ class Tasks:
             match task:
                 case protocol.BACKUP:
                     self._models.check_export()
-                    blob = bytearray(self.store.blob(protocol.STATE, user))
-                    return Result(
-                        tensors={protocol.STATE: torch.asarray(blob, dtype=torch.uint8)}
-                        if blob
-                        else {}
-                    )
+                    return Result(tensors=self.store.backup(user))
                 case protocol.RESTORE:
                     self.store.put(protocol.STATE, user, payload)
                 case protocol.FORGET:

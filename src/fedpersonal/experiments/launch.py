@@ -67,10 +67,12 @@ def launch(
     with joined_cluster(address) if address else nullcontext(Processors.here()) as processors:
         earlier = old.manifest.layout if old else {}
         layout = plan_layout(experiment.runtime, cohort, processors, earlier.get("engine", ""))
-        if not experiment.runtime.nodes:  # fewer nodes would sum, and so round, in another way
-            layout = replace(layout, nodes=max(layout.nodes, earlier.get("nodes", 0)))
-        if experiment.privacy.secure_sums and not experiment.runtime.nodes:
-            layout = replace(layout, nodes=usual_nodes(experiment.privacy, layout.nodes))
+        if not experiment.runtime.nodes:
+            # Fewer nodes than before would sum, and so round, in another way.
+            nodes = max(layout.nodes, earlier.get("nodes", 0))
+            if experiment.privacy.secure_sums:
+                nodes = usual_nodes(experiment.privacy, nodes)
+            layout = replace(layout, nodes=nodes)
         check_nodes(experiment.privacy, layout.nodes)
         with RunFolder.open(out or new_folder(), experiment) as folder:
             folder.check_data(data_hash)
